@@ -4,6 +4,7 @@
 pub mod balance;
 pub mod inventory;
 pub mod job;
+pub mod labels;
 pub mod ledger;
 pub mod metrics;
 pub mod placement;

@@ -12,25 +12,35 @@ use crate::process::Names;
 use crate::{DriverFault, host};
 
 /// More than any machine has, and few enough that a garbage count costs nothing.
-const MOST_GPUS: u32 = 256;
+pub(crate) const MOST_GPUS: u32 = 256;
 /// How long the others wait for a GPU after the last of them has answered.
 const PATIENCE: Duration = Duration::from_millis(750);
 /// The driver starts sleeping GPUs one after another, and each can take over a second.
 const FIRST_PATIENCE: Duration = Duration::from_secs(2);
+/// Labels are read from a driver that has just started, and a slow GPU must not drop out of them.
+const FEATURES_PATIENCE: Duration = Duration::from_secs(5);
 /// A GPU that is only slow still gets jobs, on answers that come too late for their own reading.
 const LATE_ANSWERS_LAST: Duration = Duration::from_secs(5);
 
-/// How much to read. Each includes the ones before it.
+/// How much to read, least first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Depth {
+    /// Only what each device is: its name and its `features`, which the next three leave out.
+    Features,
     /// Memory and processes as they are now, with sensors from the last second.
     Room,
     Sensors,
     /// Performance counters too, which a profiler may want for itself.
     Activity,
+    /// Sensors and features.
+    Everything,
 }
 
 impl Depth {
+    pub(crate) fn wants_features(self) -> bool {
+        matches!(self, Self::Features | Self::Everything)
+    }
+
     /// A burst of job starts reads the driver many times a second, and has no use for sensors that often.
     pub(crate) fn wants_sensors(self, last_read: Option<Instant>) -> bool {
         self > Self::Room || last_read.is_none_or(|then| then.elapsed() > Duration::from_millis(900))
@@ -46,7 +56,7 @@ pub(crate) trait Source: Send {
     fn count(&mut self) -> Result<u32, DriverFault>;
     fn reader(&self, index: u32) -> GpuReader;
     /// Adds what isn't any one GPU's to say, asking nothing of those that are stale.
-    fn complete(&mut self, devices: Vec<Device>) -> Result<Inventory, DriverFault>;
+    fn complete(&mut self, devices: Vec<Device>, depth: Depth) -> Result<Inventory, DriverFault>;
     /// The part of a file's path that shows a process to use these GPUs.
     fn library(&self) -> &'static str;
 }
@@ -115,7 +125,8 @@ impl Gpus {
         let report = |worker: &Worker| -> Vec<Device> {
             worker.last.iter().map(|device| Device { stale: !worker.is_fresh, ..device.clone() }).collect()
         };
-        let mut inventory = source.complete(self.workers[..count].iter().flat_map(report).collect())?;
+        let mut inventory =
+            source.complete(self.workers[..count].iter().flat_map(report).collect(), depth)?;
         self.names.identify(&mut inventory, source.library());
         // So that a GPU that hangs keeps the names that it had.
         for (worker, named) in
@@ -168,7 +179,8 @@ impl Gpus {
             && let Ok(answer) = self.answers.1.recv_timeout(patience)
         {
             if let (true, Some(worker)) = (is_first, self.workers.get_mut(answer.0)) {
-                (worker.asked, patience) = (Some(Instant::now()), FIRST_PATIENCE);
+                worker.asked = Some(Instant::now());
+                patience = if depth.wants_features() { FEATURES_PATIENCE } else { FIRST_PATIENCE };
             }
             self.accept(answer)?;
         }

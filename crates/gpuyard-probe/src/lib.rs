@@ -8,7 +8,9 @@ mod gpus;
 pub mod host;
 pub mod nvidia;
 pub mod origin;
+pub mod pci;
 pub mod process;
+pub mod survey;
 pub mod tasks;
 
 use serde::{Deserialize, Serialize};

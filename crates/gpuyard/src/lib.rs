@@ -1,6 +1,7 @@
 //! gpuyard keeps shared GPUs busy. This is its library; the `gpuyard` program is behind the default feature `cli`.
 //!
-//! [`LoadBalancer`] spreads a program's own work over GPUs, and [`Collector`] measures the machine.
+//! [`LoadBalancer`] spreads a program's own work over GPUs, [`Collector`] measures the machine, and
+//! [`NodeLabeler`] describes it to Kubernetes.
 //! [`discover`] says what the machine has:
 //!
 //! ```
@@ -14,15 +15,20 @@
 
 mod balancer;
 mod collector;
+mod labels;
 
 pub use gpuyard_core::balance::{
     BalanceError, DeviceLoad, LoadStats, MigratableWorkload, MigrationConfig, MigrationPlan, MigrationResult,
     SelectionStrategy,
 };
+pub use gpuyard_core::inventory::features::{Clique, Features, MigShape};
 pub use gpuyard_core::inventory::{
     ComputeMode, Device, DeviceKey, DeviceKind, DeviceLabel, GpuProcess, Health, Link, LocalProcess, Memory,
     PciePath,
 };
+pub use gpuyard_core::labels::config::ConfigError as LabelConfigError;
+pub use gpuyard_core::labels::resources::MigDeviceCounts;
+pub use gpuyard_core::labels::{Discovery, LabelConfig, MigStrategy, Sharing, SharingMethod};
 pub use gpuyard_core::metrics::{GpuMetrics, Metrics, NodeMemoryStats, SystemMetrics};
 pub use gpuyard_core::sensors::{Activity, RemappedRows, Sensors, Throttle, Xid};
 pub use gpuyard_core::units::{Bytes, UnitError};
@@ -31,6 +37,10 @@ use gpuyard_probe::{Depth, Gpus};
 
 pub use self::balancer::{GpuDevice, LoadBalancer, Migrator, MigratorError};
 pub use self::collector::Collector;
+pub use self::labels::{
+    GpuLabeler, LabelError, Labeler, Labels, Merged, MigLabeler, NodeLabeler, NvmlLabeler, ResourceLabeler,
+    TimestampLabeler, VgpuLabeler, merge,
+};
 
 /// Reads every GPU of this machine, each followed by its MIG instances. Without a driver there are none.
 ///
@@ -40,7 +50,7 @@ pub use self::collector::Collector;
 /// # Errors
 /// When a driver is installed and does not work. A single failed GPU is no error: see [`Device::health`].
 pub fn discover() -> Result<Vec<Device>, DriverFault> {
-    let mut inventory = Gpus::default().read(Depth::Sensors)?;
+    let mut inventory = Gpus::default().read(Depth::Everything)?;
     inventory.remember(&Default::default());
     Ok(inventory.devices)
 }

@@ -126,6 +126,23 @@ export! {
         with_device(ordinal as usize, |_, device| name.set_text(&device.name(), room as usize).ok_or(INVALID_VALUE))
     }
 
+    fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal: c_int) {
+        const CAPABILITY_MAJOR: c_int = 75;
+        with_device(ordinal as usize, |_, device| {
+            let capability = device.gpu.compute_capability.ok_or(UNKNOWN)?;
+            let part = capability.get((attribute - CAPABILITY_MAJOR) as usize).ok_or(INVALID_VALUE)?;
+            value.set(*part).ok_or(INVALID_VALUE)
+        })
+    }
+
+    fn cuDeviceTotalMem_v2(bytes: Out<usize>, ordinal: c_int) {
+        with_device(ordinal as usize, |_, device| bytes.set(device.size().ok_or(UNKNOWN)?.0 as usize).ok_or(INVALID_VALUE))
+    }
+
+    fn cuDeviceTotalMem(bytes: Out<usize>, ordinal: c_int) {
+        with_device(ordinal as usize, |_, device| bytes.set(device.size().ok_or(UNKNOWN)?.0 as usize).ok_or(INVALID_VALUE))
+    }
+
     fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, ordinal: c_int) {
         with_device(ordinal as usize, |_, device| {
             let digits: String = device.uuid().split('-').skip(1).collect();

@@ -68,6 +68,7 @@ pub struct Gpu {
     pub gpm: bool,
     pub pci: Pci,
     pub mig: Option<Mig>,
+    pub fabric: Option<Fabric>,
     #[serde(default)]
     pub errors: Faults,
     #[serde(default)]
@@ -113,6 +114,9 @@ pub struct Mig {
     pub enabled: bool,
     pub pending: bool,
     pub max_devices: u32,
+    /// The whole GPU's memory can't be read, as in a container that was given only instances.
+    #[serde(default)]
+    pub restricted: bool,
     pub devices: Vec<Instance>,
 }
 
@@ -122,13 +126,41 @@ pub struct Instance {
     pub uuid: String,
     pub gi_id: u32,
     pub ci_id: u32,
+    /// The ending of its `NVML_GPU_INSTANCE_PROFILE_` name.
+    pub gi_profile: Option<String>,
+    pub ci_profile: Option<String>,
     pub attributes: Attributes,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Default)]
+#[serde(default)]
 pub struct Attributes {
     pub memory_mib: u64,
+    pub multiprocessors: u32,
     pub gi_slices: u32,
+    pub ci_slices: u32,
+    pub copy_engines: u32,
+    pub decoders: u32,
+    pub encoders: u32,
+    pub jpeg_engines: u32,
+    pub ofa_engines: u32,
+}
+
+#[derive(Deserialize)]
+pub struct Fabric {
+    pub cluster_uuid: String,
+    pub clique_id: u32,
+    pub state: FabricState,
+    pub status: String,
+}
+
+#[derive(Deserialize, Clone, Copy)]
+#[serde(rename_all = "snake_case")]
+pub enum FabricState {
+    NotSupported,
+    NotStarted,
+    InProgress,
+    Completed,
 }
 
 /// A GPU's position in `gpus`, and the slot of one of its instances.
@@ -232,7 +264,8 @@ impl<'a> Device<'a> {
     }
 }
 
-const ERRORS: [(&str, Code); 14] = [
+const ERRORS: [(&str, Code); 15] = [
+    ("SUCCESS", 0),
     ("UNINITIALIZED", 1),
     ("INVALID_ARGUMENT", 2),
     ("NOT_SUPPORTED", 3),
@@ -249,6 +282,6 @@ const ERRORS: [(&str, Code); 14] = [
     ("UNKNOWN", 999),
 ];
 
-fn error_code(name: &str) -> Code {
+pub fn error_code(name: &str) -> Code {
     ERRORS.iter().find(|(known, _)| *known == name).map_or(999, |(_, code)| *code)
 }

@@ -9,8 +9,10 @@ use std::process::{Child, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::Inventory;
+use gpuyard_core::labels::{LabelConfig, Survey};
 use gpuyard_core::units::Millis;
 use gpuyard_probe::{Depth, DriverFault, Gpus};
+use serde::de::DeserializeOwned;
 
 pub(crate) use self::sensor::Sensor;
 
@@ -21,6 +23,7 @@ use crate::role::Role;
 pub type Reading = Result<Inventory, DriverFault>;
 
 /// The child: one reading for each [`Depth`] that arrives, as a byte, on its standard input, which is a socket.
+/// Given a [`LabelConfig`] there instead, as a line of JSON, it takes one survey and exits.
 pub(crate) fn serve() -> ExitCode {
     _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
     let Ok(mut socket) = std::io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from) else {
@@ -28,6 +31,13 @@ pub(crate) fn serve() -> ExitCode {
     };
     let (mut gpus, mut request) = (Gpus::default(), [0]);
     while socket.read_exact(&mut request).is_ok() {
+        if request == *b"{" {
+            let config = serde_json::Deserializer::from_reader(request.chain(&socket)).into_iter().next();
+            _ = config
+                .and_then(Result::ok)
+                .map(|config| lines::send(&socket, &gpuyard_probe::survey::take(&config)));
+            break;
+        }
         let depth = [Depth::Sensors, Depth::Activity].into_iter().find(|depth| [*depth as u8] == request);
         if lines::send(&socket, &gpus.read(depth.unwrap_or(Depth::Room))).is_err() {
             break;
@@ -69,7 +79,7 @@ impl Reader {
     }
 
     /// `None` until the answer is whole.
-    pub fn receive(&mut self) -> Option<Reading> {
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Option<Result<T, DriverFault>> {
         let open = self.inbox.fill(&self.socket);
         let answer = self
             .inbox
@@ -78,6 +88,21 @@ impl Reader {
         answer.or_else(|| {
             (!open).then(|| Err(DriverFault::Failed("it crashed the process that was reading it".to_owned())))
         })
+    }
+
+    fn wait_for_answer<T: DeserializeOwned>(
+        &mut self,
+        asked: Instant,
+        patience: Duration,
+    ) -> Result<T, DriverFault> {
+        while let Some(left) = patience.checked_sub(asked.elapsed()) {
+            if os::readable([Some(self.socket())], Some(left)) == [true]
+                && let Some(answer) = self.receive()
+            {
+                return answer;
+            }
+        }
+        Err(silence(patience))
     }
 
     /// Kills the child. One that is stuck in the kernel won't die yet, so nobody waits for it here.
@@ -98,17 +123,44 @@ pub(crate) fn silence(waited: Duration) -> DriverFault {
 pub fn read_once(patience: Duration, is_slow: impl FnOnce()) -> Reading {
     let mut reader = Reader::start()?;
     reader.ask(Depth::Sensors);
-    let deadline = Instant::now() + patience;
+    let asked = Instant::now();
     if os::readable([Some(reader.socket())], Some(Duration::from_secs(2))) == [false] {
         is_slow();
     }
-    let mut answer = None;
-    while answer.is_none() && Instant::now() < deadline {
-        os::readable([Some(reader.socket())], Some(deadline.saturating_duration_since(Instant::now())));
-        answer = reader.receive();
-    }
+    let answer = reader.wait_for_answer(asked, patience);
     _ = reader.abandon().try_wait();
-    let mut inventory = answer.unwrap_or_else(|| Err(silence(patience)))?;
+    let mut inventory: Inventory = answer?;
     inventory.remember(&Inventory::default());
     Ok(inventory)
+}
+
+/// Surveys the node from a new process each time. So nothing holds the driver open in between, when an administrator
+/// may want to repartition a GPU or upgrade, and a driver that has just arrived is found.
+#[derive(Default)]
+pub struct Surveyor {
+    /// Those that are stuck in the kernel, and can't die yet.
+    stuck: Vec<Child>,
+}
+
+impl Surveyor {
+    const MOST_STUCK: usize = 16;
+
+    pub fn survey(&mut self, config: &LabelConfig, patience: Duration) -> Result<Survey, DriverFault> {
+        self.stuck.retain_mut(|child| matches!(child.try_wait(), Ok(None)));
+        if self.stuck.len() >= Self::MOST_STUCK {
+            return Err(DriverFault::Failed(format!("{} processes are stuck in it", self.stuck.len())));
+        }
+        let mut reader = Reader::start()?;
+        _ = lines::send(&reader.socket, config);
+        let answer = reader.wait_for_answer(Instant::now(), patience);
+        let (mut child, deadline) = (reader.abandon(), Instant::now() + Duration::from_secs(1));
+        while matches!(child.try_wait(), Ok(None)) {
+            if Instant::now() > deadline {
+                self.stuck.push(child);
+                break;
+            }
+            std::thread::sleep(Duration::from_micros(250));
+        }
+        answer
+    }
 }

@@ -1,12 +1,14 @@
 //! The machine's GPUs as one reading found them. What the driver could not report is `None`.
 
 mod continuity;
+pub mod features;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::continuity::XidTallies;
+use self::features::Features;
 use crate::sensors::{Sensors, Xid};
 use crate::units::Bytes;
 
@@ -41,6 +43,8 @@ pub struct Device {
     pub processes: Option<Vec<GpuProcess>>,
     /// For a MIG instance, the id of its GPU instance.
     pub gpu_instance: Option<u32>,
+    /// `None` if they weren't asked for, and for AMD's GPUs.
+    pub features: Option<Features>,
     pub sensors: Sensors,
     /// `None` if the driver tells of no such events.
     pub xids: Option<Vec<Xid>>,
@@ -228,6 +232,8 @@ pub struct Inventory {
     /// Each GPU in index order, followed by its MIG instances. Empty on a machine without a driver.
     pub devices: Vec<Device>,
     pub driver_version: Option<String>,
+    /// The newest CUDA that the driver supports: 12080 is 12.8.
+    pub cuda_version: Option<u32>,
     /// The driver's pids are sure to be ours, so a job with no process listed is using nothing.
     pub host_pids: bool,
 }

@@ -49,13 +49,14 @@ impl Source for Amd {
         Box::new(move |depth| Ok(node.iter().map(|node| read(&root, node, &mut watch, depth)).collect()))
     }
 
-    fn complete(&mut self, devices: Vec<Device>) -> Result<Inventory, DriverFault> {
+    fn complete(&mut self, devices: Vec<Device>, _: Depth) -> Result<Inventory, DriverFault> {
         // Only a driver that was installed apart from the kernel has a version.
         let driver_version = host::first_line(self.root.join("sys/module/amdgpu/version"));
         Ok(Inventory {
             vendor: Vendor::Amd,
             devices,
             driver_version,
+            cuda_version: None,
             host_pids: process::in_host_pid_namespace(),
         })
     }

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use gpuyard_core::inventory::features::Features;
 use gpuyard_core::inventory::{ComputeMode, Device, DeviceKind, GpuProcess, Health, Memory};
 use gpuyard_core::units::Bytes;
 use nvml_wrapper::enum_wrappers::device::ComputeMode as NvmlComputeMode;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device as Handle, Nvml};
 
+use super::features;
 use super::raw::{self, List};
 use super::sensors::Watch;
 use crate::{Depth, host};
@@ -29,28 +31,16 @@ pub fn read(nvml: &Nvml, index: u32, watch: &mut Watch, depth: Depth) -> Result<
         }
     };
     let partitioned = handle.mig_mode().is_ok_and(|mode| mode.current == 1);
-    let rates = handle.utilization_rates().ok();
-    let mut gpu = Device {
-        index,
-        kind: if partitioned { DeviceKind::MigParent } else { DeviceKind::Gpu },
-        bus_id: handle.pci_info().ok().map(|pci| pci.bus_id).filter(|id| !id.is_empty()),
-        minor: handle.minor_number().ok(),
-        persistence_mode: handle.is_in_persistent_mode().ok(),
-        utilization_percent: rates.as_ref().map(|rates| rates.gpu).filter(|percent| *percent <= 100),
-        compute_mode: handle.compute_mode().ok().map(|mode| match mode {
-            NvmlComputeMode::Default => ComputeMode::Shared,
-            NvmlComputeMode::Prohibited => ComputeMode::Prohibited,
-            NvmlComputeMode::ExclusiveProcess | NvmlComputeMode::ExclusiveThread => ComputeMode::Exclusive,
-        }),
-        ..Device::default()
-    };
-    read_contents(&handle, &mut gpu)?;
-    watch.add_to(&mut gpu, &handle, depth);
-    gpu.sensors.memory_busy_percent = rates.map(|rates| rates.memory).filter(|percent| *percent <= 100);
-    if let (Health::Healthy, Some(fault)) = (&gpu.health, gpuyard_core::sensors::fault(&gpu.sensors)) {
-        gpu.health = Health::Faulty(fault);
+    let kind = if partitioned { DeviceKind::MigParent } else { DeviceKind::Gpu };
+    let bus_id = handle.pci_info().ok().map(|pci| pci.bus_id).filter(|id| !id.is_empty());
+    let features = depth.wants_features().then(|| features::of_gpu(&handle, bus_id.as_deref()));
+    let mut gpu = Device { index, kind, bus_id, features, ..Device::default() };
+    if depth == Depth::Features {
+        gpu.name = handle.name().ok();
+    } else {
+        read_state(&handle, &mut gpu, watch, depth)?;
     }
-    let instances = if partitioned { read_instances(&handle, &gpu)? } else { Vec::new() };
+    let instances = if partitioned { read_instances(&handle, &mut gpu, depth)? } else { Vec::new() };
     if partitioned {
         // A privileged caller sees the instances' processes here too.
         gpu.processes = None;
@@ -58,11 +48,52 @@ pub fn read(nvml: &Nvml, index: u32, watch: &mut Watch, depth: Depth) -> Result<
     Ok([gpu].into_iter().chain(instances).collect())
 }
 
-fn read_instances(parent: &Handle, gpu: &Device) -> Result<Vec<Device>, NvmlError> {
+fn read_state(handle: &Handle, gpu: &mut Device, watch: &mut Watch, depth: Depth) -> Result<(), NvmlError> {
+    let rates = handle.utilization_rates().ok();
+    gpu.minor = handle.minor_number().ok();
+    gpu.persistence_mode = handle.is_in_persistent_mode().ok();
+    gpu.utilization_percent = rates.as_ref().map(|rates| rates.gpu).filter(|percent| *percent <= 100);
+    gpu.compute_mode = handle.compute_mode().ok().map(|mode| match mode {
+        NvmlComputeMode::Default => ComputeMode::Shared,
+        NvmlComputeMode::Prohibited => ComputeMode::Prohibited,
+        NvmlComputeMode::ExclusiveProcess | NvmlComputeMode::ExclusiveThread => ComputeMode::Exclusive,
+    });
+    read_contents(handle, gpu)?;
+    watch.add_to(gpu, handle, depth);
+    gpu.sensors.memory_busy_percent = rates.map(|rates| rates.memory).filter(|percent| *percent <= 100);
+    if let (Health::Healthy, Some(fault)) = (&gpu.health, gpuyard_core::sensors::fault(&gpu.sensors)) {
+        gpu.health = Health::Faulty(fault);
+    }
+    Ok(())
+}
+
+/// A GPU that is lost halfway through is that GPU's trouble, not the MIG layout's.
+fn mig_problem(gpu: &mut Device, error: &NvmlError) -> Option<String> {
+    if let (NvmlError::GpuLost | NvmlError::ResetRequired, Some(features)) = (error, &mut gpu.features) {
+        features.problem = Some(cause(error));
+    }
+    Some(cause(error))
+}
+
+/// The handle in each slot that has one.
+fn instance_handles<'nvml>(parent: &Handle<'nvml>, gpu: &mut Device) -> Vec<(u32, Handle<'nvml>)> {
+    let mut problem = None;
+    let slots = parent.mig_device_count().map_err(|error| problem = mig_problem(gpu, &error)).unwrap_or(0);
+    let open = |slot| match parent.mig_device_by_index(slot) {
+        Err(NvmlError::NotFound | NvmlError::InvalidArg) => None,
+        other => Some((slot, other.map_err(|error| problem = mig_problem(gpu, &error)).ok()?)),
+    };
+    let handles = (0..slots.min(MOST_MIG_SLOTS)).filter_map(open).collect();
+    if let Some(features) = &mut gpu.features {
+        features.mig_problem = problem;
+    }
+    handles
+}
+
+fn read_instances(parent: &Handle, gpu: &mut Device, depth: Depth) -> Result<Vec<Device>, NvmlError> {
     let mut instances = Vec::new();
     let mut gpu_instances = BTreeSet::new();
-    for slot in 0..parent.mig_device_count().unwrap_or(0).min(MOST_MIG_SLOTS) {
-        let Ok(handle) = parent.mig_device_by_index(slot) else { continue };
+    for (slot, handle) in instance_handles(parent, gpu) {
         let gpu_instance = raw::gpu_instance_id(&handle).ok();
         let shares_memory = gpu_instance.is_some_and(|id| !gpu_instances.insert(id));
         let kind = DeviceKind::MigInstance { slot, shares_memory };
@@ -74,10 +105,19 @@ fn read_instances(parent: &Handle, gpu: &Device) -> Result<Vec<Device>, NvmlErro
             health: gpu.health.clone(),
             ..Device::default()
         };
-        read_contents(&handle, &mut instance)?;
-        instance.name = instance.name.or_else(|| Some(format!("{} MIG", gpu.name.as_ref()?)));
-        if instance.uuid.is_none() && instance.health == Health::Healthy {
-            instance.health = Health::Faulty("it has no UUID, so no job can be pointed at it".to_owned());
+        if depth.wants_features() {
+            let found = instance.features.insert(Features::default());
+            match features::shape(parent, &handle) {
+                Ok(shape) => found.mig = Some(shape),
+                Err(error) => found.mig_problem = mig_problem(gpu, &error),
+            }
+        }
+        if depth > Depth::Features {
+            read_contents(&handle, &mut instance)?;
+            instance.name = instance.name.or_else(|| Some(format!("{} MIG", gpu.name.as_ref()?)));
+            if instance.uuid.is_none() && instance.health == Health::Healthy {
+                instance.health = Health::Faulty("it has no UUID, so no job can be pointed at it".to_owned());
+            }
         }
         instances.push(instance);
     }
@@ -124,7 +164,7 @@ fn is_unoffered(error: &NvmlError) -> bool {
     raw::is_missing(error) || matches!(error, NvmlError::NotSupported | NvmlError::NoPermission)
 }
 
-fn cause(error: &NvmlError) -> String {
+pub fn cause(error: &NvmlError) -> String {
     match error {
         NvmlError::GpuLost => "it has fallen off the bus".to_owned(),
         NvmlError::ResetRequired => "it needs a reset".to_owned(),

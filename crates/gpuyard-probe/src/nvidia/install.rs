@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use crate::host::first_line;
+use crate::pci;
 
 pub const LIBRARY: &str = "libnvidia-ml.so.1";
 
@@ -54,16 +55,20 @@ pub fn kernel_driver_version() -> Option<String> {
 
 /// Whether the PCI bus has an NVIDIA display or 3D controller that isn't given to a guest or another driver.
 pub fn has_nvidia_hardware() -> bool {
-    fs::read_dir("/sys/bus/pci/devices").into_iter().flatten().flatten().map(|entry| entry.path()).any(
-        |device| {
-            first_line(device.join("vendor")).is_some_and(|vendor| vendor == "0x10de")
-                && first_line(device.join("class")).is_some_and(|class| class.starts_with("0x03"))
-                && !fs::read_link(device.join("driver")).is_ok_and(|driver| !driver.ends_with("nvidia"))
-        },
-    )
+    pci::nvidia_devices(pci::DEVICES.as_ref()).unwrap_or_default().iter().any(|(_, device)| {
+        first_line(device.join("class")).is_some_and(|class| class.starts_with("0x03"))
+            && !fs::read_link(device.join("driver")).is_ok_and(|driver| !driver.ends_with("nvidia"))
+    })
 }
 
 /// Under WSL the driver is Windows', and its process list can't be relied on.
 pub fn is_wsl() -> bool {
     rustix::system::uname().release().to_string_lossy().to_ascii_lowercase().contains("microsoft")
+}
+
+/// Whether WSL's GPU library is here.
+#[allow(unsafe_code)]
+pub fn has_dxcore() -> bool {
+    // SAFETY: NVIDIA's own libraries load it in this way, and nothing in it is called.
+    unsafe { libloading::Library::new("libdxcore.so") }.map(std::mem::forget).is_ok()
 }

@@ -5,9 +5,11 @@
 mod activity;
 mod device;
 mod events;
+mod features;
 mod install;
 mod raw;
 mod sensors;
+pub(crate) mod tegra;
 mod topology;
 
 use std::mem::ManuallyDrop;
@@ -19,11 +21,12 @@ use nvml_wrapper::error::NvmlError;
 
 use self::events::Events;
 use self::install::LoadedLibrary;
+pub(crate) use self::install::has_dxcore;
 pub use self::install::has_nvidia_hardware;
 use self::sensors::Watch;
 use self::topology::Topology;
 use crate::gpus::{GpuReader, Source};
-use crate::{DriverFault, process};
+use crate::{Depth, DriverFault, process};
 
 /// `nvml-wrapper` panics on drop if `nvmlShutdown` is missing, and a shutdown can hang; so it is never called.
 type Session = Arc<ManuallyDrop<Nvml>>;
@@ -32,6 +35,7 @@ pub(crate) struct Nvidia {
     nvml: Session,
     library: Option<LoadedLibrary>,
     version: Option<String>,
+    cuda_version: Option<u32>,
     events: Arc<Events>,
     topology: Topology,
 }
@@ -39,18 +43,27 @@ pub(crate) struct Nvidia {
 impl Nvidia {
     /// `None` on a machine that has no driver.
     pub fn open() -> Result<Option<Self>, DriverFault> {
+        match Self::start() {
+            // A toolkit's stub, or a library that outlived its card.
+            Err(DriverFault::NotLoaded) if !has_nvidia_hardware() => Ok(None),
+            other => other,
+        }
+    }
+
+    /// `None` if there is no library.
+    pub fn start() -> Result<Option<Self>, DriverFault> {
         let nvml = match Nvml::init() {
             Ok(nvml) => Arc::new(ManuallyDrop::new(nvml)),
             Err(NvmlError::LibloadingError(error)) if install::is_not_found(&error.to_string()) => {
                 return Ok(None);
             }
-            // A toolkit's stub, or a library that outlived its card.
-            Err(NvmlError::DriverNotLoaded) if !has_nvidia_hardware() => return Ok(None),
+
             Err(error) => return Err(fault(error)),
         };
         Ok(Some(Self {
             library: LoadedLibrary::find(),
             version: nvml.sys_driver_version().ok(),
+            cuda_version: raw::cuda_version(&nvml),
             events: Arc::new(Events::new(nvml.clone())),
             topology: Topology::default(),
             nvml,
@@ -72,17 +85,27 @@ impl Source for Nvidia {
         Box::new(move |depth| device::read(&nvml, index, &mut watch, depth).map_err(fault))
     }
 
-    fn complete(&mut self, mut devices: Vec<Device>) -> Result<Inventory, DriverFault> {
+    fn complete(&mut self, mut devices: Vec<Device>, depth: Depth) -> Result<Inventory, DriverFault> {
         // That is what a container sees once the host has taken its device access away.
         let unknown = NvmlError::Unknown.to_string();
         let is_cut_off = |device: &Device| matches!(&device.health, Health::Lost(cause) | Health::Faulty(cause) if *cause == unknown);
-        if !devices.is_empty() && devices.iter().all(is_cut_off) {
+        let has_answered =
+            |device: &Device| device.features.as_ref().is_some_and(|found| found.problem.is_none());
+        if !devices.is_empty() && devices.iter().all(is_cut_off) && !devices.iter().any(has_answered) {
             return Err(DriverFault::AccessLost);
         }
-        self.topology.describe(&self.nvml, &mut devices);
+        if depth > Depth::Features {
+            self.topology.describe(&self.nvml, &mut devices);
+        }
         self.events.deliver(&mut devices);
         let host_pids = process::in_host_pid_namespace() && !install::is_wsl();
-        Ok(Inventory { vendor: Vendor::Nvidia, devices, driver_version: self.version.clone(), host_pids })
+        Ok(Inventory {
+            vendor: Vendor::Nvidia,
+            devices,
+            driver_version: self.version.clone(),
+            cuda_version: self.cuda_version,
+            host_pids,
+        })
     }
 
     fn library(&self) -> &'static str {

@@ -6,8 +6,8 @@ use std::ffi::{CStr, c_uint};
 use gpuyard_core::inventory::Memory;
 use gpuyard_core::sensors::RemappedRows;
 use gpuyard_core::units::Bytes;
-use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::{NvmlLib, nvmlDevice_t, nvmlFieldValue_t, nvmlMemory_t, nvmlReturn_t};
 
 use super::install::{LIBRARY, LoadedLibrary};
@@ -69,6 +69,14 @@ pub fn gpu_instance_id(instance: &Device) -> Result<u32, NvmlError> {
     // SAFETY: the call writes one integer.
     nvml_try(unsafe { call(handle(instance), &mut id) })?;
     Ok(id)
+}
+
+/// The newer form of the call asks `libcuda.so.1`, which a monitor's container may lack.
+pub fn cuda_version(nvml: &Nvml) -> Option<u32> {
+    let (call, mut number) = (nvml.lib().nvmlSystemGetCudaDriverVersion.as_ref().ok()?, 0);
+    // SAFETY: the call writes one integer.
+    nvml_try(unsafe { call(&mut number) }).ok()?;
+    number.try_into().ok()
 }
 
 /// The library's own version, which can be asked when initialisation has failed.

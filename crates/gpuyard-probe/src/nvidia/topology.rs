@@ -8,11 +8,12 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device as Handle, Nvml};
 
 use crate::host::first_line;
+use crate::pci;
 
 const MOST_NVLINKS: u32 = 36;
 const CPU_MASK_WORDS: usize = 4096 / c_ulong::BITS as usize;
 /// NVSwitches are NVIDIA's PCI bridge devices, and on newer systems hide behind an all-ones address.
-const BRIDGE_CLASS: &str = "0x0680";
+const BRIDGE_CLASS: u32 = 0x0680;
 
 /// Wiring takes hundreds of calls and doesn't change, so it is read again only when a GPU is new to it.
 #[derive(Default)]
@@ -107,14 +108,7 @@ fn nvlink_ends(handle: &Handle) -> Option<Vec<String>> {
 
 fn is_switch(bus_id: &str) -> bool {
     bus_id.to_ascii_uppercase().starts_with("FFFFFFFF")
-        || sysfs(bus_id, "class").is_some_and(|class| class.starts_with(BRIDGE_CLASS))
-}
-
-/// The driver writes the PCI domain with eight digits, and sysfs with at least four.
-fn sysfs(bus_id: &str, attribute: &str) -> Option<String> {
-    let (domain, rest) = bus_id.split_once(':')?;
-    let domain = u32::from_str_radix(domain, 16).ok()?;
-    first_line(format!("/sys/bus/pci/devices/{domain:04x}:{}/{attribute}", rest.to_ascii_lowercase()))
+        || pci::class(bus_id).is_some_and(|class| class >> 8 == BRIDGE_CLASS)
 }
 
 fn numa_node(gpu: &Device, handle: &Handle) -> Option<u32> {
@@ -123,7 +117,7 @@ fn numa_node(gpu: &Device, handle: &Handle) -> Option<u32> {
         [node] => Some(node),
         _ => None,
     };
-    from_driver().or_else(|| sysfs(gpu.bus_id.as_ref()?, "numa_node")?.parse().ok())
+    from_driver().or_else(|| first_line(pci::folder(gpu.bus_id.as_ref()?)?.join("numa_node"))?.parse().ok())
 }
 
 fn set_bits(mask: &[c_ulong]) -> Vec<u32> {

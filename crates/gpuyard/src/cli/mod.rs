@@ -8,6 +8,7 @@ mod figures;
 mod gpus;
 mod history;
 mod job_options;
+mod labels;
 mod logs;
 mod metrics;
 mod output;
@@ -61,6 +62,8 @@ enum Verb {
     Metrics(metrics::ShowMetrics),
     /// Serve metrics to Prometheus
     Exporter(exporter::Exporter),
+    #[command(about = labels::ABOUT)]
+    Labels,
     /// Check the driver, permissions and set-up, and say how to fix what is wrong
     Doctor(doctor::Doctor),
     /// Try placement and queue policies on a recorded workload
@@ -75,14 +78,24 @@ pub fn main() -> ExitCode {
     // Under `run` every other status may be the job's.
     let under_run = std::env::args_os().nth(1).is_some_and(|verb| verb == "run");
     let failure = |usual: u8| ExitCode::from(if under_run { OWN_FAILURE } else { usual });
-    let verb = match Verb::try_parse() {
-        Ok(verb) => verb,
+    let result = labels::execute().unwrap_or_else(|| match Verb::try_parse() {
+        Ok(verb) => execute(verb),
         Err(error) => {
             _ = error.print();
-            return if error.use_stderr() { failure(2) } else { ExitCode::SUCCESS };
+            Ok(if error.use_stderr() { failure(2) } else { ExitCode::SUCCESS })
         }
-    };
-    let result = match verb {
+    });
+    result.unwrap_or_else(|error| {
+        if error.is::<output::ReaderLeft>() {
+            return ExitCode::SUCCESS;
+        }
+        output::notice(&format!("{error:#}"));
+        failure(1)
+    })
+}
+
+fn execute(verb: Verb) -> anyhow::Result<ExitCode> {
+    match verb {
         Verb::Run(verb) => verb.execute(),
         Verb::Submit(verb) => verb.execute(),
         Verb::Ps(verb) => verb.execute(),
@@ -97,14 +110,9 @@ pub fn main() -> ExitCode {
         Verb::Doctor(verb) => verb.execute(),
         Verb::Simulate(verb) => verb.execute(),
         Verb::Daemon(verb) => verb.execute(),
-    };
-    result.unwrap_or_else(|error| {
-        if error.is::<output::ReaderLeft>() {
-            return ExitCode::SUCCESS;
-        }
-        output::notice(&format!("{error:#}"));
-        failure(1)
-    })
+        // It has a parser of its own, which has had its turn.
+        Verb::Labels => anyhow::bail!("`labels` must be the first argument"),
+    }
 }
 
 fn client() -> gpuyard_agent::Result<Client> {

@@ -94,7 +94,7 @@ fn mig_instances_are_scheduled_and_their_parent_is_not() {
     let devices = [instance(0, 0, 1, 40), instance(1, 2, 2, 10), instance(2, 3, 2, 10)];
     rig.edit_node(|node| {
         node["gpus"][0]["mig"] =
-            json!({"enabled": true, "pending": true, "max_devices": 7, "devices": devices})
+            json!({"enabled": true, "pending": true, "restricted": true, "max_devices": 7, "devices": devices})
     });
 
     assert_eq!(rig.ok("run --mem 8G -- testjob --alloc 7G").trim(), uuids[1].replace("MIG-", "on "));

@@ -2,25 +2,19 @@
 
 use std::path::PathBuf;
 
-use gpuyard::{GpuDevice, LoadBalancer, SelectionStrategy};
+use gpuyard::*;
 use serde_json::{Value, json};
 
-use crate::rig::{GIB, Rig, assert_has, succeed, until};
-
-const INSIDE: &str = "GPUYARD_TEST_INSIDE";
+use crate::rig::{GIB, Rig, assert_has, is_inside, until};
 
 #[test]
 fn discovered_devices_are_all_found_measured_and_never_waited_for() {
-    if std::env::var_os(INSIDE).is_some() {
+    if is_inside() {
         return inside();
     }
-    let rig = Rig::new(4);
-    let mut again = rig.program(std::env::current_exe().unwrap().to_str().unwrap());
-    again
-        .args(["--exact", std::thread::current().name().unwrap()])
-        .env(INSIDE, "1")
-        .env("CUDA_VISIBLE_DEVICES", "3,1,2");
-    assert_has(succeed(&mut again), "1 passed");
+    let mut rig = Rig::new(4);
+    rig.variables.push(("CUDA_VISIBLE_DEVICES", "3,1,2".to_owned()));
+    rig.run_inside();
 }
 
 fn inside() {
@@ -51,4 +45,53 @@ fn inside() {
         balancer.get_device_loads().iter().filter(|load| load.measured).map(|load| load.device_index).eq([0])
     });
     assert_ne!(balancer.select_device().unwrap().index(), 1);
+}
+
+#[test]
+fn the_parts_of_a_nodes_labels_merge_into_the_whole() {
+    if !is_inside() {
+        let rig = Rig::new(2);
+        rig.edit_node(|node| node["gpus"][1]["mig"] = crate::labels::partitioned());
+        return rig.run_inside();
+    }
+    let yaml = "flags: {migStrategy: mixed, gfd: {noTimestamp: true}}\nsharing: {timeSlicing: {resources: [{name: gpu, replicas: 2}]}}";
+    let config = LabelConfig::from_yaml(yaml).unwrap();
+    let parts: Vec<Box<dyn Labeler>> = vec![
+        Box::new(TimestampLabeler::new(false)),
+        Box::new(NvmlLabeler::new(&config)),
+        Box::new(VgpuLabeler::new()),
+    ];
+    let whole = NodeLabeler::new(&config).labels().unwrap();
+    assert_eq!(merge(parts).labels().unwrap(), whole);
+    assert_eq!(whole["nvidia.com/gpu.product"], "Stand-in-H100-SHARED");
+
+    let (devices, sharing) = (discover().unwrap(), &config.sharing);
+    let resources = ResourceLabeler::new(&devices, MigStrategy::Mixed, sharing);
+    let counts = MigDeviceCounts::from([("1c.3g.40gb".to_owned(), 2), ("1g.10gb.me".to_owned(), 1)]);
+    assert_eq!(resources.mig_device_counts().unwrap(), counts);
+    let mig = |instance, count| {
+        MigLabeler::new(&devices[1], &devices[instance], count, MigStrategy::Mixed, sharing)
+    };
+    let (unshared, shared) =
+        (GpuLabeler::without_sharing(&devices[1], 2), GpuLabeler::new(&devices[0], 2, sharing));
+    let strategy = Labels::from([("nvidia.com/mig.strategy", "mixed")]);
+    let by_hand =
+        merge([&unshared as &dyn Labeler, &shared, &mig(2, 2), &mig(4, 1), &strategy]).labels().unwrap();
+    assert_eq!(by_hand, resources.labels().unwrap());
+    assert!(by_hand.iter().all(|(key, value)| whole[key] == *value));
+    assert_eq!(unshared.labels().unwrap()["nvidia.com/gpu.replicas"], "0");
+    assert_has(merge([mig(2, 2), mig(0, 1)]).labels().unwrap_err().to_string(), "no profile");
+}
+
+#[test]
+fn labels_are_written_sorted_and_only_if_all_are_legal() {
+    let (mut labels, mut written) = (Labels::from([("example.com/b", ""), ("a", "1")]), Vec::new());
+    assert_eq!((labels.write_to(&mut written).unwrap(), &written[..]), (19, &b"a=1\nexample.com/b=\n"[..]));
+    assert_eq!(serde_json::from_value::<Labels>(json!({"a": "1", "example.com/b": ""})).unwrap(), labels);
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("labels");
+    labels.write_to_file(&path).unwrap();
+    labels.insert("a", "1\nforged=2");
+    assert!(matches!(labels.write_to_file(&path), Err(LabelError::Illegal { .. })));
+    assert_eq!(std::fs::read(&path).unwrap(), written);
 }

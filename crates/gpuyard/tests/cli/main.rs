@@ -8,6 +8,7 @@ mod driver_faults;
 mod exporter;
 mod foreground;
 mod health;
+mod labels;
 mod library;
 mod lifecycle;
 mod logs;

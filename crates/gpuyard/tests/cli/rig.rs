@@ -11,6 +11,11 @@ use serde_json::Value;
 
 const GPUYARD: &str = env!("CARGO_BIN_EXE_gpuyard");
 pub const GIB: u64 = 1 << 30;
+const INSIDE: &str = "GPUYARD_TEST_INSIDE";
+
+pub fn is_inside() -> bool {
+    std::env::var_os(INSIDE).is_some()
+}
 
 /// The folder with `gpuyard`, `standin` and `testjob`. Cargo builds only this package's programs for its tests.
 fn programs() -> &'static Path {
@@ -156,6 +161,13 @@ impl Rig {
         edit(&mut node);
         fs::write(self.node.join("draft"), node.to_string()).unwrap();
         fs::rename(self.node.join("draft"), self.node.join("node.json")).unwrap();
+    }
+
+    /// Runs the calling test again, in a process that loads this node's driver. There, [`is_inside`] holds.
+    pub fn run_inside(&self) {
+        let mut again = self.program(std::env::current_exe().unwrap().to_str().unwrap());
+        again.args(["--exact", std::thread::current().name().unwrap()]).env(INSIDE, "1");
+        assert_has(succeed(&mut again), "1 passed");
     }
 
     /// What `testjob` prints when it runs on this GPU.

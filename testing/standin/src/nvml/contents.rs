@@ -50,7 +50,7 @@ pub struct Sample {
 }
 
 fn memory(device: &Device) -> Result<MemoryV2, Code> {
-    if device.is_partitioned() {
+    if device.is_partitioned() && device.gpu.mig.as_ref().is_some_and(|mig| mig.restricted) {
         return Err(NO_PERMISSION);
     }
     let ((total, reserved), free) =

@@ -2,8 +2,8 @@
 
 use std::ffi::c_ulong;
 
-use super::{Handle, INVALID_ARGUMENT, NOT_SUPPORTED, put};
-use crate::node::Device;
+use super::{ARGUMENT_VERSION_MISMATCH, Handle, INVALID_ARGUMENT, NOT_SUPPORTED, put};
+use crate::node::{Device, error_code};
 use crate::{Code, Out, export};
 
 #[repr(C)]
@@ -15,6 +15,32 @@ pub struct PciInfo {
     device_id: u32,
     subsystem_id: u32,
     bus_id: [u8; 32],
+}
+
+#[repr(C)]
+pub struct FabricInfo {
+    cluster: [u8; 16],
+    status: Code,
+    clique: u32,
+    state: u8,
+}
+
+#[repr(C)]
+pub struct FabricInfoV2 {
+    version: u32,
+    info: FabricInfo,
+    health: u32,
+}
+
+fn fabric(device: Device) -> Option<FabricInfo> {
+    let fabric = device.gpu.fabric.as_ref()?;
+    let cluster = u128::from_str_radix(&fabric.cluster_uuid.replace('-', ""), 16).ok()?.to_be_bytes();
+    Some(FabricInfo {
+        cluster,
+        status: error_code(&fabric.status),
+        clique: fabric.clique_id,
+        state: fabric.state as u8,
+    })
 }
 
 fn terminated<const SIZE: usize>(text: &str) -> [u8; SIZE] {
@@ -53,6 +79,16 @@ fn far_end(device: &Device, link: u32) -> Result<Option<usize>, Code> {
 }
 
 export! {
+    fn nvmlDeviceGetGpuFabricInfo(device: Handle, out: Out<FabricInfo>) {
+        device.answer("fabric", out, fabric)
+    }
+
+    fn nvmlDeviceGetGpuFabricInfoV(device: Handle, out: Out<FabricInfoV2>) {
+        let version = size_of::<FabricInfoV2>() as u32 | 2 << 24;
+        out.get().filter(|asked| asked.version == version).ok_or(ARGUMENT_VERSION_MISMATCH)?;
+        device.answer("fabric", out, |device| Some(FabricInfoV2 { version, info: fabric(device)?, health: 0 }))
+    }
+
     fn nvmlDeviceGetPciInfo_v3(device: Handle, out: Out<PciInfo>) {
         device.answer("pci", out, |device| Some(pci_info(&device.gpu.pci.bus_id)))
     }

@@ -1,0 +1,72 @@
+//! What gpu-feature-discovery has no labels for, under `gpuyard.io/`.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use itertools::Itertools;
+
+use super::Draft;
+use super::legal::{fit, sanitised};
+use super::resources::is_display_adapter;
+use crate::inventory::{ComputeMode, Device, Inventory};
+
+pub fn describe(nvidia: Option<&Inventory>, amd: &Inventory) -> Draft {
+    let nvidia_gpus = nvidia
+        .iter()
+        .flat_map(|found| &found.devices)
+        .filter(|device| !device.is_mig_instance() && !is_display_adapter(device))
+        .collect_vec();
+    // A processor's built-in graphics are closed to jobs.
+    let amd_gpus =
+        amd.devices.iter().filter(|gpu| gpu.compute_mode != Some(ComputeMode::Prohibited)).collect_vec();
+    let all = [&nvidia_gpus[..], &amd_gpus].concat();
+
+    let mut draft = Draft::default();
+    let mut set = |name: &str, value: &dyn Display| {
+        draft.set_with_ending(format!("gpuyard.io/{name}"), &value.to_string(), "");
+    };
+    set("gpu.count", &all.len());
+    set("gpu.healthy", &all.iter().filter(|gpu| is_healthy(gpu)).count());
+    let mut models = BTreeMap::new();
+    for model in
+        all.iter().filter_map(|gpu| gpu.name.as_deref()).map(sanitised).filter(|name| !name.is_empty())
+    {
+        *models.entry(fit("model.", &model, ".count")).or_insert(0_usize) += 1;
+    }
+    models.iter().for_each(|(name, count)| set(name, count));
+    if let Some(size) = largest_island(&nvidia_gpus) {
+        set("nvlink.largest-island", &size);
+    }
+
+    let like = |gpu: &Device| amd_gpus.iter().filter(|other| other.name == gpu.name).count();
+    if let Some(commonest) = amd_gpus.iter().rev().max_by_key(|gpu| like(gpu)) {
+        set("amd.count", &amd_gpus.len());
+        commonest.name.iter().for_each(|name| set("amd.product", &sanitised(name)));
+        commonest.memory.iter().for_each(|memory| set("amd.memory", &(memory.total.0 >> 20)));
+        amd.driver_version.iter().for_each(|version| set("amd.driver-version", version));
+        largest_island(&amd_gpus).iter().for_each(|size| set("amd.xgmi.largest-island", size));
+    }
+    draft
+}
+
+fn is_healthy(gpu: &Device) -> bool {
+    gpu.ailment().is_none() && gpu.features.as_ref().is_none_or(|features| features.problem.is_none())
+}
+
+/// The most healthy GPUs that reach each other over such links alone; `None` if the driver tells of none.
+fn largest_island(gpus: &[&Device]) -> Option<usize> {
+    gpus.iter().flat_map(|gpu| &gpu.links).find(|link| link.nvlinks.is_some())?;
+    let mut unvisited: BTreeMap<_, _> =
+        gpus.iter().filter(|gpu| is_healthy(gpu)).map(|gpu| (gpu.index, gpu)).collect();
+    let mut largest = 0;
+    while let Some((_, first)) = unvisited.pop_first() {
+        let (mut frontier, mut size) = (vec![first], 0);
+        while let Some(gpu) = frontier.pop() {
+            size += 1;
+            let linked = gpu.links.iter().filter(|link| link.nvlinks > Some(0));
+            frontier.extend(linked.filter_map(|link| unvisited.remove(&link.peer)));
+        }
+        largest = largest.max(size);
+    }
+    Some(largest)
+}

@@ -1,0 +1,127 @@
+//! A blocking, rate-limited client, and what can go wrong with its requests.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use tokio::runtime::Runtime;
+
+const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+
+/// How to reach the API server.
+#[derive(Debug, Clone)]
+pub struct Access {
+    /// `None` is the pod's service account.
+    pub kubeconfig: Option<PathBuf>,
+    /// Negative is no limit.
+    pub requests_per_second: f64,
+    /// How many may come at once before that limit applies.
+    pub burst: u32,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("can't use the kubeconfig {}: {cause}", path.display())]
+    Kubeconfig { path: PathBuf, cause: String },
+    #[error(
+        "this isn't a pod with a service account ({0}); give --kubeconfig, or write the labels to a file with \
+         --use-node-feature-api=false"
+    )]
+    NotInCluster(String),
+    #[error("can't make a Kubernetes client: {0}")]
+    Client(String),
+    #[error(
+        "the {what} {name:?} isn't valid in Kubernetes; it needs lower-case letters, digits, `-` and `.`, at most 63"
+    )]
+    Name { what: &'static str, name: String },
+    #[error("can't {action}: the API server doesn't answer ({cause})")]
+    Unreachable { action: String, cause: String },
+    #[error("can't {action}: {message} (HTTP {code}){}", advice(*code))]
+    Answered { action: String, code: u16, message: String, retry_after: Duration },
+}
+
+fn advice(code: u16) -> &'static str {
+    match code {
+        401 => "; check the credentials",
+        403 => "; it needs get, create and update on nodefeatures, and get on pods",
+        404 => "; check that the namespace exists and that Node Feature Discovery is installed",
+        _ => "",
+    }
+}
+
+/// With its causes, which is where these libraries put what happened.
+fn described(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |error| error.source()).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text += &format!(": {cause}");
+        }
+    }
+    // A parser's excerpt of a kubeconfig could hold a token.
+    text.lines().next().unwrap_or_default().chars().take(500).collect()
+}
+
+pub(crate) struct Connection {
+    pub client: Client,
+    runtime: Runtime,
+    spacing: Duration,
+    burst: u32,
+    /// When the requests so far would have been done at the steady rate.
+    paid_until: Instant,
+}
+
+impl Connection {
+    pub fn open(access: &Access) -> Result<Self, Error> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|error| Error::Client(error.to_string()))?;
+        let client = runtime.block_on(async {
+            let mut config = match &access.kubeconfig {
+                None => Config::incluster().map_err(|error| Error::NotInCluster(described(&error)))?,
+                Some(path) => {
+                    let unusable = |error| Error::Kubeconfig { path: path.clone(), cause: described(&error) };
+                    let file = Kubeconfig::read_from(path).map_err(unusable)?;
+                    Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+                        .await
+                        .map_err(unusable)?
+                }
+            };
+            // Callers retry, so that they can report it and be stopped meanwhile.
+            config.default_retry = false;
+            Client::try_from(config).map_err(|error| Error::Client(described(&error)))
+        })?;
+        let spacing = Duration::from_secs_f64((1.0 / access.requests_per_second).max(0.0).min(3600.0));
+        Ok(Self { client, runtime, spacing, burst: access.burst, paid_until: Instant::now() })
+    }
+
+    /// `action` completes "can't …".
+    pub fn send<T>(
+        &mut self,
+        action: &str,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, Error> {
+        let now = Instant::now();
+        self.paid_until = self.paid_until.max(now) + self.spacing;
+        let wait = (self.paid_until - now).saturating_sub(self.spacing.saturating_mul(self.burst));
+        let answer = self.runtime.block_on(async {
+            tokio::time::sleep(wait).await;
+            tokio::time::timeout(REQUEST_PATIENCE, request).await
+        });
+        let action = action.to_owned();
+        match answer {
+            Ok(Ok(value)) => Ok(value),
+            Ok(Err(kube::Error::Api(status))) => Err(Error::Answered {
+                action,
+                code: status.code,
+                message: status.message.trim().chars().take(500).collect(),
+                retry_after: Duration::from_secs(
+                    status.details.map_or(0, |details| details.retry_after_seconds.into()),
+                ),
+            }),
+            Ok(Err(error)) => Err(Error::Unreachable { action, cause: described(&error) }),
+            Err(_) => {
+                Err(Error::Unreachable { action, cause: format!("{}s passed", REQUEST_PATIENCE.as_secs()) })
+            }
+        }
+    }
+}

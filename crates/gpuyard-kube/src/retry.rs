@@ -1,0 +1,76 @@
+//! Whether and when to try a request again.
+
+use std::time::{Duration, Instant};
+
+use crate::Error;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+/// An API server that has just started refuses what it will allow once it has loaded its roles and custom resources.
+const WARM_UP: Duration = Duration::from_secs(30);
+
+impl Error {
+    pub(crate) fn is_transient(&self) -> bool {
+        matches!(self, Self::Unreachable { .. } | Self::Answered { code: 408 | 409 | 429 | 500.., .. })
+    }
+}
+
+#[derive(Default)]
+pub struct Backoff {
+    failures: u32,
+    /// Something other than a refusal has happened, so a refusal may be a restart rather than the set-up.
+    has_history: bool,
+    refused_since: Option<Instant>,
+}
+
+impl Backoff {
+    pub fn succeeded(&mut self) {
+        *self = Self { has_history: true, ..Self::default() };
+    }
+
+    /// How long to wait, or `None` if waiting won't help.
+    pub fn failed(&mut self, error: &Error, now: Instant) -> Option<Duration> {
+        if error.is_transient() {
+            (self.has_history, self.refused_since) = (true, None);
+        } else if !self.has_history || now - *self.refused_since.get_or_insert(now) > WARM_UP {
+            return None;
+        }
+        let pause = FIRST_PAUSE.saturating_mul(1 << self.failures.min(16)).min(LONGEST_PAUSE);
+        self.failures = self.failures.saturating_add(1);
+        let asked =
+            if let Error::Answered { retry_after, .. } = error { *retry_after } else { Duration::ZERO };
+        // A cluster's nodes all lose the server at once, and must not all come back at once.
+        Some(pause.mul_f64(0.5 + fastrand::f64() / 2.0).max(asked.min(4 * LONGEST_PAUSE)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn answer(code: u16, retry_after: u64) -> Error {
+        let retry_after = Duration::from_secs(retry_after);
+        Error::Answered { action: String::new(), code, message: String::new(), retry_after }
+    }
+
+    #[test]
+    fn pauses_double_up_to_a_limit_and_start_again_after_a_success() {
+        let (mut backoff, now) = (Backoff::default(), Instant::now());
+        for failures in 0..40 {
+            let full = (FIRST_PAUSE * 2_u32.pow(failures.min(10))).min(LONGEST_PAUSE);
+            assert!((full / 2..=full).contains(&backoff.failed(&answer(503, 0), now).unwrap()));
+        }
+        backoff.succeeded();
+        assert!(backoff.failed(&answer(409, 0), now).unwrap() <= FIRST_PAUSE);
+        assert_eq!(backoff.failed(&answer(429, 7), now), Some(Duration::from_secs(7)));
+    }
+
+    #[test]
+    fn a_refusal_is_final_unless_the_server_may_be_starting() {
+        let (mut backoff, now) = (Backoff::default(), Instant::now());
+        assert_eq!(backoff.failed(&answer(403, 0), now), None);
+        backoff.succeeded();
+        assert!(backoff.failed(&answer(403, 0), now).is_some());
+        assert_eq!(backoff.failed(&answer(403, 0), now + 2 * WARM_UP), None);
+    }
+}

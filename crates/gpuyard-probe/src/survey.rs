@@ -1,0 +1,84 @@
+//! One look at what GPUs a node has, for its labels.
+
+use std::io::{self, Read};
+use std::path::Path;
+
+use gpuyard_core::inventory::Inventory;
+use gpuyard_core::labels::{Discovery, LabelConfig, Survey};
+
+use crate::amd::Amd;
+use crate::nvidia::{self, Nvidia, tegra};
+use crate::{Depth, DriverFault, Gpus, pci};
+
+/// Firmware gives at most 64 bytes.
+const LONGEST_MACHINE_TYPE: usize = 4096;
+
+enum Failure {
+    NoLibrary,
+    Start(String),
+    Reading(DriverFault),
+}
+
+/// A driver that starts and then fails is an error. This may block for as long as the driver does.
+pub fn take(config: &LabelConfig) -> Result<Survey, DriverFault> {
+    let amd = config.extra_labels.then(|| Amd::open(Path::new("/"))).flatten();
+    let amd = amd.map(|mut amd| Gpus::default().read_from(&mut amd, Depth::Everything)).transpose()?;
+    let (found_by, found) =
+        find(config.discovery, if config.extra_labels { Depth::Everything } else { Depth::Features });
+    let nvidia = match found {
+        Ok(inventory) => Ok(inventory),
+        Err(Failure::NoLibrary) if amd.is_some() && config.discovery == Discovery::Auto && !nvidia::has_nvidia_hardware() => Ok(Inventory::default()),
+        Err(Failure::NoLibrary) => {
+            Err("libnvidia-ml.so.1 wasn't found; install NVIDIA's driver, and in a container use NVIDIA's runtime".to_owned())
+        }
+        Err(Failure::Start(cause)) => Err(cause),
+        Err(Failure::Reading(fault)) => return Err(fault),
+    };
+    let (machine_type, pci) = (machine_type(&config.machine_type_file), pci::configs(pci::DEVICES.as_ref()));
+    Ok(Survey { nvidia, found_by, amd: amd.unwrap_or_default(), machine_type, pci })
+}
+
+/// At most `limit` bytes of a file that somebody named, which may have no end.
+pub fn beginning(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(limit as u64).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+fn machine_type(path: &Path) -> Result<String, String> {
+    match beginning(path, LONGEST_MACHINE_TYPE) {
+        _ if path.as_os_str().is_empty() => Ok("unknown".to_owned()),
+        Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+        Err(error) => {
+            Err(format!("the machine's type is unknown, since {} can't be read: {error}", path.display()))
+        }
+    }
+}
+
+fn find(discovery: Discovery, depth: Depth) -> (Discovery, Result<Inventory, Failure>) {
+    let failed = |cause| Failure::Reading(DriverFault::Failed(cause));
+    match discovery {
+        Discovery::Vfio => (discovery, pci::passed_through(pci::DEVICES.as_ref()).map_err(failed)),
+        Discovery::Tegra => {
+            let cuda = tegra::Cuda::open().map_err(|cause| {
+                Failure::Start(format!("CUDA didn't start ({cause}); check that its driver is installed"))
+            });
+            (discovery, cuda.and_then(|cuda| cuda.read().map_err(failed)))
+        }
+        _ => {
+            let found = through_nvml(depth);
+            let is_tegra = match &found {
+                Ok(inventory) => inventory.devices.iter().any(tegra::is_integrated),
+                Err(failure) => matches!(failure, Failure::NoLibrary) && tegra::has_marker_files(),
+            };
+            match discovery == Discovery::Auto && is_tegra && !nvidia::has_dxcore() {
+                true => find(Discovery::Tegra, depth),
+                false => (Discovery::Nvml, found),
+            }
+        }
+    }
+}
+
+fn through_nvml(depth: Depth) -> Result<Inventory, Failure> {
+    let started = Nvidia::start().map_err(|fault| Failure::Start(fault.to_string()))?;
+    Gpus::default().read_from(&mut started.ok_or(Failure::NoLibrary)?, depth).map_err(Failure::Reading)
+}

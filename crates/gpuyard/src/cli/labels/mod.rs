@@ -1,0 +1,169 @@
+//! `gpuyard labels`, which is also what the program is when it is called `gpu-feature-discovery`.
+
+#[cfg(feature = "kube")]
+mod api;
+mod flags;
+mod plan;
+mod signals;
+mod sink;
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use gpuyard::Labels;
+use gpuyard_agent::driver::Surveyor;
+use gpuyard_core::labels::{self, resources};
+
+use self::flags::Given;
+use self::plan::{Plan, USUAL_INTERVAL};
+use self::signals::{Order, Signals};
+use self::sink::{Delivery, Sink};
+use super::output;
+
+pub const ABOUT: &str = "Label this node for Kubernetes, in place of NVIDIA's gpu-feature-discovery";
+const GFD: &str = "gpu-feature-discovery";
+/// Without persistence mode the driver starts every GPU anew for each pass.
+const DRIVER_PATIENCE: Duration = Duration::from_secs(60);
+/// How long `--oneshot` waits for the API server.
+const ONESHOT_PATIENCE: Duration = Duration::from_secs(30);
+
+/// Runs it, if that is what the command line asks for.
+pub fn execute() -> Option<anyhow::Result<ExitCode>> {
+    let mut words = std::env::args_os();
+    if Path::new(&words.next()?).ends_with(GFD) {
+        return Some(run(GFD, words));
+    }
+    match words.next()?.to_str()? {
+        "labels" => Some(run("gpuyard labels", words)),
+        "help" if words.next()? == "labels" => {
+            Some(run("gpuyard labels", [OsString::from("--help")].into_iter()))
+        }
+        _ => None,
+    }
+}
+
+fn run(program: &str, arguments: impl Iterator<Item = OsString>) -> anyhow::Result<ExitCode> {
+    let given = Given::read(arguments)?;
+    if given.switch(&flags::HELP) == Some(true) {
+        return output::line(flags::help(program)).map(|()| ExitCode::SUCCESS);
+    }
+    if given.switch(&flags::VERSION) == Some(true) {
+        let version = concat!(
+            "gpuyard ",
+            env!("CARGO_PKG_VERSION"),
+            ", in place of GPU Feature Discovery version v0.20.0"
+        );
+        return output::line(version).map(|()| ExitCode::SUCCESS);
+    }
+    let (signals, mut surveyor) = (Signals::listen()?, Surveyor::default());
+    while Service::new(&given, &signals, &mut surveyor)?.serve()? == Order::Reload {
+        output::notice("reloading, on SIGHUP");
+    }
+    Ok(signals.at_stop().tidy_up().into())
+}
+
+/// The passes under one reading of the config.
+struct Service<'a> {
+    plan: Plan,
+    sink: Sink,
+    signals: &'a Signals,
+    surveyor: &'a mut Surveyor,
+    started: Instant,
+    timestamp: u64,
+    awaits_driver: bool,
+    /// What the last pass delivered and said, so that the log has only changes.
+    delivered: Option<Labels>,
+    warned: Vec<String>,
+}
+
+impl<'a> Service<'a> {
+    fn new(given: &Given, signals: &'a Signals, surveyor: &'a mut Surveyor) -> anyhow::Result<Self> {
+        let plan = Plan::new(given)?;
+        let sink = Sink::open(&plan.destination, given)?;
+        let mut at_stop = signals.at_stop();
+        if let plan::Destination::File(path) = &plan.destination {
+            at_stop.files.remove(path);
+        }
+        at_stop.files.extend(plan.file_to_remove().map(Path::to_owned));
+        at_stop.is_unfinished = plan.oneshot;
+        let (started, timestamp) = (Instant::now(), gpuyard_agent::now().0 / 1000);
+        Ok(Self {
+            plan,
+            sink,
+            signals,
+            surveyor,
+            started,
+            timestamp,
+            awaits_driver: false,
+            delivered: None,
+            warned: Vec::new(),
+        })
+    }
+
+    fn serve(mut self) -> anyhow::Result<Order> {
+        loop {
+            let pause = match self.pass() {
+                Ok(Some(retry)) => retry,
+                Ok(None) if self.plan.oneshot => {
+                    self.signals.at_stop().is_unfinished = false;
+                    return Ok(Order::Stop);
+                }
+                Ok(None) => self
+                    .plan
+                    .interval
+                    .or(self.awaits_driver.then_some(USUAL_INTERVAL))
+                    .unwrap_or(Duration::MAX),
+                // A signal to the whole process group ends the driver's reader too.
+                Err(error) => return self.signals.wait(Duration::from_millis(20)).ok_or(error),
+            };
+            if let Some(order) = self.signals.wait(pause) {
+                return Ok(order);
+            }
+        }
+    }
+
+    /// Gives the time until the next try, if the labels couldn't be delivered yet.
+    fn pass(&mut self) -> anyhow::Result<Option<Duration>> {
+        let mut warnings = self.plan.warnings.clone();
+        let labels = self.make_labels(&mut warnings)?;
+        let is_new = self.delivered.as_ref() != Some(&labels);
+        let delivery = self.sink.deliver(&labels, is_new, self.signals, &mut warnings);
+        if let Ok(Delivery::Retry(_, cause)) = &delivery {
+            warnings.push(format!("{cause}; trying again"));
+        }
+        for warning in warnings.iter().filter(|warning| !self.warned.contains(warning)) {
+            output::notice(&format!("warning: {warning}"));
+        }
+        (self.warned, self.delivered) = (warnings, None);
+        match delivery? {
+            Delivery::Done(news) => {
+                news.inspect(|news| output::notice(news));
+                self.delivered = Some(labels);
+                Ok(None)
+            }
+            Delivery::Retry(pause, cause)
+                if self.plan.oneshot && self.started.elapsed() + pause > ONESHOT_PATIENCE =>
+            {
+                bail!("{cause}; gave up after {}s", self.started.elapsed().as_secs())
+            }
+            Delivery::Retry(pause, _) => Ok(Some(pause)),
+        }
+    }
+
+    fn make_labels(&mut self, warnings: &mut Vec<String>) -> anyhow::Result<Labels> {
+        let survey = self.surveyor.survey(&self.plan.config, DRIVER_PATIENCE)?;
+        self.awaits_driver = survey.nvidia.is_err();
+        if let Some(complaint) = &self.plan.bad_strategy {
+            if survey.nvidia.as_ref().is_ok_and(|found| !resources::usable(&found.devices).0.is_empty()) {
+                bail!("{complaint}");
+            }
+            warnings.push(format!("{complaint}; that will be an error once there is a GPU"));
+        }
+        let draft = labels::all(&survey, &self.plan.config, self.timestamp)?;
+        warnings.extend(draft.warnings);
+        Ok(draft.labels.into_iter().collect())
+    }
+}

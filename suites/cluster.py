@@ -1,0 +1,118 @@
+"""A real Kubernetes API server on loopback, with an administrator and a user who has no rights yet."""
+
+import json
+import socket
+import ssl
+import subprocess
+import urllib.error
+import urllib.request
+
+from rig import until
+
+LABELLER = "labeller"
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+class Cluster:
+    def __init__(self, programs, folder):
+        self.programs, self.folder = programs, folder
+        self.store_port, peer_port, self.port = free_ports(3)
+        self.url, self.certificate = f"https://127.0.0.1:{self.port}", folder / "certs/apiserver.crt"
+        self.server = None
+        subprocess.run(["openssl", "genrsa", "-out", folder / "sa.key", "2048"], check=True, capture_output=True)
+        (folder / "tokens.csv").write_text(f"admin,admin,1,system:masters\n{LABELLER},{LABELLER},2\n")
+        rules = [{"level": "Metadata", "users": [LABELLER], "omitStages": ["RequestReceived"]}]
+        (folder / "audit.json").write_text(json.dumps({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules}))
+        store = f"http://127.0.0.1:{self.store_port}"
+        self.store = self.spawn(
+            "etcd",
+            "--data-dir=etcd",
+            f"--listen-client-urls={store}",
+            f"--advertise-client-urls={store}",
+            f"--listen-peer-urls=http://127.0.0.1:{peer_port}",
+        )
+
+    def spawn(self, program, *arguments):
+        with open(self.folder / f"{program}.log", "a") as log:
+            return subprocess.Popen([self.programs / program, *arguments], cwd=self.folder, env={}, stderr=log)
+
+    def start(self):
+        self.server = self.spawn(
+            "kube-apiserver",
+            f"--etcd-servers=http://127.0.0.1:{self.store_port}",
+            f"--secure-port={self.port}",
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            "--cert-dir=certs",
+            "--token-auth-file=tokens.csv",
+            "--authorization-mode=RBAC",
+            "--service-account-key-file=sa.key",
+            "--service-account-signing-key-file=sa.key",
+            "--service-account-issuer=https://localhost",
+            "--service-cluster-ip-range=10.96.0.0/24",
+            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
+            "--audit-policy-file=audit.json",
+            "--audit-log-path=audit.log",
+        )
+
+        def is_ready():
+            assert self.server.poll() is None, (self.folder / "kube-apiserver.log").read_text()[-3000:]
+            try:
+                return self.request("GET", "/readyz")[0] == 200
+            except OSError:
+                return False
+
+        until(is_ready, "the API server is ready")
+
+    def stop(self):
+        if self.server:
+            self.server.kill()
+            self.server.wait()
+
+    def clean_up(self):
+        self.stop()
+        self.store.kill()
+        self.store.wait()
+
+    def request(self, method, path, body=None):
+        """As the administrator. Gives the status and the text."""
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Authorization": "Bearer admin", "Content-Type": kind})
+        request.method = method
+        secure = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.certificate))
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({}), secure).open(request, timeout=60) as reply:
+                return reply.status, reply.read().decode()
+        except urllib.error.HTTPError as refusal:
+            return refusal.code, refusal.read().decode()
+
+    def ok(self, method, path, body=None):
+        status, text = self.request(method, path, body)
+        assert status < 300, text
+        return json.loads(text)
+
+    def kubeconfig(self):
+        config = {
+            "clusters": [{"name": "test", "cluster": {"server": self.url, "certificate-authority": "certs/apiserver.crt"}}],
+            "users": [{"name": LABELLER, "user": {"token": LABELLER}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": LABELLER}}],
+            "current-context": "test",
+        }
+        (self.folder / "kubeconfig").write_text(json.dumps({"apiVersion": "v1", "kind": "Config"} | config))
+        return self.folder / "kubeconfig"
+
+    def requests_in(self, namespace):
+        """The verb, resource and status of each that the labeller has made."""
+        finished = (self.folder / "audit.log").read_text().rpartition("\n")[0]
+        events = [event for event in map(json.loads, finished.splitlines()) if f"/{namespace}/" in event["requestURI"]]
+        return [(event["verb"], event["objectRef"]["resource"], event["responseStatus"]["code"]) for event in events]
