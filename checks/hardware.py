@@ -132,6 +132,23 @@ class Checks:
         names = sorted({line.split("{")[0] for line in lines if line.startswith("DCGM_")})
         return f"sampling takes {share:.2%} of a core; {', '.join(name.removeprefix('DCGM_FI_') for name in names)}"
 
+    def labels(self) -> str:
+        printed = self.gpuyard("labels", "--oneshot", "--use-node-feature-api=false", "--output=", "--extra-labels")
+        ours = dict(line.split("/", 1)[1].split("=") for line in printed.splitlines() if line.startswith("nvidia.com/"))
+        query = [
+            "nvidia-smi",
+            "--query-gpu=name,memory.total,compute_cap,driver_version",
+            "--format=csv,noheader,nounits",
+        ]
+        rows = [line.split(", ") for line in subprocess.check_output(query, text=True).splitlines()]
+        alike = [row[1:] for row in rows if "-".join(row[0].split()) == ours["gpu.product"]]
+        capability = f"{ours['gpu.compute.major']}.{ours['gpu.compute.minor']}"
+        labelled = [[ours.get("gpu.memory", "[N/A]"), capability, ours["cuda.driver-version.full"]]] * int(
+            ours["gpu.count"]
+        )
+        expect(alike == labelled, f"{ours}, and nvidia-smi has {rows}")
+        return ", ".join(line.split("/", 1)[1] for line in printed.splitlines() if "/cuda." not in line)
+
     def job_is_placed_seen_and_ended(self) -> str:
         job = self.submit(ALLOCATION)
         eventually(lambda: self.gpuyard("logs", job), "the job printed nothing")
@@ -210,6 +227,7 @@ def main() -> int:
             checks.discovery,
             checks.sensors,
             checks.exporter,
+            checks.labels,
             checks.job_is_placed_seen_and_ended,
             checks.job_runs_near_its_gpu,
             checks.out_of_memory_is_reported,

@@ -29,7 +29,9 @@ class Cluster:
         subprocess.run(["openssl", "genrsa", "-out", folder / "sa.key", "2048"], check=True, capture_output=True)
         (folder / "tokens.csv").write_text(f"admin,admin,1,system:masters\n{LABELLER},{LABELLER},2\n")
         rules = [{"level": "Metadata", "users": [LABELLER], "omitStages": ["RequestReceived"]}]
-        (folder / "audit.json").write_text(json.dumps({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules}))
+        (folder / "audit.json").write_text(
+            json.dumps({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules})
+        )
         store = f"http://127.0.0.1:{self.store_port}"
         self.store = self.spawn(
             "etcd",
@@ -91,7 +93,9 @@ class Cluster:
         request.method = method
         secure = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.certificate))
         try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({}), secure).open(request, timeout=60) as reply:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({}), secure).open(
+                request, timeout=60
+            ) as reply:
                 return reply.status, reply.read().decode()
         except urllib.error.HTTPError as refusal:
             return refusal.code, refusal.read().decode()
@@ -103,7 +107,9 @@ class Cluster:
 
     def kubeconfig(self):
         config = {
-            "clusters": [{"name": "test", "cluster": {"server": self.url, "certificate-authority": "certs/apiserver.crt"}}],
+            "clusters": [
+                {"name": "test", "cluster": {"server": self.url, "certificate-authority": "certs/apiserver.crt"}}
+            ],
             "users": [{"name": LABELLER, "user": {"token": LABELLER}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": LABELLER}}],
             "current-context": "test",

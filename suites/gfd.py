@@ -57,7 +57,9 @@ class Case:
         self.folder = shutil.copytree(source, folder / "case", copy_function=shutil.copyfile)
         self.description = json.loads((source / "node.json").read_text())
         only = ",".join(f"nvml{call}" for call in CALLS.split())
-        subprocess.run([BUILD / "standin", folder / "driver", "--node", source / "node.json", "--only", only], check=True)
+        subprocess.run(
+            [BUILD / "standin", folder / "driver", "--node", source / "node.json", "--only", only], check=True
+        )
         for library, file in {"nvml": "libnvidia-ml.so.1", "cuda": "libcuda.so.1"}.items():
             if library not in self.description["libraries"]:
                 (folder / "driver" / file).unlink()

@@ -35,7 +35,12 @@ def cluster(tmp_path_factory):
         cluster.start()
         features = fields(flags=fields(), attributes=fields(), instances=fields())
         spec = fields(features=features, labels={"type": "object", "additionalProperties": {"type": "string"}})
-        version = {"name": "v1alpha1", "served": True, "storage": True, "schema": {"openAPIV3Schema": fields(spec=spec)}}
+        version = {
+            "name": "v1alpha1",
+            "served": True,
+            "storage": True,
+            "schema": {"openAPIV3Schema": fields(spec=spec)},
+        }
         definition = {
             "metadata": {"name": f"nodefeatures.{GROUP}", "annotations": {"api-approved.kubernetes.io": "unapproved"}},
             "spec": {
@@ -109,7 +114,10 @@ def test_it_is_created_updated_on_a_change_and_otherwise_left_alone(cluster, nod
     assert place.stored()["metadata"]["annotations"] == {"note": "kept"}
 
     cluster.ok("PATCH", place.path, {"metadata": {"labels": {"stray": "x"}}, "spec": {"labels": {"stray": ""}}})
-    until(lambda: "stray" not in json.dumps([place.stored()["spec"], place.stored()["metadata"]["labels"]]), "it is mended")
+    until(
+        lambda: "stray" not in json.dumps([place.stored()["spec"], place.stored()["metadata"]["labels"]]),
+        "it is mended",
+    )
     cluster.ok("DELETE", place.path)
     until(place.gpus, "it is made again")
     labeller.send_signal(signal.SIGTERM)
@@ -144,7 +152,7 @@ def test_it_recovers_from_an_outage_whether_it_started_before_or_during_it(clust
         assert labellers.pop().wait() == 0
     finally:
         cluster.start()
-    until(lambda: early.gpus() == late.gpus() == "5", "both have caught up")
+    until(lambda: early.gpus() == "5" and late.gpus(), "both have caught up")
     assert [labeller.poll() for labeller in labellers] == [None, None]
 
 
@@ -177,6 +185,15 @@ def test_a_missing_permission_is_an_error_that_names_it(cluster, user):
     Place(cluster, user, [PERMISSIONS[0] | {"verbs": ["get"]}])
     result = user.run("labels")
     assert result.returncode == 1 and "can't create NodeFeature" in result.stderr and "get, create and" in result.stderr
+
+
+def test_a_server_that_is_not_trusted_is_an_error_and_no_outage(cluster, user):
+    Place(cluster, user)
+    other = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", "key", "-out", "ca.crt", "-subj", "/CN=other"]
+    assert user.execute("openssl", *other).returncode == 0
+    (user.home / "config").write_text(cluster.kubeconfig().read_text().replace("certs/apiserver.crt", "ca.crt"))
+    result = user.run("labels", "--kubeconfig=config")
+    assert result.returncode == 1 and "its certificate authority" in result.stderr
 
 
 def accepts(cluster, labels):

@@ -23,6 +23,11 @@ if any("temperature" in argument for argument in sys.argv):
     for handle in handles:
         celsius, watts = nvml.nvmlDeviceGetTemperature(handle, 0), nvml.nvmlDeviceGetPowerUsage(handle) / 1000
         print(nvml.nvmlDeviceGetUUID(handle), celsius, watts, sep=", ")
+elif any("compute_cap" in argument for argument in sys.argv):
+    for handle in handles:
+        capability = ".".join(map(str, nvml.nvmlDeviceGetCudaComputeCapability(handle)))
+        size = nvml.nvmlDeviceGetMemoryInfo(handle).total >> 20
+        print(nvml.nvmlDeviceGetName(handle), size, capability, nvml.nvmlSystemGetDriverVersion(), sep=", ")
 elif "--csv" in sys.argv:
     for index, gpu in enumerate(map(read, handles)):
         print(index, *gpu["identity"], gpu["memory"][0] >> 20, gpu["memory"][3] >> 20, sep=", ")

@@ -29,6 +29,8 @@ pub enum Error {
          --use-node-feature-api=false"
     )]
     NotInCluster(String),
+    #[error("its namespace has no pod {0}")]
+    NoPod(String),
     #[error("can't make a Kubernetes client: {0}")]
     Client(String),
     #[error(
@@ -37,6 +39,10 @@ pub enum Error {
     Name { what: &'static str, name: String },
     #[error("can't {action}: the API server doesn't answer ({cause})")]
     Unreachable { action: String, cause: String },
+    #[error(
+        "can't {action}: {cause}; check the server's address, its certificate authority and the credentials"
+    )]
+    Misconfigured { action: String, cause: String },
     #[error("can't {action}: {message} (HTTP {code}){}", advice(*code))]
     Answered { action: String, code: u16, message: String, retry_after: Duration },
 }
@@ -90,7 +96,9 @@ impl Connection {
             config.default_retry = false;
             Client::try_from(config).map_err(|error| Error::Client(described(&error)))
         })?;
-        let spacing = Duration::from_secs_f64((1.0 / access.requests_per_second).max(0.0).min(3600.0));
+        let spacing = Duration::try_from_secs_f64(1.0 / access.requests_per_second)
+            .unwrap_or_default()
+            .min(Duration::from_secs(3600));
         Ok(Self { client, runtime, spacing, burst: access.burst, paid_until: Instant::now() })
     }
 
@@ -118,7 +126,16 @@ impl Connection {
                     status.details.map_or(0, |details| details.retry_after_seconds.into()),
                 ),
             }),
-            Ok(Err(error)) => Err(Error::Unreachable { action, cause: described(&error) }),
+            Ok(Err(error)) => {
+                let cause = described(&error);
+                // TLS errors arrive wrapped in several layers of I/O error, which keep only their text.
+                match matches!(error, kube::Error::SerdeError(_) | kube::Error::Auth(_))
+                    || cause.contains("invalid peer certificate")
+                {
+                    true => Err(Error::Misconfigured { action, cause }),
+                    false => Err(Error::Unreachable { action, cause }),
+                }
+            }
             Err(_) => {
                 Err(Error::Unreachable { action, cause: format!("{}s passed", REQUEST_PATIENCE.as_secs()) })
             }

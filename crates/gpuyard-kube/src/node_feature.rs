@@ -97,14 +97,20 @@ impl NodeFeature {
             Err(Error::Answered { code: 404, .. }) => None,
             other => Some(other?),
         };
-        if self.owners.is_none() {
-            self.owners =
-                self.find_owners().map_err(|cause| warn(format!("{title} gets no owner: {cause}"))).ok();
-        }
+        let owners = match self.owners.clone().map_or_else(|| self.find_owners(), Ok) {
+            Ok(owners) => Some(self.owners.insert(owners).clone()),
+            Err(error) => {
+                warn(format!("the owners of {title} are unknown: {error}"));
+                stored
+                    .as_ref()
+                    .filter(|_| error.is_transient())
+                    .and_then(|stored| stored.metadata.owner_references.clone())
+            }
+        };
 
         let mut wanted = stored.clone().unwrap_or_else(|| DynamicObject::new(&name, &kind).data(json!({})));
         wanted.metadata.labels = Some([(NODE_NAME_LABEL.to_owned(), self.target.node.clone())].into());
-        wanted.metadata.owner_references = self.owners.clone().filter(|owners| !owners.is_empty());
+        wanted.metadata.owner_references = owners.filter(|owners| !owners.is_empty());
         let spec = json!({"features": {"flags": {}, "attributes": {}, "instances": {}}, "labels": labels});
         wanted.data.as_object_mut().map(|fields| fields.insert("spec".to_owned(), spec));
 
@@ -126,15 +132,15 @@ impl NodeFeature {
         }
     }
 
-    fn find_owners(&mut self) -> Result<Vec<OwnerReference>, String> {
+    fn find_owners(&mut self) -> Result<Vec<OwnerReference>, Error> {
         let Some(name) = self.target.pod.clone() else { return Ok(Vec::new()) };
         if !legal::is_subdomain(&name) {
-            return Err(format!("{name:?} can't be a pod's name"));
+            return Err(Error::Name { what: "pod name", name });
         }
         let pods = self.api(&resource("", "v1", "Pod"));
         let pod = match self.connection.send(&format!("read pod {name}"), pods.get(&name)) {
-            Err(Error::Answered { code: 404, .. }) => return Err(format!("its namespace has no pod {name}")),
-            other => other.map_err(|error| error.to_string())?.metadata,
+            Err(Error::Answered { code: 404, .. }) => return Err(Error::NoPod(name)),
+            other => other?.metadata,
         };
         let Some(set) = pod.owner_references.into_iter().flatten().find(|owner| owner.kind == "DaemonSet")
         else {

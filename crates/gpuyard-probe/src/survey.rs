@@ -2,16 +2,20 @@
 
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
 
-use gpuyard_core::inventory::Inventory;
+use gpuyard_core::inventory::{Health, Inventory};
 use gpuyard_core::labels::{Discovery, LabelConfig, Survey};
 
 use crate::amd::Amd;
+use crate::gpus::Source;
 use crate::nvidia::{self, Nvidia, tegra};
 use crate::{Depth, DriverFault, Gpus, pci};
 
 /// Firmware gives at most 64 bytes.
 const LONGEST_MACHINE_TYPE: usize = 4096;
+const CLOSER_PATIENCE: Duration = Duration::from_secs(10);
 
 enum Failure {
     NoLibrary,
@@ -22,9 +26,7 @@ enum Failure {
 /// A driver that starts and then fails is an error. This may block for as long as the driver does.
 pub fn take(config: &LabelConfig) -> Result<Survey, DriverFault> {
     let amd = config.extra_labels.then(|| Amd::open(Path::new("/"))).flatten();
-    let amd = amd.map(|mut amd| Gpus::default().read_from(&mut amd, Depth::Everything)).transpose()?;
-    let (found_by, found) =
-        find(config.discovery, if config.extra_labels { Depth::Everything } else { Depth::Features });
+    let (found_by, found) = find(config.discovery);
     let nvidia = match found {
         Ok(inventory) => Ok(inventory),
         Err(Failure::NoLibrary) if amd.is_some() && config.discovery == Discovery::Auto && !nvidia::has_nvidia_hardware() => Ok(Inventory::default()),
@@ -34,8 +36,30 @@ pub fn take(config: &LabelConfig) -> Result<Survey, DriverFault> {
         Err(Failure::Start(cause)) => Err(cause),
         Err(Failure::Reading(fault)) => return Err(fault),
     };
+    let closer = match &nvidia {
+        Ok(found) if config.extra_labels && found_by == Discovery::Nvml && !found.devices.is_empty() => {
+            look_closer(Nvidia::start)
+        }
+        found => Ok(found.clone().unwrap_or_default()),
+    };
+    let amd = amd.map_or(Ok(Inventory::default()), |amd| look_closer(|| Ok(Some(amd))));
     let (machine_type, pci) = (machine_type(&config.machine_type_file), pci::configs(pci::DEVICES.as_ref()));
-    Ok(Survey { nvidia, found_by, amd: amd.unwrap_or_default(), machine_type, pci })
+    Ok(Survey { nvidia, found_by, closer, amd, machine_type, pci })
+}
+
+/// The extra labels take many more calls, and none of those may cost the node its other labels.
+fn look_closer<S: Source>(
+    open: impl FnOnce() -> Result<Option<S>, DriverFault> + Send + 'static,
+) -> Result<Inventory, String> {
+    let read = move || {
+        open()?.map_or(Ok(Inventory::default()), |mut source| {
+            Gpus::default().read_from(&mut source, Depth::Everything)
+        })
+    };
+    let (sender, answer) = mpsc::channel();
+    _ = std::thread::Builder::new().spawn(move || _ = sender.send(read()));
+    let silence = |_| DriverFault::Failed(format!("no answer within {}s", CLOSER_PATIENCE.as_secs()));
+    answer.recv_timeout(CLOSER_PATIENCE).map_err(silence).flatten().map_err(|fault| fault.to_string())
 }
 
 /// At most `limit` bytes of a file that somebody named, which may have no end.
@@ -54,7 +78,7 @@ fn machine_type(path: &Path) -> Result<String, String> {
     }
 }
 
-fn find(discovery: Discovery, depth: Depth) -> (Discovery, Result<Inventory, Failure>) {
+fn find(discovery: Discovery) -> (Discovery, Result<Inventory, Failure>) {
     let failed = |cause| Failure::Reading(DriverFault::Failed(cause));
     match discovery {
         Discovery::Vfio => (discovery, pci::passed_through(pci::DEVICES.as_ref()).map_err(failed)),
@@ -65,20 +89,27 @@ fn find(discovery: Discovery, depth: Depth) -> (Discovery, Result<Inventory, Fai
             (discovery, cuda.and_then(|cuda| cuda.read().map_err(failed)))
         }
         _ => {
-            let found = through_nvml(depth);
+            let found = through_nvml();
             let is_tegra = match &found {
                 Ok(inventory) => inventory.devices.iter().any(tegra::is_integrated),
                 Err(failure) => matches!(failure, Failure::NoLibrary) && tegra::has_marker_files(),
             };
             match discovery == Discovery::Auto && is_tegra && !nvidia::has_dxcore() {
-                true => find(Discovery::Tegra, depth),
+                true => find(Discovery::Tegra),
                 false => (Discovery::Nvml, found),
             }
         }
     }
 }
 
-fn through_nvml(depth: Depth) -> Result<Inventory, Failure> {
+fn through_nvml() -> Result<Inventory, Failure> {
     let started = Nvidia::start().map_err(|fault| Failure::Start(fault.to_string()))?;
-    Gpus::default().read_from(&mut started.ok_or(Failure::NoLibrary)?, depth).map_err(Failure::Reading)
+    let found = Gpus::default()
+        .read_from(&mut started.ok_or(Failure::NoLibrary)?, Depth::Features)
+        .map_err(Failure::Reading)?;
+    // That is this process's set-up, and says nothing of the node.
+    match !found.devices.is_empty() && found.devices.iter().all(|gpu| gpu.health == Health::Forbidden) {
+        true => Err(Failure::Reading(DriverFault::Forbidden)),
+        false => Ok(found),
+    }
 }

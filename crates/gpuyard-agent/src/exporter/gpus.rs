@@ -33,7 +33,9 @@ const READINGS: [Metric<GpuMetrics>; 29] = [
     }),
     ("gpuyard_gpu_memory_booked_bytes", "Promised to gpuyard's jobs.", |gpu| Some(gpu.booked_bytes? as f64)),
     ("gpuyard_gpu_memory_peak_bytes", "The most seen in use.", |gpu| {
-        from_megabytes(Some(gpu.memory.as_ref()?.peak_memory_mb as f64))
+        // It is kept in whole MiB, and must not fall below the exact figure beside it.
+        let now = gpu.memory_bytes.map_or(0.0, |memory| memory.used().0 as f64);
+        Some(from_megabytes(Some(gpu.memory.as_ref()?.peak_memory_mb as f64))?.max(now))
     }),
     ("gpuyard_gpu_memory_pressure_ratio", "From 0 at 80% in use to 1 when full.", |gpu| {
         Some(gpu.memory.as_ref()?.pressure_score.into())

@@ -5,28 +5,36 @@ use std::fmt::Display;
 
 use itertools::Itertools;
 
-use super::Draft;
 use super::legal::{fit, sanitised};
 use super::resources::is_display_adapter;
+use super::{Draft, Survey};
 use crate::inventory::{ComputeMode, Device, Inventory};
 
-pub fn describe(nvidia: Option<&Inventory>, amd: &Inventory) -> Draft {
-    let nvidia_gpus = nvidia
-        .iter()
-        .flat_map(|found| &found.devices)
-        .filter(|device| !device.is_mig_instance() && !is_display_adapter(device))
-        .collect_vec();
+fn gpus(found: &Result<Inventory, String>) -> impl Iterator<Item = &Device> {
+    let devices = found.iter().flat_map(|inventory| &inventory.devices);
+    devices.filter(|device| !device.is_mig_instance() && !is_display_adapter(device))
+}
+
+pub fn describe(survey: &Survey) -> Draft {
+    let (nvidia_gpus, closer) = (gpus(&survey.nvidia).collect_vec(), gpus(&survey.closer).collect_vec());
     // A processor's built-in graphics are closed to jobs.
     let amd_gpus =
-        amd.devices.iter().filter(|gpu| gpu.compute_mode != Some(ComputeMode::Prohibited)).collect_vec();
+        gpus(&survey.amd).filter(|gpu| gpu.compute_mode != Some(ComputeMode::Prohibited)).collect_vec();
     let all = [&nvidia_gpus[..], &amd_gpus].concat();
 
-    let mut draft = Draft::default();
+    let unread = [&survey.closer, &survey.amd].into_iter().filter_map(|found| found.as_ref().err());
+    let warnings = unread.map(|cause| format!("some gpuyard.io labels are missing: {cause}")).collect_vec();
+    let is_complete = warnings.is_empty();
+    let mut draft = Draft { warnings, ..Draft::default() };
     let mut set = |name: &str, value: &dyn Display| {
         draft.set_with_ending(format!("gpuyard.io/{name}"), &value.to_string(), "");
     };
-    set("gpu.count", &all.len());
-    set("gpu.healthy", &all.iter().filter(|gpu| is_healthy(gpu)).count());
+    if survey.amd.is_ok() {
+        set("gpu.count", &all.len());
+    }
+    if is_complete {
+        set("gpu.healthy", &closer.iter().chain(&amd_gpus).filter(|gpu| is_healthy(gpu)).count());
+    }
     let mut models = BTreeMap::new();
     for model in
         all.iter().filter_map(|gpu| gpu.name.as_deref()).map(sanitised).filter(|name| !name.is_empty())
@@ -34,7 +42,7 @@ pub fn describe(nvidia: Option<&Inventory>, amd: &Inventory) -> Draft {
         *models.entry(fit("model.", &model, ".count")).or_insert(0_usize) += 1;
     }
     models.iter().for_each(|(name, count)| set(name, count));
-    if let Some(size) = largest_island(&nvidia_gpus) {
+    if let Some(size) = largest_island(&closer) {
         set("nvlink.largest-island", &size);
     }
 
@@ -43,7 +51,11 @@ pub fn describe(nvidia: Option<&Inventory>, amd: &Inventory) -> Draft {
         set("amd.count", &amd_gpus.len());
         commonest.name.iter().for_each(|name| set("amd.product", &sanitised(name)));
         commonest.memory.iter().for_each(|memory| set("amd.memory", &(memory.total.0 >> 20)));
-        amd.driver_version.iter().for_each(|version| set("amd.driver-version", version));
+        survey
+            .amd
+            .iter()
+            .flat_map(|found| &found.driver_version)
+            .for_each(|version| set("amd.driver-version", version));
         largest_island(&amd_gpus).iter().for_each(|size| set("amd.xgmi.largest-island", size));
     }
     draft

@@ -27,7 +27,9 @@ pub struct Survey {
     /// An error if the driver couldn't be started.
     pub nvidia: Result<Inventory, String>,
     pub found_by: Discovery,
-    pub amd: Inventory,
+    /// For the extra labels: NVIDIA's GPUs again, with their health and wiring.
+    pub closer: Result<Inventory, String>,
+    pub amd: Result<Inventory, String>,
     pub machine_type: Result<String, String>,
     pub pci: Result<Vec<PciConfig>, String>,
 }
@@ -49,7 +51,7 @@ pub fn all(survey: &Survey, config: &LabelConfig, started: u64) -> Result<Draft,
         draft.overlay(timestamp(started));
     }
     if config.extra_labels {
-        draft.overlay(extra::describe(survey.nvidia.as_ref().ok(), &survey.amd));
+        draft.overlay(extra::describe(survey));
     }
     Ok(draft)
 }

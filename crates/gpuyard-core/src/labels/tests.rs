@@ -38,10 +38,12 @@ fn inventory(gpus: Vec<Vec<Device>>) -> Inventory {
 
 fn node(gpus: Vec<Vec<Device>>) -> Survey {
     let (machine_type, pci) = (Ok("Big Box\n".to_owned()), Ok(Vec::new()));
+    let nvidia = Ok(inventory(gpus));
     Survey {
-        nvidia: Ok(inventory(gpus)),
+        closer: nvidia.clone(),
+        nvidia,
         found_by: Discovery::Nvml,
-        amd: Inventory::default(),
+        amd: Ok(Inventory::default()),
         machine_type,
         pci,
     }
@@ -134,11 +136,15 @@ fn extra_labels_count_health_islands_and_amd() {
     }
     let extra = |survey: &Survey| labelled(survey, MigStrategy::None, Sharing::default());
     assert_labels(&extra(&node(gpus.clone())), "gpuyard.io/nvlink.largest-island=4 gpuyard.io/amd.count");
+    assert_labels(
+        &extra(&Survey { closer: Err("it hangs".to_owned()), ..node(gpus.clone()) }),
+        "gpu.count=6 gpuyard.io/gpu.count=6 gpuyard.io/gpu.healthy gpuyard.io/nvlink.largest-island",
+    );
     gpus[1][0].health = Health::Faulty("ECC".to_owned());
     let memory = Some(Memory { total: Bytes::gib(192), reserved: None, free: Bytes::ZERO, unified: false });
     let amd = Device { name: Some("AMD MI300X".to_owned()), memory, ..Device::default() };
     assert_labels(
-        &extra(&Survey { amd: inventory(vec![vec![amd]; 2]), ..node(gpus) }),
+        &extra(&Survey { amd: Ok(inventory(vec![vec![amd]; 2])), ..node(gpus) }),
         "gpu.count=6 gpuyard.io/gpu.count=8 gpuyard.io/gpu.healthy=7 gpuyard.io/nvlink.largest-island=2 \
          gpuyard.io/amd.count=2 gpuyard.io/amd.product=AMD-MI300X gpuyard.io/amd.memory=196608 \
          gpuyard.io/model.AMD-MI300X.count=2 gpuyard.io/amd.xgmi.largest-island",
@@ -203,7 +209,7 @@ proptest! {
     ) {
         let mut survey = node(names.iter().map(|name| gpu(name, Some(&[&profile]))).collect());
         survey.nvidia.as_mut().unwrap().driver_version = Some(driver);
-        (survey.machine_type, survey.amd) = (Ok(machine), survey.nvidia.clone().unwrap());
+        (survey.machine_type, survey.amd) = (Ok(machine), survey.nvidia.clone());
         let draft = labelled(&survey, strategy, Sharing::of_gpus(SharingMethod::TimeSlicing, 2));
         assert_legal(&draft);
         if strategy == MigStrategy::Single {

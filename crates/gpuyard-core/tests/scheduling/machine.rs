@@ -62,6 +62,7 @@ impl Machine {
         Self {
             scheduler,
             inventory: Inventory {
+                cuda_version: None,
                 vendor: Default::default(),
                 devices: (0..gpus).map(gpu).collect(),
                 driver_version: None,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use gpuyard_core::inventory::{Device, Health};
+use gpuyard_core::inventory::{Device, GpuProcess, Health};
 use gpuyard_core::sensors::{Sensors, Throttle};
 use nvml_wrapper::Device as Handle;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
@@ -48,9 +48,12 @@ impl Watch {
                 if depth == Depth::Activity { self.counters.read(handle) } else { self.sensors.activity };
             (self.sensors, self.read_at) = (read(handle), Some(Instant::now()));
             self.sensors.activity = activity;
-            let has_processes = gpu.processes.as_ref().is_some_and(|listed| !listed.is_empty());
-            self.busy =
-                if has_processes { self.busy_processes(handle, gpu.utilization_percent) } else { None };
+            self.busy = match (gpu.processes.as_deref().unwrap_or_default(), gpu.utilization_percent) {
+                ([], _) => None,
+                // Asking costs an H200's driver 2 ms, and a process that is alone has the GPU's own figure.
+                ([only], Some(percent)) if holds_all_memory(only, gpu) => Some([(only.pid, percent)].into()),
+                (_, whole) => self.busy_processes(handle, whole),
+            };
         }
         gpu.sensors = self.sensors.clone();
         for process in gpu.processes.iter_mut().flatten() {
@@ -75,6 +78,12 @@ impl Watch {
         let means = sums.iter().map(|(pid, (sum, count))| (*pid, sum / count));
         (!sums.is_empty() || whole == Some(0)).then(|| means.collect())
     }
+}
+
+/// In a container the list may lack other containers' processes, whose contexts would take more than this margin.
+fn holds_all_memory(process: &GpuProcess, gpu: &Device) -> bool {
+    const MARGIN: u64 = 64 << 20;
+    process.memory.zip(gpu.memory).is_some_and(|(own, memory)| (memory.used() - own).0 < MARGIN)
 }
 
 fn read(handle: &Handle) -> Sensors {

@@ -101,7 +101,8 @@ impl Labeler for ResourceLabeler {
 
 /// All that comes from this machine's NVIDIA driver: versions, machine type and resources.
 ///
-/// Like [`discover`](crate::discover), it loads the driver into this process and blocks for as long as that does.
+/// Like [`discover`](crate::discover), it loads the driver into this process for good, and blocks for as long as that
+/// does. A service that must outlast a driver's upgrade should label from a new process each time, as the program does.
 #[derive(Debug, Clone, Default)]
 pub struct NvmlLabeler(LabelConfig);
 

@@ -125,6 +125,14 @@ fn a_lost_or_hanging_gpu_costs_only_its_own_place_in_the_count() {
 }
 
 #[test]
+fn a_hang_that_only_the_extra_labels_meet_costs_only_them() {
+    let rig = Rig::new(2);
+    rig.edit_node(|node| node["gpus"][0]["errors"] = json!({"nvlink": "HANG"}));
+    let labels = printed(&rig, "--extra-labels");
+    assert_eq!((&*labels["gpu.count"], labels.get("gpuyard.io/gpu.healthy")), ("2", None));
+}
+
+#[test]
 fn mig_profiles_and_cliques_come_from_the_driver() {
     let rig = Rig::new(1);
     let cluster = "0a1b2c3d-0000-4000-8000-00000000ffff";

@@ -145,7 +145,7 @@ impl Given {
                 (None, Kind::Switch) => "true".to_owned(),
                 (None, _) => words.next().transpose()?.ok_or_else(|| anyhow!("{source} needs a value"))?,
             };
-            if let Some(earlier) = given.get(&flag).filter(|earlier| earlier.source != source) {
+            if let Some(earlier) = given.get(flag).filter(|earlier| earlier.source != source) {
                 bail!("{} and {source} are the same flag; give one", earlier.source);
             }
             if !(flag.kind == Kind::Strategy && text.is_empty()) {

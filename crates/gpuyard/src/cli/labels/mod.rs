@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use gpuyard::Labels;
 use gpuyard_agent::driver::Surveyor;
-use gpuyard_core::labels::{self, resources};
+use gpuyard_core::labels::{self, Draft, resources};
 
 use self::flags::Given;
 use self::plan::{Plan, USUAL_INTERVAL};
@@ -58,11 +58,15 @@ fn run(program: &str, arguments: impl Iterator<Item = OsString>) -> anyhow::Resu
         );
         return output::line(version).map(|()| ExitCode::SUCCESS);
     }
-    let (signals, mut surveyor) = (Signals::listen()?, Surveyor::default());
-    while Service::new(&given, &signals, &mut surveyor)?.serve()? == Order::Reload {
+    let (signals, mut surveyor, mut sink) = (Signals::listen()?, Surveyor::default(), None);
+    loop {
+        let mut service = Service::new(&given, &signals, &mut surveyor, sink)?;
+        if service.serve()? == Order::Stop {
+            return Ok(signals.at_stop().tidy_up().into());
+        }
         output::notice("reloading, on SIGHUP");
+        sink = Some(service.sink);
     }
-    Ok(signals.at_stop().tidy_up().into())
 }
 
 /// The passes under one reading of the config.
@@ -71,39 +75,53 @@ struct Service<'a> {
     sink: Sink,
     signals: &'a Signals,
     surveyor: &'a mut Surveyor,
-    started: Instant,
+
     timestamp: u64,
     awaits_driver: bool,
+    /// Labels that have yet to be delivered, and when they were made.
+    pending: Option<(Draft, Instant)>,
+    first_try: Option<Instant>,
     /// What the last pass delivered and said, so that the log has only changes.
     delivered: Option<Labels>,
     warned: Vec<String>,
 }
 
 impl<'a> Service<'a> {
-    fn new(given: &Given, signals: &'a Signals, surveyor: &'a mut Surveyor) -> anyhow::Result<Self> {
-        let plan = Plan::new(given)?;
-        let sink = Sink::open(&plan.destination, given)?;
+    fn new(
+        given: &Given,
+        signals: &'a Signals,
+        surveyor: &'a mut Surveyor,
+        before: Option<Sink>,
+    ) -> anyhow::Result<Self> {
+        let mut plan = Plan::new(given)?;
+        let sink = Sink::open(&plan.destination, given, before)?;
         let mut at_stop = signals.at_stop();
         if let plan::Destination::File(path) = &plan.destination {
             at_stop.files.remove(path);
         }
+        let old = at_stop
+            .files
+            .iter()
+            .map(|file| format!("{} is no longer written, and goes only when this stops", file.display()));
+        plan.warnings.extend(old);
         at_stop.files.extend(plan.file_to_remove().map(Path::to_owned));
         at_stop.is_unfinished = plan.oneshot;
-        let (started, timestamp) = (Instant::now(), gpuyard_agent::now().0 / 1000);
+
         Ok(Self {
             plan,
             sink,
             signals,
             surveyor,
-            started,
-            timestamp,
+            timestamp: gpuyard_agent::now().0 / 1000,
+            pending: None,
+            first_try: None,
             awaits_driver: false,
             delivered: None,
             warned: Vec::new(),
         })
     }
 
-    fn serve(mut self) -> anyhow::Result<Order> {
+    fn serve(&mut self) -> anyhow::Result<Order> {
         loop {
             let pause = match self.pass() {
                 Ok(Some(retry)) => retry,
@@ -127,8 +145,14 @@ impl<'a> Service<'a> {
 
     /// Gives the time until the next try, if the labels couldn't be delivered yet.
     fn pass(&mut self) -> anyhow::Result<Option<Duration>> {
-        let mut warnings = self.plan.warnings.clone();
-        let labels = self.make_labels(&mut warnings)?;
+        let lifetime = self.plan.interval.unwrap_or(USUAL_INTERVAL);
+        let (draft, made) = match self.pending.take().filter(|(_, made)| made.elapsed() < lifetime) {
+            Some(pending) => pending,
+            None => (self.make_labels()?, Instant::now()),
+        };
+        let first_try = *self.first_try.get_or_insert(made);
+        let labels: Labels = draft.labels.iter().collect();
+        let mut warnings = [&self.plan.warnings[..], &draft.warnings].concat();
         let is_new = self.delivered.as_ref() != Some(&labels);
         let delivery = self.sink.deliver(&labels, is_new, self.signals, &mut warnings);
         if let Ok(Delivery::Retry(_, cause)) = &delivery {
@@ -145,25 +169,27 @@ impl<'a> Service<'a> {
                 Ok(None)
             }
             Delivery::Retry(pause, cause)
-                if self.plan.oneshot && self.started.elapsed() + pause > ONESHOT_PATIENCE =>
+                if self.plan.oneshot && first_try.elapsed() + pause > ONESHOT_PATIENCE =>
             {
-                bail!("{cause}; gave up after {}s", self.started.elapsed().as_secs())
+                bail!("{cause}; gave up after {}s", first_try.elapsed().as_secs())
             }
-            Delivery::Retry(pause, _) => Ok(Some(pause)),
+            Delivery::Retry(pause, _) => {
+                self.pending = Some((draft, made));
+                Ok(Some(pause))
+            }
         }
     }
 
-    fn make_labels(&mut self, warnings: &mut Vec<String>) -> anyhow::Result<Labels> {
+    fn make_labels(&mut self) -> anyhow::Result<Draft> {
         let survey = self.surveyor.survey(&self.plan.config, DRIVER_PATIENCE)?;
         self.awaits_driver = survey.nvidia.is_err();
+        let mut draft = labels::all(&survey, &self.plan.config, self.timestamp)?;
         if let Some(complaint) = &self.plan.bad_strategy {
-            if survey.nvidia.as_ref().is_ok_and(|found| !resources::usable(&found.devices).0.is_empty()) {
+            if survey.nvidia.is_ok_and(|found| !resources::usable(&found.devices).0.is_empty()) {
                 bail!("{complaint}");
             }
-            warnings.push(format!("{complaint}; that will be an error once there is a GPU"));
+            draft.warnings.push(format!("{complaint}; that will be an error once there is a GPU"));
         }
-        let draft = labels::all(&survey, &self.plan.config, self.timestamp)?;
-        warnings.extend(draft.warnings);
-        Ok(draft.labels.into_iter().collect())
+        Ok(draft)
     }
 }

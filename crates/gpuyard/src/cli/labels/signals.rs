@@ -65,6 +65,11 @@ impl Signals {
                 .for_each(|_| _ = sender.send(Order::Reload));
             _ = sender.send(Order::Stop);
             std::thread::sleep(LAST_PASS);
+            // Even tidying up can hang, on a stalled disk.
+            _ = std::thread::Builder::new().spawn(|| {
+                std::thread::sleep(LAST_PASS);
+                std::process::exit(1)
+            });
             let mut at_stop = shared.lock().unwrap_or_else(PoisonError::into_inner);
             std::process::exit(at_stop.tidy_up().into());
         })?;

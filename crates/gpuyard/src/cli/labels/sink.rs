@@ -26,10 +26,14 @@ pub enum Delivery {
 
 #[cfg_attr(not(feature = "kube"), expect(unused_variables, clippy::ptr_arg))]
 impl Sink {
-    pub fn open(destination: &Destination, given: &Given) -> anyhow::Result<Self> {
+    /// A connection that was open before a reload is kept, with what it has learnt of the server.
+    pub fn open(destination: &Destination, given: &Given, before: Option<Self>) -> anyhow::Result<Self> {
         Ok(match destination {
             #[cfg(feature = "kube")]
-            Destination::NodeFeature => Self::NodeFeature(Box::new(super::api::open(given)?)),
+            Destination::NodeFeature => match before {
+                Some(kept @ Self::NodeFeature(_)) => kept,
+                _ => Self::NodeFeature(Box::new(super::api::open(given)?)),
+            },
             #[cfg(not(feature = "kube"))]
             Destination::NodeFeature => {
                 anyhow::bail!(
