@@ -27,6 +27,10 @@ class Mismatch(Exception):
     pass
 
 
+class Unavailable(Exception):
+    pass
+
+
 def expect(holds: object, otherwise: str) -> None:
     if not holds:
         raise Mismatch(otherwise)
@@ -190,6 +194,26 @@ class Checks:
         expect("ran out of memory" in reason, f"{reason}: {self.gpuyard('logs', job)}")
         return reason
 
+    def phases_are_timed_on_the_gpu(self) -> str:
+        if subprocess.run([sys.executable, "-c", "import torch; torch.ones(1).cuda()"], capture_output=True).returncode:
+            raise Unavailable("this Python has no PyTorch that can use the GPU")
+        script, found = str(Path(__file__).with_name("training.py")), []
+        path = Path(self.environment["GPUYARD_HOME"], "report.json")
+        plain_loss = subprocess.check_output([sys.executable, script, "waits"], text=True).split()[0]
+        for mode, verdict in [("ahead", "healthy"), ("starved", "starved_for_data"), ("waits", "healthy")]:
+            loss, step, work = self.gpuyard(
+                "profile", "--json-out", str(path), "--", sys.executable, script, mode
+            ).split()
+            report = json.loads(path.read_text())
+            rank, idle = report["ranks"][0], 60 * (float(step) - float(work))
+            measured, host = rank["gpu_phases"]["DataLoading"], rank["phases"]["DataLoading"]
+            expect(loss == plain_loss, f"the loss is {loss}, and {plain_loss} without the hook")
+            expect((report["steps"], report["verdict"]) == (68, verdict), f"{mode}: {report}")
+            expect(abs(measured - idle) < 0.1 * 60 * float(step), f"{mode}: idle for {idle:.2f}s, and {report}")
+            expect(rank["allocator"]["allocated_peak_bytes"] > 64 * MIB and rank["waited_for_gpu_seconds"], str(rank))
+            found.append(f"{mode}: the host waited {host:.2f}s, the GPU {measured:.2f}s (by the script, {idle:.2f}s)")
+        return "; ".join(found)
+
     def clean_up(self) -> None:
         for job in self.ask("ps"):
             self.gpuyard("cancel", str(job["id"]))
@@ -219,7 +243,7 @@ def main() -> int:
     if options.cuda_job:
         cuda_job(options.cuda_job)
         return 0
-    failed = 0
+    failed = skipped = 0
     with tempfile.TemporaryDirectory() as home:
         checks = Checks(options.gpuyard, home)
         steps = [
@@ -231,15 +255,19 @@ def main() -> int:
             checks.job_is_placed_seen_and_ended,
             checks.job_runs_near_its_gpu,
             checks.out_of_memory_is_reported,
+            checks.phases_are_timed_on_the_gpu,
         ]
         for step in steps:
             try:
                 print(f"ok      {step.__name__}: {step()}", flush=True)
+            except Unavailable as reason:
+                skipped += 1
+                print(f"skipped {step.__name__}: {reason}", flush=True)
             except (Mismatch, OSError, LookupError, TypeError, StopIteration, subprocess.SubprocessError) as error:
                 failed += 1
                 print(f"FAILED  {step.__name__}: {error!r}", flush=True)
         checks.clean_up()
-    print(f"{len(steps) - failed} passed, {failed} failed")
+    print(f"{len(steps) - failed - skipped} passed, {failed} failed, {skipped} skipped")
     return 1 if failed else 0
 
 

@@ -51,6 +51,8 @@ pub struct Order {
     pub cpu_limit: Option<MilliCpus>,
     pub ram_limit: Option<Bytes>,
     pub wants_cgroup: bool,
+    #[serde(default)]
+    pub hook: crate::hook::Mode,
     pub restarts: u32,
     pub has_retries_left: bool,
     pub time_limit: Option<Millis>,

@@ -131,11 +131,13 @@ impl Default for Logs {
 #[serde(default, deny_unknown_fields)]
 pub struct Jobs {
     pub cgroups: bool,
+    pub hook: bool,
+    pub boost: bool,
 }
 
 impl Default for Jobs {
     fn default() -> Self {
-        Self { cgroups: true }
+        Self { cgroups: true, hook: true, boost: true }
     }
 }
 

@@ -40,6 +40,7 @@ pub enum Progress<'a> {
 
 /// How the job ended, for `run` to pass on.
 pub struct Ending {
+    pub job: JobId,
     pub exit_code: i32,
     /// Why, when the job didn't simply exit.
     pub reason: Option<String>,
@@ -132,7 +133,12 @@ impl Foreground<'_> {
                 Some(Reply::Ended(job)) => {
                     let reason = format!("job {} {}: {}", job.id, job.state, job.reason.unwrap_or_default());
                     let exit_code = job.exit_code.unwrap_or(crate::OWN_FAILURE.into());
-                    return Ok(Err(Ending { exit_code, reason: Some(reason), interrupted: false }));
+                    return Ok(Err(Ending {
+                        job: self.job,
+                        exit_code,
+                        reason: Some(reason),
+                        interrupted: false,
+                    }));
                 }
                 Some(_) => return Err(unexpected()),
                 None => {
@@ -149,6 +155,7 @@ impl Foreground<'_> {
                     Signal::SIGTSTP => os::suffer(signal),
                     _ => {
                         return Ok(Err(Ending {
+                            job: self.job,
                             exit_code: 128 + signal as i32,
                             reason: None,
                             interrupted: self.keyed_interrupt,
@@ -254,6 +261,7 @@ impl Foreground<'_> {
             Cause::Interrupted(_) | Cause::ClientGone => None,
         };
         Ending {
+            job: self.job,
             exit_code: outcome.exit_code,
             reason,
             interrupted: self.keyed_interrupt && outcome.signal == Some(libc::SIGINT),

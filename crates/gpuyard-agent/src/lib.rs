@@ -12,6 +12,7 @@ pub mod exporter;
 pub mod foreground;
 pub mod history;
 pub mod home;
+pub mod hook;
 pub mod invocation;
 mod job;
 mod lines;

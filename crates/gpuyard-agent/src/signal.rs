@@ -84,3 +84,7 @@ impl From<Signal> for String {
         signal.to_string()
     }
 }
+
+pub fn is_ignored(signal: i32) -> bool {
+    nix::sys::signal::Signal::try_from(signal).is_ok_and(crate::os::is_ignored)
+}

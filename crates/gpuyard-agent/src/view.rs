@@ -3,6 +3,7 @@
 use gpuyard_core::inventory::{ComputeMode, Link, Vendor};
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::metrics::usage::Totals;
+use gpuyard_core::phases::Training;
 use gpuyard_core::units::{Bytes, Millis};
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +40,9 @@ pub struct JobView {
     pub cpu_cores: Option<f32>,
     pub ram_bytes: Option<Bytes>,
     pub held_idle: bool,
+    /// While its hook sees it train.
+    #[serde(default)]
+    pub training: Option<Training>,
     /// Of its current or last attempt.
     pub totals: Totals,
     /// A `--mem` that would have been enough, going by its peak.

@@ -7,6 +7,7 @@ pub mod job;
 pub mod labels;
 pub mod ledger;
 pub mod metrics;
+pub mod phases;
 pub mod placement;
 pub mod request;
 pub mod scheduler;

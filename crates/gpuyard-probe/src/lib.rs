@@ -10,8 +10,10 @@ pub mod nvidia;
 pub mod origin;
 pub mod pci;
 pub mod process;
+pub mod rings;
 pub mod survey;
 pub mod tasks;
+pub mod trainers;
 
 use serde::{Deserialize, Serialize};
 

@@ -15,6 +15,7 @@
 
 mod balancer;
 mod collector;
+mod detector;
 mod labels;
 
 pub use gpuyard_core::balance::{
@@ -30,6 +31,7 @@ pub use gpuyard_core::labels::config::ConfigError as LabelConfigError;
 pub use gpuyard_core::labels::resources::MigDeviceCounts;
 pub use gpuyard_core::labels::{Discovery, LabelConfig, MigStrategy, Sharing, SharingMethod};
 pub use gpuyard_core::metrics::{GpuMetrics, Metrics, NodeMemoryStats, SystemMetrics};
+pub use gpuyard_core::phases::WorkloadPhase;
 pub use gpuyard_core::sensors::{Activity, RemappedRows, Sensors, Throttle, Xid};
 pub use gpuyard_core::units::{Bytes, UnitError};
 pub use gpuyard_probe::DriverFault;
@@ -37,6 +39,7 @@ use gpuyard_probe::{Depth, Gpus};
 
 pub use self::balancer::{GpuDevice, LoadBalancer, Migrator, MigratorError};
 pub use self::collector::Collector;
+pub use self::detector::{PhaseDetector, PhaseSource};
 pub use self::labels::{
     GpuLabeler, LabelError, Labeler, Labels, Merged, MigLabeler, NodeLabeler, NvmlLabeler, ResourceLabeler,
     TimestampLabeler, VgpuLabeler, merge,

@@ -16,6 +16,7 @@ use super::{Daemon, log};
 use crate::attempt::{Control, Files, Order, Status, Whereabouts};
 use crate::claims::{Folder, Published};
 use crate::error::{Doing, Result};
+use crate::hook::Mode;
 use crate::job::{Attempt, Placed};
 use crate::shim::{Launch, Setting};
 use crate::signal::Signal;
@@ -107,6 +108,11 @@ impl Daemon {
             cpu_limit: job.request.cpus.filter(|cpus| cpus.0 > 0),
             ram_limit: job.request.ram.map(|_| grant.ram),
             wants_cgroup: self.config.current.jobs.cgroups,
+            hook: match (self.config.current.jobs.hook, self.config.current.jobs.boost) {
+                (false, _) => Mode::Off,
+                (true, false) => Mode::Watch,
+                (true, true) => Mode::Boost,
+            },
             near_cpus,
             restarts: job.restarts,
             has_retries_left: job.has_retries_left(),

@@ -53,10 +53,10 @@ impl Daemon {
             if self.last_id.0 > keep as u64 {
                 // The newest job stays, so that no id is reused, and so do those that a client awaits.
                 let spared = self.connections.awaited_jobs().fold(self.store.last_id()?, JobId::min);
-                self.store
-                    .prune_jobs(keep, spared)?
-                    .into_iter()
-                    .for_each(|job| logs::remove(&self.home.log(job)));
+                for job in self.store.prune_jobs(keep, spared)? {
+                    logs::remove(&self.home.log(job));
+                    _ = std::fs::remove_file(crate::hook::stored_path(&self.home.state, job));
+                }
             }
         }
         if std::mem::take(&mut self.chores.logs_grew) {

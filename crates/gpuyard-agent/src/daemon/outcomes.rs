@@ -120,6 +120,9 @@ impl Daemon {
     /// Ends an attempt whose processes are gone and whose outcome is unknown.
     pub(super) fn lose(&mut self, id: JobId, reason: &str, stopped_by_us: bool) {
         let log_bytes = crate::logs::stored(&self.home.log(id));
+        if let Some(attempt) = self.jobs.get(&id).and_then(|job| job.attempt.as_ref()) {
+            crate::hook::store(&attempt.token, &self.home.state, id);
+        }
         let Some(job) = self.retire_attempt(id) else { return };
         job.log_bytes = job.client.is_none().then_some(log_bytes);
         match job.cancelling.clone() {

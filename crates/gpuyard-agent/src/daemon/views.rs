@@ -85,6 +85,7 @@ impl Daemon {
             cpu_cores: usage.and_then(|usage| usage.cpu_cores),
             ram_bytes: usage.and_then(|usage| usage.ram_bytes),
             held_idle: usage.is_some_and(|usage| usage.held_idle),
+            training: usage.and_then(|usage| usage.training.clone()),
             totals: (*job.totals).clone(),
             suggested_mem_bytes: job
                 .totals

@@ -128,6 +128,7 @@ pub fn write(page: &mut Page, snapshot: &Snapshot) {
     );
     page.table(&JOB, &jobs);
     page.table(&JOB_ON_GPU, &on_gpus(&jobs));
+    super::training::write(page, &jobs);
 
     let mut groups = BTreeSet::new();
     let outside: Vec<_> = snapshot

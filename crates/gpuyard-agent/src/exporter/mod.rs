@@ -6,6 +6,7 @@ mod host;
 mod http;
 mod jobs;
 mod page;
+mod training;
 
 use std::fmt;
 use std::net::{SocketAddr, TcpListener};

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use gpuyard_core::ledger::{Account, Owner, Tenant};
 use gpuyard_core::metrics::usage::{Consumer, HoldsAs, Origin, Subject};
+use gpuyard_core::phases::Training;
 use gpuyard_probe::origin;
 use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::rings::Detail;
 use gpuyard_probe::tasks::{self, Family};
 
 use super::Roster;
+use crate::hook;
 use crate::role::INDEPENDENT;
 
 const MOST_PIDS: usize = 16;
@@ -70,6 +73,7 @@ impl Subjects {
                 name: entry.and_then(|entry| entry.name.clone()),
                 user: roster.map(|roster| roster.user.clone()),
                 totals: entry.map(|entry| entry.totals.clone()).unwrap_or_default(),
+                training: Training::of(&hook::live(&tenant.token, Detail::Totals)),
                 ..Consumer::default()
             },
         };

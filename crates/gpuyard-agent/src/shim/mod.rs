@@ -26,6 +26,7 @@ pub use self::relay::{Report, relayed};
 use self::supervisor::Supervisor;
 use crate::attempt::{Cause, Files, Order, Outcome};
 use crate::error::{Doing, Result};
+use crate::hook::{self, Hook};
 use crate::invocation::{Command, Context, Raw};
 use crate::role::Role;
 use crate::{OWN_FAILURE, claims, lines, logs, os};
@@ -128,7 +129,15 @@ fn attend(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> 
     };
     let (mut bounds, doors) = Bounds::set(&order);
     bounds.cgroup.iter().for_each(|cgroup| record.confined(Some(cgroup)));
-    let mut outcome = match start::start(&order, command, context, doors) {
+    let state = attempts.as_path().parent().unwrap_or(attempts.as_path());
+    let hook =
+        (order.hook != hook::Mode::Off).then(|| hook::install(state).ok()).flatten().map(|code| Hook {
+            code,
+            rings: gpuyard_probe::rings::folder_for(&order.token),
+            mode: order.hook,
+            cpu_weight: bounds.cgroup.as_ref().and_then(hook::cpu_weight),
+        });
+    let mut outcome = match start::start(&order, command, context, doors, hook) {
         Ok(started) => {
             if !started.is_confined {
                 bounds.do_without_cgroup();
@@ -144,6 +153,7 @@ fn attend(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> 
         }
     };
     bounds.close(own, &mut outcome);
+    hook::store(&order.token, state, order.job);
     outcome.out_of_memory = outcome.exit_code != 0
         && log.as_ref().is_some_and(|log| says_out_of_memory(&log.last_words(32 << 10)));
     outcome.log_bytes = log.map(|log| log.stored());

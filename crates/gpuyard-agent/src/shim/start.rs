@@ -13,6 +13,7 @@ use gpuyard_core::units::MilliCpus;
 use gpuyard_core::visibility::{CUDA_MASK, HIP_MASK, ROCR_MASK};
 
 use crate::attempt::{MARKER, Order};
+use crate::hook::Hook;
 use crate::invocation::{
     BOUND_CPUS, Command, Context, GIVEN_MASK, OUTER_MASK, Raw, allowed_cpus, is_on_path,
 };
@@ -47,6 +48,7 @@ pub fn start(
     command: Command,
     context: Option<Context>,
     doors: Vec<File>,
+    hook: Option<Hook>,
 ) -> Result<Started, Failure> {
     let Some((program, arguments)) = command.argv.split_first() else {
         return Err(own_failure("the command is empty".to_owned()));
@@ -79,6 +81,9 @@ pub fn start(
         None => std::env::var_os(wanted).map(Raw::from),
     };
     let path = submitters("PATH");
+    hook.inspect(|hook| {
+        hook.apply(&mut job, |name| submitters(name).map(|value| value.as_os_str().to_owned()))
+    });
     // A port that an outer job was given is not the user's choice.
     let user_chose_port = PORT_VARIABLES
         .iter()

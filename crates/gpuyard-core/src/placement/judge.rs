@@ -148,7 +148,8 @@ impl Judge {
         match take.portion {
             Portion::Whole => slot.blemish,
             Portion::Share(_) if slot.pressed => PRESSED + slot.load.jobs,
-            Portion::Share(_) if spreads => slot.load.jobs,
+            // Jobs that leave their GPU idle, as those that wait for data do, are the better neighbours.
+            Portion::Share(_) if spreads => slot.load.jobs * (1 + ((slot.load.compute * 4.0) as u32).min(3)),
             Portion::Share(_) => {
                 u32::from(shape.contends && self.policy == Policy::Default && slot.load.jobs > 0)
             }

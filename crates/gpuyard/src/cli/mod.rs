@@ -12,7 +12,9 @@ mod labels;
 mod logs;
 mod metrics;
 mod output;
+mod profile;
 mod ps;
+mod report;
 mod run;
 mod show;
 mod simulate;
@@ -54,6 +56,10 @@ enum Verb {
     Wait(wait::Wait),
     /// End jobs, and return once all their processes are gone
     Cancel(cancel::Cancel),
+    /// Say where a job's training time goes, and what to fix
+    Report(report::ShowReport),
+    /// The same for a command or a running process, with no daemon
+    Profile(profile::Profile),
     /// List the GPUs and who holds them
     Gpus(gpus::Gpus),
     /// Watch the GPUs, the jobs and the queue
@@ -75,8 +81,8 @@ enum Verb {
 }
 
 pub fn main() -> ExitCode {
-    // Under `run` every other status may be the job's.
-    let under_run = std::env::args_os().nth(1).is_some_and(|verb| verb == "run");
+    // Under `run` and `profile` every other status may be the job's.
+    let under_run = std::env::args_os().nth(1).is_some_and(|verb| verb == "run" || verb == "profile");
     let failure = |usual: u8| ExitCode::from(if under_run { OWN_FAILURE } else { usual });
     let result = labels::execute().unwrap_or_else(|| match Verb::try_parse() {
         Ok(verb) => execute(verb),
@@ -103,6 +109,8 @@ fn execute(verb: Verb) -> anyhow::Result<ExitCode> {
         Verb::Logs(verb) => verb.execute(),
         Verb::Wait(verb) => verb.execute(),
         Verb::Cancel(verb) => verb.execute(),
+        Verb::Report(verb) => verb.execute(),
+        Verb::Profile(verb) => verb.execute(),
         Verb::Gpus(verb) => verb.execute(),
         Verb::Top(verb) => verb.execute(),
         Verb::Metrics(verb) => verb.execute(),

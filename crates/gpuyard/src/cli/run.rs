@@ -3,6 +3,8 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use gpuyard_agent::foreground::{self, Progress};
+use gpuyard_agent::hook;
+use gpuyard_core::phases::Report;
 use gpuyard_core::text::list;
 use gpuyard_core::units::Millis;
 
@@ -24,10 +26,14 @@ impl Run {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         let (request, options, command) = self.job.resolve()?;
         let mut narrator = Narrator::default();
-        let ending = foreground::run(&mut super::client()?, request, options, command, &mut |progress| {
-            narrator.tell(progress)
-        })?;
+        let mut client = super::client()?;
+        let ending =
+            foreground::run(&mut client, request, options, command, &mut |progress| narrator.tell(progress))?;
         ending.reason.iter().for_each(|reason| output::notice(reason));
+        let report = Report::of(&hook::stored(&client.home, ending.job));
+        if report.steps > Some(0) {
+            super::report::text::brief(&report).iter().for_each(|line| output::notice(line));
+        }
         ending.pass_on_interrupt();
         Ok(ExitCode::from(ending.exit_code as u8))
     }

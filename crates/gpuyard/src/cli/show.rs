@@ -8,6 +8,7 @@ use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::text::list;
 use gpuyard_core::units::{Bytes, Millis};
 
+use super::report::text;
 use super::table::{self, cell};
 use super::{figures, output};
 
@@ -34,6 +35,7 @@ fn describe(job: &JobView) -> anyhow::Result<()> {
 pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
     let uuids = job.gpu_uuids.iter().flatten().cloned().collect::<Vec<_>>().join(" ");
     let (totals, percent) = (&job.totals, |value| figures::amount(value, "%"));
+    let training = job.training.as_ref();
     let mut fields = vec![
         ("job", Some(cell(job.id))),
         ("name", Some(cell(&job.name))),
@@ -72,6 +74,22 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
                 "mean",
                 percent(totals.gpu_utilization_mean_percent),
             ),
+        ),
+        (
+            "training",
+            training.map(|training| cell(format!("{}, now in {}", text::live(training).0, training.phase))),
+        ),
+        (
+            "host time",
+            training.and_then(|training| training.shares).map(|shares| cell(text::breakdown(&shares))),
+        ),
+        (
+            "GPU time",
+            training.and_then(|training| training.gpu_shares).map(|shares| cell(text::breakdown(&shares))),
+        ),
+        (
+            "allocator",
+            training.and_then(|training| training.allocator).map(|figures| cell(text::allocator(&figures))),
         ),
         ("GPU held", job.held_idle.then(|| cell(figures::idleness(totals.idle_ms)).fg(Color::DarkYellow))),
         (

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::inventory::DeviceLabel;
 use crate::job::JobId;
+use crate::phases::Training;
 use crate::units::{Bytes, Millis};
 
 /// A job, or a process on a GPU that belongs to none. Rates are since the reading before.
@@ -32,6 +33,8 @@ pub struct Consumer {
     pub written_bytes_per_second: Option<u64>,
     pub held_idle: bool,
     pub totals: Totals,
+    /// For a job of this user's whose hook sees it train.
+    pub training: Option<Training>,
 }
 
 /// What a process runs inside.

@@ -82,9 +82,17 @@ impl<'a> Row<'a> {
     pub fn note(&self) -> (String, bool) {
         let idle =
             self.usage.filter(|usage| usage.held_idle).map(|usage| figures::idleness(usage.totals.idle_ms));
-        let warning = idle.or_else(|| self.job?.warnings.last().cloned());
+        let training = self.usage.and_then(|usage| usage.training.as_ref());
+        let live = training.map(crate::cli::report::text::live);
+        let alarm = live.clone().and_then(|(text, is_alarm)| is_alarm.then_some(text));
+        let warning = alarm.or(idle).or_else(|| self.job?.warnings.last().cloned());
         let plain = || match (&self.key, self.job) {
-            (_, Some(job)) => table::command(job),
+            (_, Some(job)) => match training.zip(live.as_ref()) {
+                Some((training, (progress, _))) => {
+                    format!("{}, {progress}: {}", training.phase, table::command(job))
+                }
+                None => table::command(job),
+            },
             (Key::Process(_), _) => {
                 let place = self.usage.and_then(figures::origin).unwrap_or_else(|| "outside".to_owned());
                 self.command().map_or_else(|| place.clone(), |command| format!("{place}: {command}"))

@@ -1,0 +1,58 @@
+"""The file in which a process publishes its phases: 64-bit words, of a fixed number however long it runs.
+
+gpuyard-core's `phases/ring.rs` reads it, and describes the layout.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+
+PHASES = ("Unknown", "DataLoading", "GpuCompute", "NcclCollective", "OptimizerStep")
+UNKNOWN, DATA, COMPUTE, COLLECTIVE, OPTIMIZER = range(5)
+PHASE_BITS, WAITING, UNDECIDED, TIME_SHIFT = 7, 8, 16, 5
+
+FORMAT = int.from_bytes(b"gyring01", "little")
+MAGIC, PID, RANK, WORLD, FLAGS, STARTED, ENDED, CURRENT, BATCHES, WAITED = range(10)
+EVENT_COUNT, RECENT_COUNT, OVERVIEW_COUNT, ALLOCATOR = 10, 11, 12, 16
+TALLY = 12
+TOTALS, WARM, RECENT, RECENT_SLOTS, OVERVIEW_SLOTS, EVENT_SLOTS = 24, 36, 48, 12, 128, 4096
+STEPS, HOST, DEVICE = TOTALS + 1, TOTALS + 2, TOTALS + 7
+OVERVIEW = RECENT + RECENT_SLOTS * TALLY
+EVENTS = OVERVIEW + OVERVIEW_SLOTS * TALLY
+SIZE = (EVENTS + EVENT_SLOTS) * 8
+
+(
+    FAILED,
+    NO_LOADER_HOOK,
+    NO_BACKWARD_HOOK,
+    NO_OPTIMIZER_HOOK,
+    NO_COLLECTIVE_HOOK,
+    NO_WAIT_HOOK,
+    USES_GPU,
+    DEVICE_FAILED,
+    HAS_ALLOCATOR,
+    BOOSTED,
+    MAY_NOT_BOOST,
+    HAS_OWN_PRIORITY,
+) = (1 << bit for bit in range(12))
+
+MOST_RINGS = 256
+
+
+def create(folder: str) -> memoryview:
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    if os.lstat(folder).st_uid != os.geteuid():
+        raise PermissionError(folder)
+    names = os.listdir(folder)
+    if len(names) >= MOST_RINGS:
+        # A sweep of many short runs keeps its last ones. Names begin with the pid.
+        ended = [f"{folder}/{name}" for name in names if not os.path.exists(f"/proc/{name.partition('-')[0]}")]
+        os.unlink(min(ended, key=os.path.getmtime))
+    file = os.open(f"{folder}/{os.getpid()}-{os.urandom(4).hex()}", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        # Touching a page that a full file system can't supply would kill the job.
+        os.posix_fallocate(file, 0, SIZE)
+        return memoryview(mmap.mmap(file, SIZE)).cast("Q")
+    finally:
+        os.close(file)

@@ -1,0 +1,178 @@
+//! The Python hook: putting it where a job finds it, and keeping what it recorded.
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use gpuyard_core::job::JobId;
+use gpuyard_core::phases::ring::{self, Ring};
+use gpuyard_probe::cgroup::JobCgroup;
+use gpuyard_probe::rings::{self, Detail};
+use serde::{Deserialize, Serialize};
+
+use crate::home::Home;
+
+macro_rules! sources {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../hook/", $name)))),*] };
+}
+
+const SOURCES: [(&str, &str); 8] = sources!(
+    "sitecustomize.py",
+    "gpuyard.py",
+    "_gpuyard/__init__.py",
+    "_gpuyard/cpu.py",
+    "_gpuyard/device.py",
+    "_gpuyard/pytorch.py",
+    "_gpuyard/recorder.py",
+    "_gpuyard/ring.py"
+);
+const FOLDER_PREFIX: &str = "gpuyard-hook-";
+/// Names the folder, so that an upgrade changes nothing under a job that runs.
+const DIGEST: u32 = {
+    let (mut hash, mut file) = (0x811c_9dc5_u32, 0);
+    while file < SOURCES.len() {
+        let mut rest = SOURCES[file].1.as_bytes();
+        while let [byte, tail @ ..] = rest {
+            (hash, rest) = ((hash ^ *byte as u32).wrapping_mul(0x0100_0193), tail);
+        }
+        file += 1;
+    }
+    hash
+};
+/// Of a job's processes, the last to have started are kept.
+const MOST_STORED: usize = 64;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    #[default]
+    Off,
+    Watch,
+    /// And give CPU to what feeds the GPU.
+    Boost,
+}
+
+/// Gives the folder to put on `PYTHONPATH`.
+pub fn install(parent: &Path) -> io::Result<PathBuf> {
+    let folder = parent.join(format!("{FOLDER_PREFIX}{DIGEST:08x}"));
+    if folder.as_os_str().as_bytes().contains(&b':') {
+        return Err(io::Error::other("PYTHONPATH can't hold a path with a colon"));
+    }
+    if !folder.exists() {
+        let draft = parent.join(format!(".{FOLDER_PREFIX}{:x}", crate::os::random()));
+        let written = fs::create_dir_all(draft.join("_gpuyard"))
+            .and_then(|()| SOURCES.iter().try_for_each(|(name, text)| fs::write(draft.join(name), text)))
+            .and_then(|()| fs::rename(&draft, &folder));
+        _ = fs::remove_dir_all(&draft);
+        // Another job may have got there first.
+        written.or_else(|error| folder.exists().then_some(()).ok_or(error))?;
+    }
+    Ok(folder)
+}
+
+/// A job's hook.
+pub struct Hook {
+    pub code: PathBuf,
+    pub rings: PathBuf,
+    pub mode: Mode,
+    /// The weight of a CPU cgroup that is the job's alone.
+    pub cpu_weight: Option<PathBuf>,
+}
+
+impl Hook {
+    /// For `profile`, which has no daemon and no home. Call [`Hook::discard`] afterwards.
+    pub fn temporary(mode: Mode) -> io::Result<Self> {
+        use std::os::unix::fs::DirBuilderExt;
+        let name = format!("gpuyard-profile-{:016x}", crate::os::random());
+        let make = |parent: PathBuf| {
+            fs::DirBuilder::new().mode(0o700).create(parent.join(&name)).map(|()| parent.join(&name))
+        };
+        let folder = make("/dev/shm".into()).or_else(|_| make(std::env::temp_dir()))?;
+        Ok(Self { code: install(&folder)?, rings: folder.join("rings"), mode, cpu_weight: None })
+    }
+
+    pub fn read(&self) -> Vec<Ring> {
+        rings::read(&self.rings, rustix::process::geteuid().as_raw(), Detail::Timeline)
+    }
+
+    pub fn discard(self) {
+        self.code.parent().into_iter().for_each(|folder| _ = fs::remove_dir_all(folder));
+    }
+
+    /// `submitters` looks a variable up in the environment that the job would have had.
+    pub fn apply(&self, job: &mut std::process::Command, submitters: impl Fn(&str) -> Option<OsString>) {
+        let is_off = |name| submitters(name).is_some_and(|value| value == "0");
+        if is_off("GPUYARD_HOOK") {
+            return;
+        }
+        let theirs = submitters("PYTHONPATH").filter(|path| !path.is_empty());
+        let is_a_hook = |entry: &PathBuf| {
+            entry.file_name().is_some_and(|name| name.as_bytes().starts_with(FOLDER_PREFIX.as_bytes()))
+        };
+        let entries = theirs.iter().flat_map(std::env::split_paths).filter(|entry| !is_a_hook(entry));
+        let Ok(path) = std::env::join_paths([self.code.clone()].into_iter().chain(entries)) else { return };
+        job.env("PYTHONPATH", path).env(rings::FOLDER_VARIABLE, &self.rings);
+        if self.mode == Mode::Boost && !is_off("GPUYARD_BOOST") {
+            // This session is the user's shell's or the shim's. The first isn't the job's to reweigh.
+            let shared = nix::unistd::getsid(None).ok().filter(|session| *session != nix::unistd::getpid());
+            job.env("GPUYARD_BOOST", "1")
+                .env("GPUYARD_OUTER_SESSION", shared.map_or(String::new(), |session| session.to_string()))
+                .env(
+                    "GPUYARD_CPU_WEIGHT",
+                    self.cpu_weight.as_ref().map_or(OsStr::new(""), |path| path.as_os_str()),
+                );
+        } else if !is_off("GPUYARD_BOOST") {
+            job.env_remove("GPUYARD_BOOST");
+        }
+    }
+}
+
+pub(crate) fn cpu_weight(cgroup: &JobCgroup) -> Option<PathBuf> {
+    let name = if cgroup.is_version_2 { "cpu.weight" } else { "cpu.shares" };
+    cgroup.folders.iter().map(|folder| Path::new(folder).join(name)).find(|file| file.exists())
+}
+
+pub(crate) fn live(token: &str, detail: Detail) -> Vec<Ring> {
+    rings::read(&rings::folder_for(token), rustix::process::geteuid().as_raw(), detail)
+}
+
+pub(crate) fn stored_path(state: &Path, job: JobId) -> PathBuf {
+    state.join(format!("logs/{job}.phases"))
+}
+
+/// Call once every process of the attempt is gone.
+pub(crate) fn store(token: &str, state: &Path, job: JobId) {
+    let (folder, path) = (rings::folder_for(token), stored_path(state, job));
+    if !folder.exists() {
+        return;
+    }
+    let mut rings = live(token, Detail::Timeline);
+    rings.sort_by(|one, other| other.started().total_cmp(&one.started()));
+    let bytes: Vec<u8> =
+        rings.into_iter().take(MOST_STORED).flat_map(|ring| ring.ended().into_bytes()).collect();
+    let draft = path.with_extension("phases-draft");
+    if fs::write(&draft, bytes).and_then(|()| fs::rename(&draft, path)).is_err() {
+        _ = fs::remove_file(draft);
+    }
+    _ = fs::remove_dir_all(folder);
+}
+
+/// Those of the attempt that runs, or else of the last that trained.
+pub fn recorded(home: &Home, job: JobId) -> Vec<Ring> {
+    let is_its = |name: &String| name.starts_with(&format!("{job}-")) && !name.contains('.');
+    let tokens = fs::read_dir(home.attempts())
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok());
+    let running =
+        tokens.filter(is_its).map(|token| live(&token, Detail::Timeline)).find(|rings| !rings.is_empty());
+    running.unwrap_or_else(|| stored(home, job))
+}
+
+pub fn stored(home: &Home, job: JobId) -> Vec<Ring> {
+    let bytes = gpuyard_probe::survey::beginning(&stored_path(&home.state, job), MOST_STORED * ring::SIZE);
+    bytes.unwrap_or_default().chunks(ring::SIZE).filter_map(|ring| Ring::parse(ring, 0)).collect()
+}

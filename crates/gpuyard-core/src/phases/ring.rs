@@ -1,0 +1,255 @@
+//! What one process's hook publishes. The job writes it, so any word may be anything.
+//!
+//! It is a fixed number of little-endian 64-bit words, and times are nanoseconds of `CLOCK_MONOTONIC`.
+//!
+//! | Words | Hold |
+//! |---|---|
+//! | 0 to 12 | `gyring01`, pid, rank, ranks, flags, start, end, the current event, batches, time waited for the GPU, and how many events, recent tallies and overview tallies have been written |
+//! | 16 to 20 | the allocator's figures |
+//! | 24, 36 | the tally now, and after the first step |
+//! | 48 | 12 recent tallies, a second apart, in a circle |
+//! | 192 | 128 tallies over the whole run |
+//! | 1728 | the last 4,096 events, in a circle |
+//!
+//! A tally is a time, the steps, and the time in each phase for the host and then the GPU. An event is a time above five
+//! bits: the phase, whether it waits for the GPU, and whether it is yet to be told from a forward pass.
+//!
+//! Finished jobs' rings are stored as they are, so a change of layout needs a new name in the first word.
+
+use super::{Allocator, ByPhase, WorkloadPhase};
+use crate::units::Bytes;
+
+const FORMAT: u64 = u64::from_le_bytes(*b"gyring01");
+const ENDED: usize = 6;
+const TALLY: usize = 12;
+const RECENT: (usize, usize) = (48, 12);
+const OVERVIEW: (usize, usize) = (192, 128);
+const EVENTS: (usize, usize) = (1728, 4096);
+pub const SIZE: usize = (EVENTS.0 + EVENTS.1) * 8;
+/// Enough for all but the timeline.
+pub const HEAD_SIZE: usize = OVERVIEW.0 * 8;
+/// By their numbers in the ring.
+const PHASES: [WorkloadPhase; 5] = [
+    WorkloadPhase::Unknown,
+    WorkloadPhase::DataLoading,
+    WorkloadPhase::GpuCompute,
+    WorkloadPhase::NcclCollective,
+    WorkloadPhase::OptimizerStep,
+];
+
+/// In the order of their bits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Flag {
+    Failed,
+    NoLoaderHook,
+    NoBackwardHook,
+    NoOptimizerHook,
+    NoCollectiveHook,
+    NoWaitHook,
+    UsesGpu,
+    DeviceFailed,
+    HasAllocator,
+    Boosted,
+    MayNotBoost,
+    HasOwnPriority,
+}
+
+/// Counts since the process's first phase. Times are seconds.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Tally {
+    pub at: f64,
+    pub steps: u64,
+    pub host: ByPhase,
+    pub device: ByPhase,
+}
+
+impl Tally {
+    pub fn since(self, earlier: Self) -> Self {
+        let steps = self.steps.saturating_sub(earlier.steps);
+        Self {
+            at: self.at,
+            steps,
+            host: self.host.since(earlier.host),
+            device: self.device.since(earlier.device),
+        }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        let steps = self.steps.saturating_add(other.steps);
+        Self {
+            at: self.at.max(other.at),
+            steps,
+            host: self.host.plus(other.host),
+            device: self.device.plus(other.device),
+        }
+    }
+}
+
+/// The start of a phase.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Event {
+    pub at: f64,
+    pub phase: WorkloadPhase,
+    pub waits_for_gpu: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Ring {
+    words: Vec<u64>,
+    /// When it was read.
+    now: f64,
+}
+
+fn seconds(nanoseconds: u64) -> f64 {
+    nanoseconds as f64 / 1e9
+}
+
+impl Ring {
+    /// `None` unless it has at least the head of a ring.
+    pub fn parse(bytes: &[u8], now_ns: u64) -> Option<Self> {
+        let words: Vec<_> =
+            bytes.as_chunks().0.iter().take(SIZE / 8).copied().map(u64::from_le_bytes).collect();
+        (bytes.len() >= HEAD_SIZE && words[0] == FORMAT).then(|| Self { words, now: seconds(now_ns) })
+    }
+
+    /// For a process that is known to be gone, and may have been killed before it could say so.
+    pub fn ended(mut self) -> Self {
+        if !self.has_ended() {
+            self.words[ENDED] = (self.now * 1e9) as u64;
+        }
+        self
+    }
+
+    pub fn into_bytes(mut self) -> Vec<u8> {
+        self.words.resize(SIZE / 8, 0);
+        self.words.into_iter().flat_map(u64::to_le_bytes).collect()
+    }
+
+    fn word(&self, index: usize) -> u64 {
+        self.words.get(index).copied().unwrap_or(0)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.word(1) as u32
+    }
+
+    pub fn rank(&self) -> u32 {
+        self.word(2) as u32
+    }
+
+    pub fn world(&self) -> u32 {
+        self.word(3) as u32
+    }
+
+    pub fn has(&self, flag: Flag) -> bool {
+        self.word(4) >> flag as u32 & 1 == 1
+    }
+
+    pub fn started(&self) -> f64 {
+        seconds(self.word(5))
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.word(ENDED) != 0
+    }
+
+    /// Or now, while it runs.
+    pub fn end(&self) -> f64 {
+        if self.has_ended() { seconds(self.word(ENDED)) } else { self.now }
+    }
+
+    pub fn current(&self) -> Event {
+        self.event(self.word(7))
+    }
+
+    /// How long it has been in its current phase.
+    pub fn dwell(&self) -> f64 {
+        (self.end() - self.current().at).max(0.0)
+    }
+
+    pub fn batches(&self) -> u64 {
+        self.word(8)
+    }
+
+    pub fn waited_for_gpu(&self) -> f64 {
+        seconds(self.word(9)) + if self.current().waits_for_gpu { self.dwell() } else { 0.0 }
+    }
+
+    pub fn allocator(&self) -> Option<Allocator> {
+        let [reserved, peak, split, retries, failures] = [16, 17, 18, 19, 20].map(|index| self.word(index));
+        self.has(Flag::HasAllocator).then(|| Allocator {
+            reserved_bytes: Bytes(reserved),
+            allocated_peak_bytes: Bytes(peak),
+            fragmentation: (reserved > 0).then(|| (split as f64 / reserved as f64).min(1.0)),
+            retries,
+            out_of_memory: failures,
+        })
+    }
+
+    fn event(&self, word: u64) -> Event {
+        let is_forward_pass = word & 16 != 0 && self.batches() == 0;
+        let phase = PHASES.get(word as usize & 7).copied().unwrap_or_default();
+        let phase = if is_forward_pass { WorkloadPhase::GpuCompute } else { phase };
+        Event { at: seconds(word >> 5), phase, waits_for_gpu: word & 8 != 0 }
+    }
+
+    fn tally(&self, start: usize) -> Tally {
+        let times = |start: usize| {
+            ByPhase::from_fn(|phase| {
+                seconds(self.word(start + PHASES.iter().position(|known| *known == phase).unwrap_or(0)))
+            })
+        };
+        Tally {
+            at: seconds(self.word(start)),
+            steps: self.word(start + 1),
+            host: times(start + 2),
+            device: times(start + 7),
+        }
+    }
+
+    /// With the phase that it is in, unless that may just be whatever the script does after training.
+    pub fn total(&self) -> Tally {
+        let (mut total, current) = (self.tally(24), self.current());
+        total.at = current.at;
+        if self.word(7) & 7 != 0 {
+            total.host[current.phase] += self.dwell();
+            total.at += self.dwell();
+        }
+        total
+    }
+
+    /// Without the first step, which starts workers, loads libraries and compiles.
+    pub fn steady(&self) -> Tally {
+        Some(self.total().since(self.tally(36))).filter(|rest| rest.steps > 0).unwrap_or_else(|| self.total())
+    }
+
+    /// The last ten seconds or so, and at least the last step.
+    pub fn recent(&self) -> Tally {
+        let (count, warm) = (self.word(11), self.tally(36));
+        let oldest = if count <= RECENT.1 as u64 { 0 } else { (count % RECENT.1 as u64) as usize };
+        let oldest = self.tally(RECENT.0 + oldest * TALLY);
+        let mut recent = if oldest.at > warm.at { self.total().since(oldest) } else { self.steady() };
+        if self.word(7) & 7 == 0 && !self.has_ended() {
+            recent.host[self.current().phase] += self.dwell();
+        }
+        recent
+    }
+
+    /// Over the whole run, ending with [`Ring::total`].
+    pub fn overview(&self) -> Vec<Tally> {
+        let slots = 0..self.word(12).min(OVERVIEW.1 as u64) as usize;
+        slots.map(|slot| self.tally(OVERVIEW.0 + slot * TALLY)).chain([self.total()]).collect()
+    }
+
+    /// Oldest first. Those that the job wrote over while they were being read are left out.
+    pub fn events(&self) -> Vec<Event> {
+        let (count, mut latest) = (self.word(10), self.current().at);
+        let newest_first = (count.saturating_sub(EVENTS.1 as u64)..count).rev();
+        let mut events: Vec<_> = newest_first
+            .map(|number| self.event(self.word(EVENTS.0 + (number % EVENTS.1 as u64) as usize)))
+            .take_while(|event| event.at > 0.0 && event.at <= std::mem::replace(&mut latest, event.at))
+            .collect();
+        events.reverse();
+        events
+    }
+}
