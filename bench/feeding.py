@@ -16,6 +16,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("load", type=float, help="ms of CPU for each batch")
 parser.add_argument("forward", type=float, help="ms of CPU for each forward pass")
 parser.add_argument("gpu", type=float, help="ms of waiting for the GPU in each step")
+parser.add_argument("--workers", type=int, default=2)
 parser.add_argument("--unseen", action="store_true", help="wait where the hook can't see it")
 parser.add_argument("--boost", choices=["everything", "workers"])
 options = parser.parse_args()
@@ -51,7 +52,9 @@ vars(torch.cuda).update(_lazy_init=lambda: None, device=contextlib.nullcontext)
 torch._C._cuda_synchronize = spin
 signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"%d\n" % steps))
 
-for _ in torch.utils.data.DataLoader(range(10**6), num_workers=2, collate_fn=load, worker_init_fn=start_worker):
+for _ in torch.utils.data.DataLoader(
+    range(10**6), num_workers=options.workers, collate_fn=load, worker_init_fn=start_worker
+):
     burn(options.forward)
     model(torch.ones(256)).sum().backward()
     (spin if options.unseen else torch.cuda.synchronize)()

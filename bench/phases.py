@@ -30,7 +30,12 @@ SCENARIOS = {
     "The same, each in a scheduling group of its own": ([["python", JOB, *SPINNING]], 3, True),
     "3 hogs, a forward pass heavy on the host": ([["python", JOB, "10", "12", "20"]], 3, False),
     "3 hogs, 2-rank DDP": ([[*TWO_RANKS, "5", "1", "20"]], 3, False),
-    "Two spinning jobs": ([["python", JOB, *STARVED], ["python", JOB, *WELL_FED]], 0, False),
+    "Two spinning jobs, a worker each": (
+        [["python", JOB, *job, "--workers=1"] for job in (STARVED, WELL_FED)],
+        0,
+        False,
+    ),
+    "The same, with two workers each": ([["python", JOB, *job] for job in (STARVED, WELL_FED)], 0, False),
 }
 EMPTY_STEPS = """
 import time, torch

@@ -76,11 +76,7 @@ def test_a_loops_steps_and_phases_are_right_and_its_losses_unchanged(user, comma
     report = profile(user, *command)
     assert report["source"] == "hook" and len(report["ranks"]) == (2 if "torchrun" in command else 1)
     for rank in report["ranks"]:
-        print(
-            f"accuracy {accuracy(user, rank['rank']):.3f}",
-            shares(rank["phases"]),
-            shares(totals(own_spans(user, rank["rank"]))),
-        )
+        print(f"rank {rank['rank']}: accuracy {accuracy(user, rank['rank']):.3f}")
         assert rank["steps"] == 40 and accuracy(user, rank["rank"]) >= 0.95
         assert shares(rank["phases"]) == pytest.approx(shares(totals(own_spans(user, rank["rank"]))), abs=0.02)
     assert read(user, "rank0.json")["losses"] == losses_without_the_hook(user, *command)
@@ -175,7 +171,7 @@ def test_a_running_job_is_sampled_from_outside_with_py_spy_and_without(user):
         found = shares(report["phases"])
         assert (report["source"], report["verdict"]) == (source, "starved_for_data"), report
         assert (found["OptimizerStep"] > 0) == (source == "stacks")
-        # Four standard errors of 475 samples.
+        # Four standard errors of 425 samples.
         assert found["DataLoading"] == pytest.approx(own["DataLoading"], abs=0.1)
         work = [each["GpuCompute"] + each["OptimizerStep"] for each in (found, own)]
         assert work[0] == pytest.approx(work[1], abs=0.1)
@@ -183,20 +179,27 @@ def test_a_running_job_is_sampled_from_outside_with_py_spy_and_without(user):
 
 def test_workers_are_boosted_where_that_is_allowed_and_nothing_else_inherits_it(root, node, user, torch_bin):
     script = """
-import os, torch
+import os, time, torch
+
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD(model.parameters())
 for epoch in range(2):
     for worker in torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=lambda _: os.nice(0)):
         model(torch.ones(1)).backward()
         optimizer.step()
+time.sleep(1.5)
 print(worker, os.nice(0), os.popen("nice").read(), end="")
 """
     result = user.run("run", "--", "python", "-c", script)
-    assert result.stdout == "-10 0 0\n" and "gpuyard: 18 steps in" in result.stderr
+    assert result.stdout == "-7 0 0\n" and "gpuyard: 18 steps in" in result.stderr
     assert user.ok("run", "--", "nice", "python", "-c", script) == "10 10 10\n"
     assert user.ok("run", "--", "setpriv", "--bounding-set=-sys_nice", "python", "-c", script) == "0 0 0\n"
     assert "that takes root, CAP_SYS_NICE" in user.ok("report", 3)
+
+
+def test_unusual_uses_of_pytorch_work_as_they_would_have(user):
+    report = profile(user, "torchrun", "--standalone", "--nproc-per-node=2", SCRIPTS / "unusual.py")
+    assert report["steps"] == 8 and report["phases"]["Unknown"] >= 1
 
 
 def test_the_page_shows_the_report_in_a_browser_and_a_name_stays_text(user):
@@ -205,7 +208,8 @@ def test_the_page_shows_the_report_in_a_browser_and_a_name_stays_text(user):
     user.ok("run", "--name", name, "--", *TWO_RANKS, "--wrap=ddp", "--slow-rank-ms=80")
     report = user.json("report", 1, "--html=report.html")
     script = """
-        const all = selector => [...document.querySelectorAll(selector)], width = it => it.getBoundingClientRect().width;
+        const all = selector => [...document.querySelectorAll(selector)];
+        const width = it => it.getBoundingClientRect().width;
         const covered = svg => [...svg.children].reduce((sum, it) => sum + width(it), 0) / width(svg);
         return {
             titles: [document.title, all('h1')[0].innerText], verdict: all('.verdict')[0].innerText,

@@ -115,10 +115,14 @@ impl Hook {
         let Ok(path) = std::env::join_paths([self.code.clone()].into_iter().chain(entries)) else { return };
         job.env("PYTHONPATH", path).env(rings::FOLDER_VARIABLE, &self.rings);
         if self.mode == Mode::Boost && !is_off("GPUYARD_BOOST") {
-            // This session is the user's shell's or the shim's. The first isn't the job's to reweigh.
-            let shared = nix::unistd::getsid(None).ok().filter(|session| *session != nix::unistd::getpid());
+            // Unless this process began its session, that is the user's shell's, and isn't the job's to reweigh.
+            let is_shared = nix::unistd::getsid(None) != Ok(nix::unistd::getpid());
+            let autogroup = is_shared
+                .then(|| fs::read_to_string("/proc/self/autogroup").ok())
+                .flatten()
+                .unwrap_or_default();
             job.env("GPUYARD_BOOST", "1")
-                .env("GPUYARD_OUTER_SESSION", shared.map_or(String::new(), |session| session.to_string()))
+                .env("GPUYARD_OUTER_AUTOGROUP", autogroup.split(' ').next().unwrap_or_default())
                 .env(
                     "GPUYARD_CPU_WEIGHT",
                     self.cpu_weight.as_ref().map_or(OsStr::new(""), |path| path.as_os_str()),

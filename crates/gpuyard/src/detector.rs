@@ -41,7 +41,7 @@ impl PhaseDetector {
     pub fn detect(&self) -> Option<(WorkloadPhase, PhaseSource)> {
         let pid = self.0.filter(ProcessId::is_alive)?.pid;
         let rings = trainers::hooked(pid, Detail::Totals);
-        Some(match rings.iter().filter(|ring| !ring.has_ended()).min_by_key(|ring| ring.rank()) {
+        Some(match rings.iter().filter(|ring| !ring.is_gone()).min_by_key(|ring| ring.rank()) {
             Some(ring) => (ring.current().phase, PhaseSource::Hook),
             None => {
                 (samples::from_thread(Watched::new(pid).state()?, trainers::signs(pid)), PhaseSource::Proc)

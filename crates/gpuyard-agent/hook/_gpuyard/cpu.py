@@ -13,14 +13,16 @@ from typing import Any
 
 from . import ring
 
-# A thread at this niceness gets nine times the CPU of an ordinary one beside it, and never all of it.
-BOOST = -10
-SHORT_SLICE_NS = 300_000
+# Helpers weigh five ordinary threads each. The thread that trains must be well ahead of them, or the worker that it
+# has just woken delays the very launch that would let both work at once.
+HELPER, TRAINER = -7, -15
+SHORT_SLICE_NS = 100_000
 SCHED_SETATTR = {"x86_64": 314, "aarch64": 274, "ppc64le": 355}
 # By the start of their names.
 FEEDING_THREADS = ("pt_gloo", "gloo_", "pt_data_pin")
 # These poll, so they get to run promptly and no longer.
 POLLING_THREADS = ("NCCL", "pt_nccl")
+AUTOGROUP = "/proc/self/autogroup"
 HUNGRY, WELL_FED = 0.10, 0.02
 # Each level makes the job's group weigh about half as much again.
 NICE_PER_LEVEL, MOST_LEVELS = -2, 3
@@ -31,10 +33,20 @@ def shorten_slice(thread: int) -> None:
     import ctypes
 
     number = SCHED_SETATTR.get(os.uname().machine)
-    if number and os.sched_getscheduler(thread) == os.SCHED_OTHER:
+    policy = os.sched_getscheduler(thread)
+    if number and policy & ~os.SCHED_RESET_ON_FORK == os.SCHED_OTHER:
         nice = os.getpriority(os.PRIO_PROCESS, thread)
-        attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, nice, 0, SHORT_SLICE_NS, 0, 0)
+        attributes = struct.pack(
+            "IIQiIQQQ", 48, os.SCHED_OTHER, policy != os.SCHED_OTHER, nice, 0, SHORT_SLICE_NS, 0, 0
+        )
         ctypes.CDLL(None).syscall(ctypes.c_long(number), ctypes.c_long(thread), attributes, ctypes.c_long(0))
+
+
+def has_own_autogroup() -> bool:
+    """Outside a CPU cgroup, the kernel may make a group of each session. The user's shell's isn't ours to change."""
+    with contextlib.suppress(OSError), open(AUTOGROUP) as file:
+        return file.read().split()[:1] not in ([], [os.environ.get("GPUYARD_OUTER_AUTOGROUP")])
+    return False
 
 
 class Booster:
@@ -42,15 +54,17 @@ class Booster:
         self.words = words
         self.thread = threading.get_native_id()
         self.nice = self.level = 0
-        self.boosts_compute = False
+        self.sees_waits = self.boosts_launch = self.boosts_gaps = False
+        self.launch_began = self.launch_ns = 0
         self.seen: set[int] = set()
-        self.workers: list[int] = []
-        self.last_review = (0, 0, 0)
+        self.last_review = (0, 0, 0, 0, 0)
         try:
-            os.setpriority(os.PRIO_PROCESS, self.thread, BOOST)
+            os.setpriority(os.PRIO_PROCESS, self.thread, TRAINER)
             os.setpriority(os.PRIO_PROCESS, self.thread, 0)
             # What the job starts later must not inherit a boost.
             os.sched_setscheduler(0, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))
+            # So that it soon notices when the GPU has finished, though it waits with no boost.
+            shorten_slice(self.thread)
             self.may_boost = True
         except OSError:
             self.may_boost = False
@@ -65,42 +79,66 @@ class Booster:
             return None
         return cls(words)
 
-    def enter(self, phase: int) -> None:
+    def enter(self, phase: int, now: int) -> None:
         """CUDA spins while it waits, and a boost would only let it spin harder."""
-        if phase & ring.WAITING or phase & ring.PHASE_BITS == ring.UNKNOWN:
-            nice = 0
+        if phase == ring.COMPUTE:
+            self.launch_began = now
+            is_boosted = self.boosts_launch
         else:
-            nice = BOOST if phase != ring.COMPUTE or self.boosts_compute else 0
-        if nice != self.nice and self.may_boost:
-            self.nice = nice
-            try:
+            is_boosted = self.boosts_gaps if phase & ring.PHASE_BITS == ring.UNKNOWN else not phase & ring.WAITING
+        self.renice(TRAINER if is_boosted else 0)
+
+    def end_launch(self, now: int) -> None:
+        """The backward pass has been launched. A wait that can't be seen most likely comes next."""
+        self.launch_ns += now - (self.launch_began or now)
+        self.launch_began = 0
+        if not self.sees_waits:
+            self.renice(0)
+
+    def renice(self, nice: int) -> None:
+        if nice == self.nice or not self.may_boost:
+            return
+        self.nice = nice
+        try:
+            if os.getpriority(os.PRIO_PROCESS, self.thread) in (0, TRAINER):
                 os.setpriority(os.PRIO_PROCESS, self.thread, nice)
-            except OSError:
+            else:
                 self.may_boost = False
+                self.words[ring.FLAGS] |= ring.HAS_OWN_PRIORITY
+        except OSError:
+            self.may_boost = False
+
+    def boost_helper(self, thread: int) -> None:
+        if self.may_boost and os.getpriority(os.PRIO_PROCESS, thread) == 0:
+            os.setpriority(os.PRIO_PROCESS, thread, HELPER)
 
     def adopt_workers(self, pids: list[int]) -> None:
         """A loader's workers are boosted all the time. Once the job waits for them, it is too late."""
-        self.workers = [pid for pid in self.workers if os.path.exists(f"/proc/{pid}")] + pids
-        if self.may_boost:
-            self.renice_workers(pids, BOOST)
-
-    def renice_workers(self, pids: list[int], nice: int) -> None:
         for pid in pids:
             with contextlib.suppress(OSError):
                 for thread in os.listdir(f"/proc/{pid}/task"):
-                    os.setpriority(os.PRIO_PROCESS, int(thread), nice)
+                    self.boost_helper(int(thread))
 
     def review(self) -> None:
         """Once a second."""
         with contextlib.suppress(OSError):
             self.find_new_threads()
         host = self.words[ring.HOST : ring.HOST + len(ring.PHASES)]
-        now = (sum(host), host[ring.DATA] + host[ring.COLLECTIVE], self.words[ring.WAITED])
-        (time, hungry, waited), self.last_review = (new - old for new, old in zip(now, self.last_review)), now
+        now = (
+            sum(host),
+            host[ring.DATA] + host[ring.COLLECTIVE],
+            self.words[ring.WAITED],
+            host[ring.UNKNOWN],
+            self.launch_ns,
+        )
+        time, hungry, waited, gaps, launching = (new - old for new, old in zip(now, self.last_review))
+        self.last_review = now
         if time <= 0 or not self.may_boost:
             return
-        # Unless the waits are seen, they are hidden somewhere in the forward and backward passes.
-        self.boosts_compute = waited > 0.05 * time
+        # A stretch that is long may hide a wait, unless the waits are seen elsewhere.
+        self.sees_waits = waited > 0.05 * time
+        self.boosts_launch = self.sees_waits or 0 < launching < 0.5 * time
+        self.boosts_gaps = gaps < 0.25 * time
         change = 1 if hungry > HUNGRY * time else -1 if hungry < WELL_FED * time else 0
         self.weigh(min(max(self.level + change, 0), MOST_LEVELS))
 
@@ -110,8 +148,8 @@ class Booster:
         for thread in new:
             with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm", errors="replace") as file:
                 name = file.read()
-                if name.startswith(FEEDING_THREADS) and self.may_boost:
-                    os.setpriority(os.PRIO_PROCESS, thread, BOOST)
+                if name.startswith(FEEDING_THREADS):
+                    self.boost_helper(thread)
                 if name.startswith(FEEDING_THREADS + POLLING_THREADS):
                     shorten_slice(thread)
 
@@ -123,14 +161,13 @@ class Booster:
         path = os.environ.get("GPUYARD_CPU_WEIGHT")
         if path and os.environ.get("LOCAL_RANK", "0") == "0":
             value = round((1024 if path.endswith("cpu.shares") else 100) * 1.25**-nice)
-        elif not path and str(os.getsid(0)) != os.environ.get("GPUYARD_OUTER_SESSION"):
-            # Outside a CPU cgroup, the kernel may make a group of each session.
-            path, value = "/proc/self/autogroup", nice
+        elif not path and has_own_autogroup():
+            path, value = AUTOGROUP, nice
         else:
             return
         with contextlib.suppress(OSError), open(path, "w") as file:
             file.write(str(value))
 
     def restore(self) -> None:
-        self.enter(ring.UNKNOWN)
+        self.renice(0)
         self.weigh(0)

@@ -24,6 +24,9 @@ ALLOCATOR_FIGURES = (
 
 
 class DeviceTimer:
+    # Of CUDA graphs, on any thread and any GPU.
+    captures = 0
+
     def __init__(self, cuda: Any, index: int, words: Any) -> None:
         self.cuda, self.index, self.words = cuda, index, words
         self.phase: int | None = None
@@ -49,7 +52,9 @@ class DeviceTimer:
             return
         stream = self.cuda.current_stream(self.index)
         # While a graph is captured, an event would become part of it, and a query would spoil it.
-        is_capturing = self.cuda.current_device() == self.index and self.cuda.is_current_stream_capturing()
+        is_capturing = self.captures or (
+            self.cuda.current_device() == self.index and self.cuda.is_current_stream_capturing()
+        )
         self.marks += 1
         if not is_capturing and self.marks % COLLECT_EVERY == 0:
             self.collect()

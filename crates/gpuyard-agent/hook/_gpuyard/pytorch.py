@@ -10,11 +10,13 @@ import functools
 import os
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
 from . import ring
+from .device import DeviceTimer
 from .recorder import RECORDER
 from .ring import COLLECTIVE, COMPUTE, DATA, OPTIMIZER, UNDECIDED, WAITING
 
@@ -71,17 +73,36 @@ def during(phase: int) -> Callable[[Function], Function]:
 
 
 def hook_loaders(torch: Any) -> None:
+    # Each live iterator, and whether it has been met (1) or its workers boosted too (2).
+    met: dict[int, int] = {}
+
+    def meet(iterator: Any, stage: int) -> None:
+        if id(iterator) not in met:
+            weakref.finalize(iterator, left, id(iterator)).atexit = False
+        met[id(iterator)] = stage
+        if RECORDER.booster:
+            RECORDER.booster.adopt_workers([worker.pid for worker in getattr(iterator, "_workers", ())])
+
+    def left(key: int) -> None:
+        """After a `break`, no forward pass follows the last batch."""
+        met.pop(key, None)
+        if RECORDER.phase == COMPUTE and get_ident() == RECORDER.owner and not Loop.in_backward:
+            enter(UNDECIDED)
+
     def fetching(original: Function) -> Function:
         def wrapper(iterator: Any) -> Any:
-            if is_compiling() or get_ident() != RECORDER.owner or RECORDER.phase == DATA:
+            if is_compiling() or RECORDER.phase == DATA:
+                return original(iterator)
+            if get_ident() != RECORDER.owner:
+                RECORDER.flag(ring.LOADS_ELSEWHERE)
                 return original(iterator)
             enter(DATA)
             RECORDER.count_batch()
             Loop.stepped.clear()
-            if RECORDER.booster and not hasattr(iterator, "_gpuyard_adopted"):
+            stage = 2 if RECORDER.booster else 1
+            if met.get(id(iterator)) != stage:
                 with contextlib.suppress(Exception):
-                    iterator._gpuyard_adopted = True
-                    RECORDER.booster.adopt_workers([worker.pid for worker in getattr(iterator, "_workers", ())])
+                    meet(iterator, stage)
             following = UNDECIDED
             try:
                 batch = original(iterator)
@@ -100,6 +121,8 @@ def hook_loaders(torch: Any) -> None:
 def hook_backward(torch: Any) -> None:
     def exchange_follows(_gradient: Any) -> None:
         """DDP waits for its gradients in a callback, and never in Python. This one is queued ahead of that."""
+        if is_compiling():
+            return
         with contextlib.suppress(Exception):
             torch.autograd.Variable._execution_engine.queue_callback(begin_exchange)
 
@@ -108,10 +131,16 @@ def hook_backward(torch: Any) -> None:
 
     def watch_exchange(tensors: Any) -> Any:
         root = tensors[0] if isinstance(tensors, (list, tuple)) and tensors else tensors
-        with contextlib.suppress(Exception):
-            if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        try:
+            if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1 and not is_compiled():
                 return root.register_hook(exchange_follows)
+        except Exception:
+            pass
         return None
+
+    def is_compiled() -> bool:
+        """Compiled autograd would take our hook into its graph."""
+        return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
 
     def backward(original: Function) -> Function:
         def wrapper(*arguments: Any, **options: Any) -> Any:
@@ -127,7 +156,7 @@ def hook_backward(torch: Any) -> None:
                 Loop.in_backward = False
                 if handle is not None:
                     handle.remove()
-            enter(COMPUTE)
+            RECORDER.end_backward()
             return result
 
         return wrapper
@@ -136,11 +165,9 @@ def hook_backward(torch: Any) -> None:
 
 
 def hook_optimizers(torch: Any) -> None:
-    def as_compute(closure: Function) -> Function:
-        """Lightning and L-BFGS run the forward and backward passes inside the step."""
-        return during(COMPUTE)(closure) if type(closure) is types.FunctionType else Delegate(closure)
+    class AsCompute:
+        """Lightning and L-BFGS run the forward and backward passes inside the step, in a closure."""
 
-    class Delegate:
         def __init__(self, closure: Function) -> None:
             self.closure = closure
 
@@ -153,23 +180,24 @@ def hook_optimizers(torch: Any) -> None:
     def before(_optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if is_compiling():
             return None
-        RECORDER.take_over()
+        if not Loop.in_backward:
+            RECORDER.take_over()
         enter(OPTIMIZER)
         Loop.is_stepping = True
         if callable(options.get("closure")):
-            return arguments, {**options, "closure": as_compute(options["closure"])}
+            return arguments, {**options, "closure": AsCompute(options["closure"])}
         if len(arguments) == 2 and type(arguments[1]) in (types.FunctionType, functools.partial):
-            return (arguments[0], as_compute(arguments[1])), options
+            return (arguments[0], AsCompute(arguments[1])), options
         return None
 
     def after(optimizer: Any, _arguments: Any, _options: Any) -> None:
         if is_compiling():
             return
-        enter(UNDECIDED)
+        enter(COMPUTE if Loop.in_backward else UNDECIDED)
         # One optimizer may wrap another, and then only the inner one counts.
         if Loop.is_stepping:
             Loop.is_stepping = False
-            if not Loop.stepped or id(optimizer) in Loop.stepped or len(Loop.stepped) > 64:
+            if not Loop.stepped or id(optimizer) in Loop.stepped or len(Loop.stepped) > 100_000:
                 Loop.stepped.clear()
                 RECORDER.count_step()
             Loop.stepped.add(id(optimizer))
@@ -190,7 +218,20 @@ def hook_collectives(torch: Any) -> None:
             # Pickle looks a function up where it was defined.
             if hasattr(distributed.distributed_c10d, name):
                 setattr(distributed.distributed_c10d, name, getattr(distributed, name))
-    replace(torch._C._distributed_c10d.Work, "wait", during(COLLECTIVE))
+    replace(torch._C._distributed_c10d.Work, "wait", awaiting)
+
+
+def awaiting(original: Function) -> Function:
+    # pybind11 takes this for a subclass's override, and recurses unless it has that name and makes the call itself.
+    def wait(self: Any, *arguments: Any, **options: Any) -> Any:
+        if not is_ours():
+            return original(self, *arguments, **options)
+        previous = enter(COLLECTIVE)
+        result = original(self, *arguments, **options)
+        enter(previous)
+        return result
+
+    return wait
 
 
 def hook_waits(torch: Any) -> None:
@@ -206,9 +247,24 @@ def hook_waits(torch: Any) -> None:
 
     for owner in (torch.cuda, torch.cuda.Stream, torch.cuda.Event):
         replace(owner, "synchronize", during(COMPUTE | WAITING))
+    replace(torch.cuda.CUDAGraph, "capture_begin", counting_captures(1))
+    replace(torch.cuda.CUDAGraph, "capture_end", counting_captures(-1))
     if torch.version.cuda or torch.version.hip:
-        for name in ("item", "tolist", "cpu"):
+        # Not `cpu`, which lazy modules know by its identity.
+        for name in ("item", "tolist"):
             replace(torch.Tensor, name, reading)
+            vars(torch.Tensor)[name].__module__, vars(torch.Tensor)[name].__qualname__ = "torch", f"Tensor.{name}"
+
+
+def counting_captures(change: int) -> Callable[[Function], Function]:
+    def wrap(original: Function) -> Function:
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            DeviceTimer.captures = max(0, DeviceTimer.captures + change)
+            return original(*arguments, **options)
+
+        return wrapper
+
+    return wrap
 
 
 def install(torch: Any) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import contextlib
 import os
 import sys
 from threading import get_ident
-from time import monotonic_ns
+from time import monotonic_ns, sleep
 from typing import Any
 
 from . import ring
@@ -16,6 +17,7 @@ from .device import DeviceTimer
 from .ring import COMPUTE, CURRENT, EVENT_COUNT, EVENTS, HOST, PHASE_BITS, TALLY, TIME_SHIFT, TOTALS, UNDECIDED, WAITING
 
 CHORES_EVERY_NS = 1_000_000_000
+HEARTBEAT_SECONDS = 0.5
 
 
 class Recorder:
@@ -57,11 +59,22 @@ class Recorder:
         self.words = words = ring.create(os.environ["GPUYARD_PHASES"])
         words[ring.PID], words[ring.FLAGS], words[ring.STARTED] = os.getpid(), self.flags, now
         words[CURRENT], self.since = now << TIME_SHIFT, now
-        words[ring.MAGIC] = ring.FORMAT
+        words[ring.HEARTBEAT], words[ring.MAGIC] = now, ring.FORMAT
+        _thread.start_new_thread(self.keep_watch, ())
         if "multiprocessing.util" in sys.modules:
             # A child of `multiprocessing` leaves without `atexit`.
             sys.modules["multiprocessing.util"].Finalize(None, self.close, exitpriority=0)
         return words
+
+    def keep_watch(self) -> None:
+        """Shows that the process still lives, and ends a boost that has outlasted any feeding."""
+        with contextlib.suppress(Exception):
+            while not self.is_off:
+                since = self.since
+                sleep(HEARTBEAT_SECONDS)
+                self.words[ring.HEARTBEAT] = monotonic_ns()
+                if self.booster and since == self.since:
+                    self.booster.renice(0)
 
     def enter(self, phase: int) -> int:
         """Returns the phase before."""
@@ -85,7 +98,7 @@ class Recorder:
             if self.device and not phase & WAITING:
                 self.mark_device(self.device, phase)
             if self.booster:
-                self.booster.enter(phase)
+                self.booster.enter(phase, now)
             if now > self.chores_due:
                 self.do_chores(now)
         except Exception:
@@ -106,6 +119,11 @@ class Recorder:
             self.words[HOST + COMPUTE] += self.undecided_ns
         self.undecided_ns = 0
 
+    def end_backward(self) -> None:
+        self.enter(COMPUTE)
+        if self.booster:
+            self.booster.end_launch(monotonic_ns())
+
     def count_step(self) -> None:
         if self.is_off:
             return
@@ -115,7 +133,7 @@ class Recorder:
                 return
             words[ring.STEPS] += 1
             if words[ring.STEPS] == 1:
-                self.booster = Booster.if_wanted(words)
+                self.booster = Booster.if_wanted(words) if get_ident() == self.owner else None
                 self.do_chores(self.since)
                 self.copy_totals(ring.WARM)
         except Exception:

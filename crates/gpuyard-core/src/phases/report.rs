@@ -103,6 +103,7 @@ fn observe(rings: &[&Ring], window: fn(&Ring) -> Tally) -> Option<Observed> {
         is_distributed: last.world() > 1,
         has_enough: steps >= verdict::LEAST_STEPS || last.batches() >= 4 * verdict::LEAST_STEPS,
         uses_gpu: rings.iter().any(|ring| ring.has(Flag::UsesGpu)),
+        loads_unseen: last.has(Flag::LoadsElsewhere) && last.batches() == 0,
         host: tally.host,
         device: Some(tally.device).filter(|device| device.total() > 0.0),
         steps_per_second: (tally.steps > 0 && tally.host.total() > 0.0)
@@ -111,7 +112,7 @@ fn observe(rings: &[&Ring], window: fn(&Ring) -> Tally) -> Option<Observed> {
             event: last.current(),
             dwell: last.dwell(),
             steps,
-            has_ended: last.has_ended(),
+            has_ended: last.is_gone(),
         }),
     })
 }
@@ -129,7 +130,7 @@ impl Report {
             Some(Rank {
                 rank: last.rank(),
                 pid: last.pid(),
-                phase: (!last.has_ended()).then(|| last.current().phase),
+                phase: (!last.is_gone()).then(|| last.current().phase),
                 steps: Some(total.steps),
                 phases: total.host,
                 gpu_phases: Some(total.device).filter(|device| device.total() > 0.0),
@@ -188,7 +189,7 @@ impl Training {
     pub fn of(rings: &[Ring]) -> Option<Self> {
         let groups = by_rank(rings);
         let latest = groups.iter().filter_map(|rings| rings.last().copied()).collect_vec();
-        let phase = latest.iter().find(|ring| !ring.has_ended())?.current().phase;
+        let phase = latest.iter().find(|ring| !ring.is_gone())?.current().phase;
         let observed = latest.iter().filter_map(|ring| observe(&[ring], Ring::recent)).collect_vec();
         let Finding { verdict, evidence, .. } = verdict::judge(&observed);
         Some(Self {
@@ -217,7 +218,7 @@ const NOTES: [(Flag, &str); 9] = [
     (Flag::DeviceFailed, "timing on the GPU failed, so the GPU's side is incomplete"),
     (
         Flag::MayNotBoost,
-        "what feeds the GPU couldn't be given more CPU: that takes root, CAP_SYS_NICE or `ulimit -e 30`",
+        "what feeds the GPU couldn't be given more CPU: that takes root, CAP_SYS_NICE or `ulimit -e 35`",
     ),
     (Flag::HasOwnPriority, "the job has a niceness or a scheduling policy of its own, which was left alone"),
 ];

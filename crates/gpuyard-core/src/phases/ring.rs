@@ -4,7 +4,7 @@
 //!
 //! | Words | Hold |
 //! |---|---|
-//! | 0 to 12 | `gyring01`, pid, rank, ranks, flags, start, end, the current event, batches, time waited for the GPU, and how many events, recent tallies and overview tallies have been written |
+//! | 0 to 13 | `gyring01`, pid, rank, ranks, flags, start, end, the current event, batches, time waited for the GPU, how many events, recent tallies and overview tallies have been written, and when it last showed that it lives |
 //! | 16 to 20 | the allocator's figures |
 //! | 24, 36 | the tally now, and after the first step |
 //! | 48 | 12 recent tallies, a second apart, in a circle |
@@ -21,6 +21,8 @@ use crate::units::Bytes;
 
 const FORMAT: u64 = u64::from_le_bytes(*b"gyring01");
 const ENDED: usize = 6;
+/// It shows that it lives twice in this many seconds.
+const SILENCE: f64 = 1.0;
 const TALLY: usize = 12;
 const RECENT: (usize, usize) = (48, 12);
 const OVERVIEW: (usize, usize) = (192, 128);
@@ -52,6 +54,7 @@ pub enum Flag {
     Boosted,
     MayNotBoost,
     HasOwnPriority,
+    LoadsElsewhere,
 }
 
 /// Counts since the process's first phase. Times are seconds.
@@ -115,7 +118,7 @@ impl Ring {
     /// For a process that is known to be gone, and may have been killed before it could say so.
     pub fn ended(mut self) -> Self {
         if !self.has_ended() {
-            self.words[ENDED] = (self.now * 1e9) as u64;
+            self.words[ENDED] = ((self.end() * 1e9) as u64).max(1);
         }
         self
     }
@@ -153,9 +156,18 @@ impl Ring {
         self.word(ENDED) != 0
     }
 
-    /// Or now, while it runs.
+    /// Or now, while it runs. One that has been killed or stopped gathers no more time.
     pub fn end(&self) -> f64 {
-        if self.has_ended() { seconds(self.word(ENDED)) } else { self.now }
+        if self.has_ended() { seconds(self.word(ENDED)) } else { self.now.min(self.last_sign() + SILENCE) }
+    }
+
+    fn last_sign(&self) -> f64 {
+        seconds(self.word(13)).max(self.current().at)
+    }
+
+    /// It has ended, or has long shown no sign of life.
+    pub fn is_gone(&self) -> bool {
+        self.has_ended() || self.now - self.last_sign() > 4.0 * SILENCE
     }
 
     pub fn current(&self) -> Event {
@@ -211,7 +223,9 @@ impl Ring {
     pub fn total(&self) -> Tally {
         let (mut total, current) = (self.tally(24), self.current());
         total.at = current.at;
-        if self.word(7) & 7 != 0 {
+        let is_left_over =
+            self.has_ended() && current.phase == WorkloadPhase::GpuCompute && !current.waits_for_gpu;
+        if self.word(7) & 7 != 0 && !is_left_over {
             total.host[current.phase] += self.dwell();
             total.at += self.dwell();
         }

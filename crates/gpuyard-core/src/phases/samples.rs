@@ -124,6 +124,7 @@ pub fn report(processes: &[Sampled], seconds: f64, mut notes: Vec<String>) -> Re
             has_enough: counts.total() - counts[Unknown] >= LEAST_SAMPLES,
             uses_gpu: process.signs.uses_gpu,
             host,
+            loads_unseen: false,
             device: None,
             steps_per_second: None,
             standing: None,

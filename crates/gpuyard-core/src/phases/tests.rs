@@ -15,6 +15,8 @@ struct Run {
     device: Option<[u64; 5]>,
     /// An event's low bits, and how long it has lasted.
     current: (u64, u64),
+    /// For how long it has shown no sign of life.
+    silent: u64,
 }
 
 fn rings(runs: &[Run]) -> Vec<Ring> {
@@ -33,7 +35,7 @@ fn rings(runs: &[Run]) -> Vec<Ring> {
             current,
             100,
         ]);
-        words[25] = 100;
+        (words[13], words[25]) = ((101 + run.current.1 - run.silent) * SECOND, 100);
         words[26..31].copy_from_slice(&run.host.map(|time| time * SECOND));
         words[31..36].copy_from_slice(&run.device.unwrap_or_default().map(|time| time * SECOND));
         let bytes: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
@@ -94,6 +96,16 @@ fn a_stall_is_ten_steps_long_and_under_nccl_is_a_wait_for_the_gpu() {
     );
     assert_verdict(&[at(2 | 8, 12), at(2 | 8, 12)], Verdict::StalledCollective, "every rank here waits");
     assert_verdict(&[at(2 | 8, 12)], Verdict::Healthy, "");
+    assert_verdict(
+        &[at(3, 12), Run { silent: 12, ..at(2, 12) }],
+        Verdict::StalledCollective,
+        "rank 1 ended or was stopped",
+    );
+    let killed_long_ago = rings(&[Run { silent: 500, ..at(1, 500) }]);
+    assert_eq!(
+        (Report::of(&killed_long_ago).verdict, Training::of(&killed_long_ago)),
+        (Verdict::Healthy, None)
+    );
 }
 
 #[test]

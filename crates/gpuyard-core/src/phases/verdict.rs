@@ -64,6 +64,8 @@ pub struct Observed {
     pub is_distributed: bool,
     pub has_enough: bool,
     pub uses_gpu: bool,
+    /// A thread of the job's own fetches its batches, so the wait for them is hidden in its compute.
+    pub loads_unseen: bool,
     pub host: ByPhase,
     pub device: Option<ByPhase>,
     pub steps_per_second: Option<f64>,
@@ -105,6 +107,7 @@ impl Observed {
                 "the GPU was idle for lack of data {} of the time (the host waited {host})",
                 percent(self.shares()[DataLoading])
             ),
+            None if self.host[DataLoading] == 0.0 => "no loading of data was seen".to_owned(),
             None => format!("it waited for data {host} of the time"),
         }
     }
@@ -182,6 +185,15 @@ pub fn judge(ranks: &[Observed]) -> Finding {
     if hungriest.is_starved() {
         return finding(Verdict::StarvedForData, format!("{whose}{}", hungriest.hunger()), FEED_IT);
     }
+    if hungriest.loads_unseen {
+        let evidence =
+            "its DataLoader runs on another thread, so any wait for it is hidden in compute".to_owned();
+        return finding(
+            Verdict::Unknown,
+            evidence,
+            "put `with gpuyard.phase(\"DataLoading\")` around that wait",
+        );
+    }
     let unexplained = ranks.iter().map(|rank| rank.shares()[Unknown]).fold(0.0, f64::max);
     if unexplained >= 0.5 {
         let evidence = format!("{} of its time is in no phase that can be told", percent(unexplained));
@@ -212,7 +224,7 @@ fn stall(ranks: &[Observed]) -> Option<Finding> {
     let longest = stuck.iter().map(|(_, at)| at.dwell).reduce(f64::max)?;
     let time = |seconds: f64| Millis::seconds(seconds.min(1e9) as u64);
     let describe = |(rank, at): &(&Observed, Standing)| match at.has_ended && at.dwell < longest / 2.0 {
-        true => format!("rank {} ended after step {}", rank.rank, at.steps),
+        true => format!("rank {} ended or was stopped after step {}", rank.rank, at.steps),
         false => format!(
             "rank {} has been in {} for {} after step {}",
             rank.rank,

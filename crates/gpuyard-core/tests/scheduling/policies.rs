@@ -64,6 +64,22 @@ fn a_share_takes_the_smallest_idle_gpu_and_avoids_a_busy_outsider() {
 }
 
 #[test]
+fn a_share_joins_the_job_that_leaves_its_gpu_idle() {
+    for (utilizations, chosen) in [([95, 20], 1), ([20, 95], 0)] {
+        let mut machine = Machine::new(2);
+        assert_eq!(first_gpus(&mut machine, [5, 5]), [0, 1]);
+        machine
+            .inventory
+            .devices
+            .iter_mut()
+            .zip(utilizations)
+            .for_each(|(gpu, busy)| gpu.utilization_percent = Some(busy));
+        machine.step();
+        assert_eq!(first_gpus(&mut machine, [5]), [chosen]);
+    }
+}
+
+#[test]
 fn booked_compute_is_packed_from_the_start() {
     let mut machine = Machine::new(3);
     let jobs = [(); 2].map(|()| machine.submit(Needs { books_compute: true, ..share(40) }));

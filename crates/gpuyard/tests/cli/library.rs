@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use gpuyard::*;
 use serde_json::{Value, json};
 
-use crate::rig::{GIB, Rig, assert_has, is_inside, until};
+use crate::rig::{GIB, Process, Rig, assert_has, is_inside, until};
 
 #[test]
 fn discovered_devices_are_all_found_measured_and_never_waited_for() {
@@ -94,4 +94,22 @@ fn labels_are_written_sorted_and_only_if_all_are_legal() {
     labels.insert("a", "1\nforged=2");
     assert!(matches!(labels.write_to_file(&path), Err(LabelError::Illegal { .. })));
     assert_eq!(std::fs::read(&path).unwrap(), written);
+}
+
+#[test]
+fn a_detector_reads_its_own_processs_ring_and_no_other() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = || {
+        Process::start(std::process::Command::new("sleep").arg("600").env("GPUYARD_PHASES", folder.path()))
+    };
+    let (trainer, neighbour) = (start(), start());
+    let [detector, other] = [&trainer, &neighbour].map(|process| PhaseDetector::new(process.0.id()));
+    let mut words = [0_u64; 192];
+    (words[0], words[1], words[7], words[13]) =
+        (u64::from_le_bytes(*b"gyring01"), trainer.0.id().into(), 4, u64::MAX);
+    std::fs::write(folder.path().join("ring"), words.map(u64::to_le_bytes).concat()).unwrap();
+    until("it is read", || detector.detect() == Some((WorkloadPhase::OptimizerStep, PhaseSource::Hook)));
+    assert_eq!(other.detect(), Some((WorkloadPhase::Unknown, PhaseSource::Proc)));
+    drop(trainer);
+    assert_eq!((detector.detect(), detector.phase().to_string()), (None, "Unknown".to_owned()));
 }

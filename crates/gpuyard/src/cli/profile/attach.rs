@@ -19,8 +19,8 @@ use rustix::process::{Pid, Signal};
 use crate::cli::output;
 
 /// Primes, so that they don't keep step with a loop.
-const STACKS_A_SECOND: u32 = 19;
-const STATE_EVERY: Duration = Duration::from_millis(23);
+const STACKS_A_SECOND: u32 = 17;
+const STATE_EVERY: Duration = Duration::from_millis(41);
 /// Loader workers come and go with each epoch.
 const SIGNS_EVERY: Duration = Duration::from_secs(2);
 const LARGEST_STACKS: usize = 64 << 20;

@@ -16,7 +16,7 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::output;
-use super::report::{Files, NOTHING_SEEN, text};
+use super::report::{Files, NOTHING_SEEN, print, text};
 
 /// `si_code` for a signal from the terminal, which the command gets by itself.
 const FROM_THE_KERNEL: i32 = 0x80;
@@ -51,12 +51,7 @@ impl Profile {
         let Some(pid) = self.pid else { return self.launch() };
         let (report, rings) = attach::profile(pid, self.duration.as_duration())?;
         self.files.write(&format!("process {pid}"), &report, &rings)?;
-        if self.json {
-            output::json(&report)
-        } else {
-            output::line(text::whole(&report, output::width(std::io::stdout())))
-        }?;
-        Ok(ExitCode::SUCCESS)
+        print(&report, self.json)
     }
 
     fn launch(&self) -> anyhow::Result<ExitCode> {

@@ -81,11 +81,14 @@ impl ShowReport {
             );
         }
         self.files.write(&format!("job {}: {}", job.id, job.name), &report, &rings)?;
-        if self.json {
-            output::json(&report)
-        } else {
-            output::line(text::whole(&report, output::width(std::io::stdout())))
-        }?;
-        Ok(ExitCode::SUCCESS)
+        print(&report, self.json)
     }
+}
+
+pub fn print(report: &Report, as_json: bool) -> anyhow::Result<ExitCode> {
+    let printed = match as_json {
+        true => output::json(report),
+        false => output::line(text::whole(report, output::width(std::io::stdout()))),
+    };
+    printed.map(|()| ExitCode::SUCCESS)
 }
