@@ -3,12 +3,16 @@
 Arguments: the milliseconds of loading and of GPU work in a step, then `ahead`, `waits` or `broken`.
 """
 
+import os
 import sys
 import time
 
 import torch
 
 load, work, mode = float(sys.argv[1]) / 1000, float(sys.argv[2]) / 1000, sys.argv[3]
+
+
+parent = os.getpid()
 
 
 class Stream:
@@ -28,6 +32,10 @@ class Event:
 
     def record(self, stream):
         self.at = max(time.monotonic(), stream.busy_until)
+
+    def __del__(self, getpid=os.getpid, leave=os._exit, parent=parent):
+        if getpid() != parent:
+            leave(1)
 
     def query(self):
         return self.at <= time.monotonic()
@@ -71,3 +79,6 @@ for _ in torch.utils.data.DataLoader(range(50), collate_fn=lambda _: time.sleep(
     torch.cuda.synchronize() if mode == "waits" else None
 torch.cuda.synchronize()
 print(Stream.idle)
+if (child := os.fork()) == 0:
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0, "a forked child used the GPU"

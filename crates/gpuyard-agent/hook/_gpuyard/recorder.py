@@ -25,8 +25,14 @@ class Recorder:
         self.torch: Any = None
         self.flags = 0
         self.start_afresh()
-        os.register_at_fork(after_in_child=self.start_afresh)
+        self.inherited: list[DeviceTimer | None] = []
+        os.register_at_fork(after_in_child=self.after_fork)
         atexit.register(self.close)
+
+    def after_fork(self) -> None:
+        # Freeing the parent's events would call CUDA, which a forked child must never do.
+        self.inherited.append(self.device)
+        self.start_afresh()
 
     def start_afresh(self) -> None:
         self.words: Any = None
