@@ -146,7 +146,7 @@ def main() -> None:
             GPUYARD_HOME=folder, PATH=f"{os.environ['TORCH_BIN']}:{os.environ['PATH']}", OMP_NUM_THREADS="1"
         )
         try:
-            hook_cost(1 if quick else 3)
+            hook_cost(1 if quick else 4)
             attaching(2 if quick else 30)
             scheduling(0.5 if quick else 9, 1 if quick else len(SCENARIOS))
         finally:
