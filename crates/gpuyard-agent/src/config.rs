@@ -1,8 +1,8 @@
 //! `config.toml`. Every setting has a default, and the file need not exist.
 
 use std::fmt::Display;
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs;
+use std::io;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -225,10 +225,7 @@ impl Config {
         if !found.is_file() || found.len() > LARGEST_FILE.0 {
             return Err(problem(format!("it must be a plain file of at most {LARGEST_FILE}")));
         }
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(LARGEST_FILE.0).read_to_end(&mut bytes))
-            .doing_to("read", path)?;
+        let bytes = gpuyard_probe::read_up_to(path, LARGEST_FILE.0 as usize).doing_to("read", path)?;
         let text =
             decode(&bytes).ok_or_else(|| problem("it isn't UTF-8 text; save it as UTF-8".to_owned()))?;
         toml::from_str(&text).map_err(|error| {

@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use gpuyard_core::job::JobId;
+use gpuyard_core::text::digest;
 use gpuyard_core::units::Bytes;
 use gpuyard_probe::host;
 
@@ -137,11 +138,8 @@ fn user_folder(xdg_variable: &str, under_home: &str) -> Result<PathBuf> {
 fn host_key() -> String {
     let chosen = variable("GPUYARD_HOST").map(|name| name.to_string_lossy().into_owned());
     let key = chosen.unwrap_or_else(|| {
-        // The id itself is confidential, so only a digest is used: FNV-1a, which must never change.
-        let digest = |id: String| {
-            id.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
-        };
-        format!("{}-{:08x}", host::name(), digest(host::machine_id().unwrap_or_default()))
+        // The id itself is confidential, so only a digest is used.
+        format!("{}-{:08x}", host::name(), digest(&[&host::machine_id().unwrap_or_default()]))
     });
     key.chars().take(128).map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' }).collect()
 }

@@ -15,10 +15,14 @@ use serde::{Deserialize, Serialize};
 use crate::home::Home;
 
 macro_rules! sources {
-    ($($name:literal),*) => { [$(($name, include_str!(concat!("../hook/", $name)))),*] };
+    ($($name:literal),*) => {
+        const SOURCES: &[(&str, &str)] = &[$(($name, include_str!(concat!("../hook/", $name)))),*];
+        /// Names the folder, so that an upgrade changes nothing under a job that runs.
+        const DIGEST: u32 = gpuyard_core::text::digest(&[$(include_str!(concat!("../hook/", $name))),*]);
+    };
 }
 
-const SOURCES: [(&str, &str); 8] = sources!(
+sources!(
     "sitecustomize.py",
     "gpuyard.py",
     "_gpuyard/__init__.py",
@@ -29,18 +33,6 @@ const SOURCES: [(&str, &str); 8] = sources!(
     "_gpuyard/ring.py"
 );
 const FOLDER_PREFIX: &str = "gpuyard-hook-";
-/// Names the folder, so that an upgrade changes nothing under a job that runs.
-const DIGEST: u32 = {
-    let (mut hash, mut file) = (0x811c_9dc5_u32, 0);
-    while file < SOURCES.len() {
-        let mut rest = SOURCES[file].1.as_bytes();
-        while let [byte, tail @ ..] = rest {
-            (hash, rest) = ((hash ^ *byte as u32).wrapping_mul(0x0100_0193), tail);
-        }
-        file += 1;
-    }
-    hash
-};
 /// Of a job's processes, the last to have started are kept.
 const MOST_STORED: usize = 64;
 
@@ -177,6 +169,6 @@ pub fn recorded(home: &Home, job: JobId) -> Vec<Ring> {
 }
 
 pub fn stored(home: &Home, job: JobId) -> Vec<Ring> {
-    let bytes = gpuyard_probe::survey::beginning(&stored_path(&home.state, job), MOST_STORED * ring::SIZE);
+    let bytes = gpuyard_probe::read_up_to(&stored_path(&home.state, job), MOST_STORED * ring::SIZE);
     bytes.unwrap_or_default().chunks(ring::SIZE).filter_map(|ring| Ring::parse(ring, 0)).collect()
 }

@@ -58,6 +58,19 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// FNV-1a over the parts end to end. Folder names and labels hold the result, so it must never change.
+pub const fn digest(mut parts: &[&str]) -> u32 {
+    let mut hash = 0x811c_9dc5_u32;
+    while let [part, later @ ..] = parts {
+        let mut bytes = part.as_bytes();
+        while let [byte, rest @ ..] = bytes {
+            (hash, bytes) = ((hash ^ *byte as u32).wrapping_mul(0x0100_0193), rest);
+        }
+        parts = later;
+    }
+    hash
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,6 +1,7 @@
 //! Reading the kernel's small files. One that can't be read is empty.
 
 use std::fs;
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -83,6 +84,12 @@ pub fn field(text: &str, key: &str) -> Option<u64> {
         let rest = line.strip_prefix(key).filter(|rest| rest.starts_with([' ', '\t']))?;
         rest.split_ascii_whitespace().next()?.parse().ok()
     })
+}
+
+/// At most `limit` bytes of a file that somebody named, which may have no end.
+pub fn read_up_to(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    fs::File::open(path)?.take(limit as u64).read_to_end(&mut bytes).map(|_| bytes)
 }
 
 pub fn page_size() -> u64 {

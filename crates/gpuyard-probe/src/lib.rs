@@ -17,6 +17,7 @@ pub mod trainers;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::files::read_up_to;
 pub use self::gpus::{Depth, Gpus};
 
 /// A driver that is present and does not work. A machine without one simply has no GPUs.

@@ -1,6 +1,5 @@
 //! One look at what GPUs a node has, for its labels.
 
-use std::io::{self, Read};
 use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -11,10 +10,12 @@ use gpuyard_core::labels::{Discovery, LabelConfig, Survey};
 use crate::amd::Amd;
 use crate::gpus::Source;
 use crate::nvidia::{self, Nvidia, tegra};
-use crate::{Depth, DriverFault, Gpus, pci};
+use crate::{Depth, DriverFault, Gpus, pci, read_up_to};
 
 /// Firmware gives at most 64 bytes.
 const LONGEST_MACHINE_TYPE: usize = 4096;
+const NO_LIBRARY: &str =
+    "libnvidia-ml.so.1 wasn't found; install NVIDIA's driver, and in a container use NVIDIA's runtime";
 const CLOSER_PATIENCE: Duration = Duration::from_secs(10);
 
 enum Failure {
@@ -27,12 +28,12 @@ enum Failure {
 pub fn take(config: &LabelConfig) -> Result<Survey, DriverFault> {
     let amd = config.extra_labels.then(|| Amd::open(Path::new("/"))).flatten();
     let (found_by, found) = find(config.discovery);
+    let needs_no_nvidia =
+        || amd.is_some() && config.discovery == Discovery::Auto && !nvidia::has_nvidia_hardware();
     let nvidia = match found {
         Ok(inventory) => Ok(inventory),
-        Err(Failure::NoLibrary) if amd.is_some() && config.discovery == Discovery::Auto && !nvidia::has_nvidia_hardware() => Ok(Inventory::default()),
-        Err(Failure::NoLibrary) => {
-            Err("libnvidia-ml.so.1 wasn't found; install NVIDIA's driver, and in a container use NVIDIA's runtime".to_owned())
-        }
+        Err(Failure::NoLibrary) if needs_no_nvidia() => Ok(Inventory::default()),
+        Err(Failure::NoLibrary) => Err(NO_LIBRARY.to_owned()),
         Err(Failure::Start(cause)) => Err(cause),
         Err(Failure::Reading(fault)) => return Err(fault),
     };
@@ -62,14 +63,8 @@ fn look_closer<S: Source>(
     answer.recv_timeout(CLOSER_PATIENCE).map_err(silence).flatten().map_err(|fault| fault.to_string())
 }
 
-/// At most `limit` bytes of a file that somebody named, which may have no end.
-pub fn beginning(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(limit as u64).read_to_end(&mut bytes).map(|_| bytes)
-}
-
 fn machine_type(path: &Path) -> Result<String, String> {
-    match beginning(path, LONGEST_MACHINE_TYPE) {
+    match read_up_to(path, LONGEST_MACHINE_TYPE) {
         _ if path.as_os_str().is_empty() => Ok("unknown".to_owned()),
         Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
         Err(error) => {

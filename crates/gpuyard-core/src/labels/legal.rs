@@ -1,5 +1,7 @@
 //! What Kubernetes accepts as a name, a label's key and a label's value.
 
+use crate::text::digest;
+
 const LONGEST: usize = 63;
 
 fn is_allowed(character: char) -> bool {
@@ -46,14 +48,9 @@ pub(super) fn fit(beginning: &str, stem: &str, ending: &str) -> String {
     if is_value(trimmed(&whole)) {
         return trimmed(&whole).to_owned();
     }
-    let tail = format!("-{:06x}{ending}", fnv1a(&stem) >> 8);
+    let tail = format!("-{:06x}{ending}", digest(&[&stem]) >> 8);
     let head: String =
         beginning.chars().chain(stem.chars()).take(LONGEST.saturating_sub(tail.len())).collect();
     let cut: String = trimmed(&head).chars().chain(tail.chars()).take(LONGEST).collect();
     trimmed(&cut).to_owned()
-}
-
-/// Selectors come to depend on the result, so it is a hash that no library's upgrade can change.
-fn fnv1a(text: &str) -> u32 {
-    text.bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }

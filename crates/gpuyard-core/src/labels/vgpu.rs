@@ -38,10 +38,13 @@ pub fn vgpu(scan: &Result<Vec<PciConfig>, String>) -> Result<Draft, Unlabelled> 
         if is_vgpu {
             draft.set("vgpu.present", true);
         }
-        let capability = rest.get(2).map(|length| usize::from(*length)).filter(|length| *length < rest.len());
-        match capability.map(|length| &rest[..length]) {
-Some(_) if !is_vgpu => {}
-capability => match capability.ok_or(Flaw::Malformed).and_then(host_driver) {
+        let length = rest.get(2).map(|length| usize::from(*length)).filter(|length| *length < rest.len());
+        let found = match length {
+            Some(length) if is_vgpu => host_driver(&rest[..length]),
+            Some(_) => continue,
+            None => Err(Flaw::Malformed),
+        };
+        match found {
             Ok([version, branch]) => {
                 draft.set("vgpu.host-driver-version", version);
                 draft.set("vgpu.host-driver-branch", branch);
@@ -50,7 +53,7 @@ capability => match capability.ok_or(Flaw::Malformed).and_then(host_driver) {
             Err(Flaw::Malformed) => draft.warnings.push(format!(
                 "the device at {address} has a malformed PCI capability, so no vGPU host driver is labelled for it"
             )),
-} }
+        }
     }
     Ok(draft)
 }

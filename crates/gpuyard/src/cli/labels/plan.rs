@@ -31,7 +31,7 @@ pub struct Plan {
 }
 
 fn load(path: &str) -> anyhow::Result<ConfigFile> {
-    let bytes = gpuyard_probe::survey::beginning(Path::new(path), config::LARGEST + 1)
+    let bytes = gpuyard_probe::read_up_to(Path::new(path), config::LARGEST + 1)
         .with_context(|| format!("can't read the config file {path}"))?;
     ConfigFile::parse(&bytes).with_context(|| format!("can't use the config file {path}"))
 }

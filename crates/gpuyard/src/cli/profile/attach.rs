@@ -54,7 +54,7 @@ impl Spy {
         _ = rustix::process::kill_process(Pid::from_child(&self.child), Signal::INT);
         _ = self.child.wait();
         let read = |path: &Path| {
-            let bytes = gpuyard_probe::survey::beginning(path, LARGEST_STACKS).unwrap_or_default();
+            let bytes = gpuyard_probe::read_up_to(path, LARGEST_STACKS).unwrap_or_default();
             String::from_utf8_lossy(&bytes).into_owned()
         };
         Some(read(&self.output)).filter(|stacks| !stacks.is_empty()).ok_or_else(|| {

@@ -1,8 +1,6 @@
 //! CSV files as spreadsheets save them.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -74,9 +72,7 @@ fn scan(
 }
 
 fn read(path: &Path) -> anyhow::Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(LARGEST_FILE.0 + 1).read_to_end(&mut bytes))
+    let bytes = gpuyard_probe::read_up_to(path, LARGEST_FILE.0 as usize + 1)
         .with_context(|| format!("can't read {}", path.display()))?;
     ensure!(
         bytes.len() as u64 <= LARGEST_FILE.0,
