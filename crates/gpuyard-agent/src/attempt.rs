@@ -14,7 +14,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use gpuyard_core::inventory::{DeviceLabel, Vendor};
-use gpuyard_core::job::JobId;
+use gpuyard_core::job::{JobId, Means};
 use gpuyard_core::metrics::usage::Totals;
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 use gpuyard_core::visibility::Viewpoint;
@@ -56,6 +56,11 @@ pub struct Order {
     pub restarts: u32,
     pub has_retries_left: bool,
     pub time_limit: Option<Millis>,
+    /// What it had used of that before it was moved.
+    #[serde(default)]
+    pub time_spent: Millis,
+    #[serde(default)]
+    pub means: Means,
     pub signal: Signal,
     pub grace: Millis,
 }
@@ -75,9 +80,21 @@ pub struct Outcome {
     pub left_behind: usize,
     #[serde(default)]
     pub ram_shortage: Option<RamShortage>,
+    /// What was amiss, if a move stopped it.
+    #[serde(default)]
+    pub stop: Option<Stop>,
     /// What the kernel had counted by the end. It knows nothing of GPUs.
     #[serde(default)]
     pub totals: Box<Totals>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stop {
+    /// None of its processes had a handler for the signal.
+    Unhandled,
+    /// One that had was still there at the end of the grace time.
+    Overstayed,
 }
 
 /// Why a process of a job was killed for lack of RAM.
@@ -135,6 +152,7 @@ impl Outcome {
             out_of_memory: false,
             left_behind: 0,
             ram_shortage: None,
+            stop: None,
             totals: Box::default(),
         }
     }
@@ -156,6 +174,10 @@ pub enum Cause {
     /// Its `run` was sent this signal, as by Ctrl-C or a hang-up.
     Interrupted(i32),
     ClientGone,
+    /// It was stopped, to be started again.
+    Moved,
+    /// It was killed, since a live move had lost its GPU memory.
+    Lost,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -175,6 +197,12 @@ enum Line {
 #[serde(rename_all = "snake_case")]
 pub enum Control {
     Stop,
+    /// Have it save and stop.
+    Move,
+    /// Kill it, as [`Cause::Lost`].
+    Abandon,
+    /// Whether its time counts towards its limit.
+    Clock(bool),
 }
 
 #[derive(Debug, PartialEq)]

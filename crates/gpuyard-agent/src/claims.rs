@@ -9,7 +9,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Read};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -134,8 +134,8 @@ impl Folder {
                 .map(File::from)
         };
         let publish = || {
-            let file = match open(OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL) {
-                Err(rustix::io::Errno::EXIST) => open(OFlags::RDONLY)?,
+            let file = match open(OFlags::RDWR | OFlags::CREATE | OFlags::EXCL) {
+                Err(rustix::io::Errno::EXIST) => open(OFlags::RDWR)?,
                 created => {
                     let file = created?;
                     let claim = Claim {
@@ -173,6 +173,21 @@ impl Published {
     /// False after a cleaner of temporary files has been at it.
     pub fn exists(&self) -> bool {
         self.file.metadata().is_ok_and(|file| file.nlink() > 0)
+    }
+
+    /// Changes its bookings, in one write. The shim must have added its line already.
+    pub fn amend(&self, bookings: &[Booking]) -> io::Result<()> {
+        let mut old = vec![0; LARGEST_CLAIM as usize];
+        let length = self.file.read_at(&mut old, 0)?;
+        let mut old_lines = old[..length].split_inclusive(|byte| *byte == b'\n');
+        let claim: Claim = serde_json::from_slice(old_lines.next().unwrap_or_default())?;
+        if claim.bookings == bookings {
+            return Ok(());
+        }
+        let mut new = lines::encode(&Claim { bookings: bookings.to_vec(), ..claim });
+        new.extend(old_lines.next().unwrap_or_default());
+        new.resize(new.len().max(length), b'\n');
+        self.file.write_all_at(&new, 0)
     }
 
     pub fn withdraw(self) {

@@ -18,9 +18,9 @@ use crate::invocation::{self, Command, Context};
 use crate::lines::{self, Inbox};
 use crate::monitor::Roster;
 use crate::os;
-use crate::protocol::{Envelope, LARGEST_REQUEST, Mode, Options, Reply, Request, Submission, VERSION};
+use crate::protocol::{Envelope, LARGEST_REQUEST, Mode, Options, Reply, Request, Submission, VERSION, Wish};
 use crate::role::Role;
-use crate::view::{GpuView, JobView, Look, StatusView};
+use crate::view::{GpuView, JobView, Look, MoveView, PlanView, StatusView};
 
 /// How long a daemon may take to start, or to answer a request that waits for nothing.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -211,7 +211,15 @@ impl Client {
 
     /// Sends a request, again and to a new daemon if need be, until it is answered.
     pub(crate) fn call(&mut self, request: &Request) -> Result<Reply> {
-        let timeout = (!matches!(request, Request::Wait(_) | Request::Cancel(_))).then_some(PATIENCE);
+        let timeout = (!matches!(
+            request,
+            Request::Wait(_)
+                | Request::Cancel(_)
+                | Request::Move { .. }
+                | Request::Drain { .. }
+                | Request::Rebalance
+        ))
+        .then_some(PATIENCE);
         let started = Instant::now();
         let mut again = false;
         while timeout.is_none_or(|timeout| started.elapsed() < timeout) {
@@ -286,6 +294,34 @@ impl Client {
     /// Returns once every process of these jobs is gone.
     pub fn cancel(&mut self, ids: Vec<JobId>) -> Result<()> {
         self.jobs(&Request::Cancel(ids)).map(drop)
+    }
+
+    fn moves(&mut self, request: &Request) -> Result<Vec<MoveView>> {
+        match self.call(request)? {
+            Reply::Moves(moves) => Ok(moves),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Returns once that is verified or has failed. `None` if no move was needed, which a notice explains.
+    pub fn wish(&mut self, job: JobId, wish: Wish) -> Result<Option<MoveView>> {
+        Ok(self.moves(&Request::Move { job, wish, ticket: os::random() })?.pop())
+    }
+
+    /// Returns the moves that were made meanwhile.
+    pub fn drain(&mut self, gpus: Vec<u32>, undo: bool) -> Result<Vec<MoveView>> {
+        self.moves(&Request::Drain { gpus, undo })
+    }
+
+    pub fn rebalance(&mut self) -> Result<Vec<MoveView>> {
+        self.moves(&Request::Rebalance)
+    }
+
+    pub fn plan(&mut self) -> Result<Vec<PlanView>> {
+        match self.call(&Request::Plan)? {
+            Reply::Plans(plans) => Ok(plans),
+            _ => Err(unexpected()),
+        }
     }
 
     pub fn gpus(&mut self) -> Result<Vec<GpuView>> {

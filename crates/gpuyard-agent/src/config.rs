@@ -10,6 +10,7 @@ use std::str::FromStr;
 
 use gpuyard_core::ledger::Tolerance;
 use gpuyard_core::placement::Policy;
+use gpuyard_core::rebalance;
 use gpuyard_core::scheduler::{QueuePolicy, Settings};
 use gpuyard_core::text::decode;
 use gpuyard_core::units::{Bytes, Millis};
@@ -28,6 +29,7 @@ pub struct Config {
     pub placement: Placement,
     pub queue: Queue,
     pub jobs: Jobs,
+    pub moves: Moves,
     pub logs: Logs,
     pub metrics: Metrics,
     pub exporter: Exporter,
@@ -143,6 +145,46 @@ impl Default for Jobs {
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+pub struct Moves {
+    pub automatic: bool,
+    pub preempt: bool,
+    #[serde(deserialize_with = "span")]
+    pub patience: Millis,
+    #[serde(deserialize_with = "span")]
+    pub horizon: Millis,
+    #[serde(deserialize_with = "quantity")]
+    pub cooldown: Millis,
+    #[serde(deserialize_with = "number::<_, 1, 64>")]
+    pub max_in_flight: usize,
+    #[serde(deserialize_with = "deadline")]
+    pub deadline: Millis,
+}
+
+impl Moves {
+    pub(crate) fn rebalancing(&self) -> rebalance::Settings {
+        let Self { automatic, preempt: preempts, patience, horizon, cooldown, .. } = *self;
+        rebalance::Settings { patience, horizon, cooldown, automatic, preempts }
+    }
+}
+
+impl Default for Moves {
+    fn default() -> Self {
+        let rebalance::Settings { patience, horizon, cooldown, automatic, preempts: preempt } =
+            Default::default();
+        Self {
+            automatic,
+            preempt,
+            patience,
+            horizon,
+            cooldown,
+            max_in_flight: 2,
+            deadline: crate::mover::DEADLINE,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Metrics {
     #[serde(deserialize_with = "quantity")]
     pub idle_after: Millis,
@@ -199,6 +241,10 @@ fn number<'de, D: Deserializer<'de>, const LEAST: i64, const MOST: i64>(from: D)
 
 fn deadline<'de, D: Deserializer<'de>>(from: D) -> Result<Millis, D::Error> {
     within(quantity(from)?, Millis(100)..=Millis::seconds(600))
+}
+
+fn span<'de, D: Deserializer<'de>>(from: D) -> Result<Millis, D::Error> {
+    within(quantity(from)?, Millis::seconds(1)..=Millis::seconds(3600))
 }
 
 fn log_size<'de, D: Deserializer<'de>>(from: D) -> Result<Bytes, D::Error> {

@@ -91,6 +91,7 @@ pub fn run(
             Err(ending) => return Ok(ending),
         };
         match run.attempt(&order)? {
+            Some(Outcome { cause: Cause::Moved | Cause::Lost, .. }) => {}
             Some(outcome) if !(order.has_retries_left && outcome.deserves_retry()) => {
                 return Ok(run.ending(&order, outcome));
             }
@@ -258,7 +259,7 @@ impl Foreground<'_> {
                 .signal
                 .filter(|signal| *signal != libc::SIGPIPE)
                 .map(|signal| format!("job {} was killed by {}", self.job, crate::signal::name(signal))),
-            Cause::Interrupted(_) | Cause::ClientGone => None,
+            Cause::Interrupted(_) | Cause::ClientGone | Cause::Moved | Cause::Lost => None,
         };
         Ending {
             job: self.job,

@@ -110,6 +110,14 @@ impl Home {
         self.state.join("faults.json")
     }
 
+    pub(crate) fn proof(&self) -> PathBuf {
+        self.state.join("live-moves.json")
+    }
+
+    pub(crate) fn drained(&self) -> PathBuf {
+        self.state.join("drained.json")
+    }
+
     pub fn history(&self) -> PathBuf {
         self.state.join("history")
     }
@@ -121,6 +129,14 @@ impl Home {
     pub fn log(&self, job: JobId) -> PathBuf {
         self.state.join(format!("logs/{job}.log"))
     }
+}
+
+/// Leaves the old contents or the new, whatever happens.
+pub(crate) fn replace(path: &Path, contents: &[u8]) -> Result<()> {
+    let draft = path.with_extension(format!("{:x}", crate::os::random()));
+    let write = |mut file: File| io::Write::write_all(&mut file, contents).and_then(|()| file.sync_all());
+    let replaced = File::create(&draft).and_then(write).and_then(|()| fs::rename(&draft, path));
+    replaced.inspect_err(|_| _ = fs::remove_file(&draft)).doing_to("write", path)
 }
 
 fn user_folder(xdg_variable: &str, under_home: &str) -> Result<PathBuf> {

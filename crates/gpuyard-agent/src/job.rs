@@ -9,7 +9,11 @@ use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_probe::process::ProcessId;
 use serde::{Deserialize, Serialize};
 
+use crate::flight::{Flight, Suspension};
+use crate::mover::Image;
+use crate::mover::proof::Mask;
 use crate::protocol::Options;
+use crate::view::MoveView;
 
 const MOST_WARNINGS: usize = 16;
 
@@ -50,6 +54,19 @@ pub struct Job {
     /// That attempt ran out of GPU memory, so its peak says too little.
     #[serde(default)]
     pub out_of_memory: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flight: Option<Box<Flight>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suspension: Option<Box<Suspension>>,
+    /// The last few that are over, each with its ticket.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub moves: Vec<(u64, MoveView)>,
+    /// Those of its restarts that were for moves, and use up no retry.
+    #[serde(default)]
+    pub restarts_for_moves: u32,
+    /// How long it ran before those.
+    #[serde(default)]
+    pub time_spent: Millis,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -58,6 +75,9 @@ pub struct Attempt {
     pub token: String,
     pub boot_id: String,
     pub grant: Grant,
+    /// How it was told its GPU, if that was chosen for live moves.
+    #[serde(default)]
+    pub mask: Option<Mask>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -98,6 +118,11 @@ impl Job {
             log_bytes: None,
             totals: Box::default(),
             out_of_memory: false,
+            flight: None,
+            suspension: None,
+            moves: Vec::new(),
+            restarts_for_moves: 0,
+            time_spent: Millis::ZERO,
         }
     }
 
@@ -108,8 +133,18 @@ impl Job {
         new
     }
 
+    /// Its process, while that is suspended.
+    pub fn image(&self) -> Option<&Image> {
+        self.suspension.as_ref()?.image.as_ref()
+    }
+
+    /// It is suspended until somebody resumes it.
+    pub fn is_asleep(&self) -> bool {
+        self.suspension.as_ref().is_some_and(|suspension| !suspension.wakes)
+    }
+
     pub fn has_retries_left(&self) -> bool {
-        self.restarts < self.options.retries && self.cancelling.is_none()
+        self.restarts - self.restarts_for_moves < self.options.retries && self.cancelling.is_none()
     }
 
     /// It left the number of GPUs to us, and there are none for it.

@@ -2,7 +2,7 @@
 //!
 //! Every request can be sent again safely, which is how clients outlive a daemon.
 
-use gpuyard_core::job::JobId;
+use gpuyard_core::job::{JobId, Means};
 use gpuyard_core::request;
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_core::visibility::Viewpoint;
@@ -13,7 +13,7 @@ use crate::attempt::Order;
 use crate::invocation::{Command, Context};
 use crate::monitor::Roster;
 use crate::signal::Signal;
-use crate::view::{GpuView, JobView, Look, StatusView};
+use crate::view::{GpuView, JobView, Look, MoveView, PlanView, StatusView};
 
 /// Raised when a change would make an older daemon misread a request.
 pub(crate) const VERSION: u32 = 1;
@@ -47,6 +47,20 @@ pub(crate) enum Request {
     /// Answered when all have ended.
     Wait(Vec<JobId>),
     Cancel(Vec<JobId>),
+    /// Answered when that is verified, or has failed.
+    Move {
+        job: JobId,
+        wish: Wish,
+        ticket: u64,
+    },
+    /// Answered, like the next, once no more can be moved.
+    Drain {
+        gpus: Vec<u32>,
+        undo: bool,
+    },
+    Rebalance,
+    /// What `Rebalance` would do.
+    Plan,
     Gpus(Viewpoint),
     /// From `top`: the latest figures, which are then taken every second for a while.
     Look,
@@ -54,6 +68,16 @@ pub(crate) enum Request {
     Roster,
     Status,
     Stop,
+}
+
+/// What a user wants done with a job.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Wish {
+    /// To the GPUs with these indexes, or with none given, to the best others.
+    Move(Vec<u32>),
+    Suspend,
+    Resume,
 }
 
 /// How a job should be run, apart from what it needs.
@@ -67,6 +91,7 @@ pub struct Options {
     pub signal: Option<Signal>,
     pub grace: Option<Millis>,
     pub uuids: bool,
+    pub means: Means,
     /// The attempt that submitted it, if a job did.
     pub parent: Option<String>,
 }
@@ -103,6 +128,8 @@ pub(crate) enum Reply {
     Gpus(Vec<GpuView>),
     Look(Box<Look>),
     Roster(Roster),
+    Moves(Vec<MoveView>),
+    Plans(Vec<PlanView>),
     Status(StatusView),
     /// To `run`, whenever it changes.
     Waiting {

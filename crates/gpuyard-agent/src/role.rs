@@ -8,6 +8,8 @@ pub enum Role {
     Daemon,
     DriverReader,
     Shim,
+    Mover,
+    Canary,
 }
 
 /// Process names that a job's shim leaves alone: a job may start a daemon, which belongs to the host.
@@ -20,12 +22,18 @@ impl Role {
             Self::Daemon => "gpuyard-daemon",
             Self::DriverReader => "gpuyard-driver",
             Self::Shim => "gpuyard-shim",
+            Self::Mover => "gpuyard-mover",
+            Self::Canary => "gpuyard-canary",
         }
     }
 
     /// Runs the very file that this process runs, even if an upgrade has since replaced it.
     pub fn command(self) -> Command {
-        let mut command = Command::new("/proc/self/exe");
+        self.of("/proc/self/exe".as_ref())
+    }
+
+    pub fn of(self, program: &std::path::Path) -> Command {
+        let mut command = Command::new(program);
         command.arg0(self.name());
         command
     }
@@ -40,12 +48,15 @@ impl Role {
 /// If this process was started as one of gpuyard's helpers, runs it and gives its status.
 pub fn run_helper() -> Option<ExitCode> {
     let called = std::env::args_os().next()?;
-    let role =
-        [Role::Shim, Role::DriverReader, Role::Daemon].into_iter().find(|role| called == role.name())?;
+    let role = [Role::Shim, Role::DriverReader, Role::Daemon, Role::Mover, Role::Canary]
+        .into_iter()
+        .find(|role| called == role.name())?;
     role.show_in_process_list();
     Some(match role {
         Role::Daemon => crate::daemon::run_detached(),
         Role::DriverReader => crate::driver::serve(),
         Role::Shim => crate::shim::run(),
+        Role::Mover => crate::mover::run(),
+        Role::Canary => crate::mover::run_canary(),
     })
 }

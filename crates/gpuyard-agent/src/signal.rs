@@ -15,14 +15,18 @@ pub struct Signal(Known);
 
 impl Signal {
     pub const TERM: Self = Self(Known::SIGTERM);
-    pub(crate) const KILL: Self = Self(Known::SIGKILL);
+    pub const KILL: Self = Self(Known::SIGKILL);
 
     fn from_number(number: i32) -> Option<Self> {
         Known::try_from(number).ok().map(Self)
     }
 
+    pub(crate) fn number(self) -> i32 {
+        self.0 as i32
+    }
+
     /// Signals each process that still is the one named, and wakes it in case it is stopped.
-    pub(crate) fn send_to(self, processes: &[ProcessId]) {
+    pub fn send_to(self, processes: &[ProcessId]) {
         for process in processes {
             // The open folder is a pidfd: once the check has passed, a reused pid can't get the signal.
             let Ok(handle) = File::open(format!("/proc/{}", process.pid)) else { continue };

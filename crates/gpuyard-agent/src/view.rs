@@ -1,9 +1,13 @@
 //! What the daemon tells of jobs and GPUs. These are the objects that `--json` prints, so fields are only added.
 
+use std::fmt;
+
 use gpuyard_core::inventory::{ComputeMode, Link, Vendor};
-use gpuyard_core::job::{JobId, JobState};
+use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::metrics::usage::Totals;
 use gpuyard_core::phases::Training;
+use gpuyard_core::rebalance::Purpose;
+use gpuyard_core::text::list;
 use gpuyard_core::units::{Bytes, Millis};
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +37,9 @@ pub struct JobView {
     pub priority: i32,
     pub request: RequestView,
     pub restarts: u32,
+    /// Its last few, oldest first. One that is under way has no outcome.
+    #[serde(default)]
+    pub moves: Vec<MoveView>,
     pub gpu_memory_used_bytes: Option<Bytes>,
     pub gpu_utilization_percent: Option<f32>,
     /// Its first few processes, as of the last sample.
@@ -64,6 +71,75 @@ pub struct RequestView {
     pub time_ms: Option<Millis>,
     pub after: Vec<JobId>,
     pub retries: u32,
+    #[serde(default, rename = "move")]
+    pub means: Means,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct MoveView {
+    pub job: JobId,
+    pub means: Means,
+    pub purpose: Purpose,
+    pub reason: String,
+    /// Empty for a resumption.
+    pub from: Vec<u32>,
+    /// Empty for a suspension.
+    pub to: Vec<u32>,
+    pub began_ms: Millis,
+    pub took_ms: Option<Millis>,
+    pub outcome: Option<MoveOutcome>,
+    /// What went wrong.
+    pub problem: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MoveOutcome {
+    Succeeded,
+    Failed,
+}
+
+impl fmt::Display for MoveView {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let gpus = |indexes: &[u32]| format!("GPU {}", list(indexes, usize::MAX).replace(' ', ""));
+        let (doing, done, place) = match (self.from.is_empty(), self.to.is_empty()) {
+            (true, _) => ("resuming", "resumed", format!("on {}", gpus(&self.to))),
+            (_, true) => ("suspending", "suspended", format!("from {}", gpus(&self.from))),
+            _ => ("moving", "moved", format!("from {} to {}", gpus(&self.from), gpus(&self.to))),
+        };
+        match self.outcome {
+            None => write!(out, "{doing} {place}"),
+            Some(MoveOutcome::Succeeded) => {
+                write!(out, "{done} {place} in {}", self.took_ms.unwrap_or_default())
+            }
+            Some(MoveOutcome::Failed) => write!(out, "not {done} {place}"),
+        }?;
+        match &self.problem {
+            Some(problem) => write!(out, ": {problem}"),
+            None if matches!(self.purpose, Purpose::Request | Purpose::Resumption) => Ok(()),
+            None => write!(out, ", since {}", self.reason),
+        }
+    }
+}
+
+/// Moves that the rebalancer would make together. Gains and costs are seconds.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct PlanView {
+    pub purpose: Purpose,
+    pub reason: String,
+    /// `None` where the jobs must go whatever it costs.
+    pub gain_seconds: Option<f64>,
+    pub steps: Vec<StepView>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StepView {
+    pub job: JobId,
+    pub means: Means,
+    pub from: Vec<u32>,
+    /// Empty for a suspension.
+    pub to: Vec<u32>,
+    pub cost_seconds: f64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -76,6 +152,8 @@ pub struct GpuView {
     pub healthy: bool,
     /// Why no job may start on it.
     pub problem: Option<String>,
+    #[serde(default)]
+    pub drained: bool,
     /// What is worth knowing, and keeps no job away.
     pub concerns: Vec<String>,
     /// How long it has been held while doing nothing.

@@ -30,6 +30,10 @@ impl FromStr for JobId {
 pub enum JobState {
     Queued,
     Running,
+    /// It is on its way to other GPUs, or into or out of suspension.
+    Moving,
+    /// It has given up its GPUs, and keeps its progress.
+    Suspended,
     Succeeded,
     Failed,
     Cancelled,
@@ -39,7 +43,7 @@ pub enum JobState {
 
 impl JobState {
     pub fn is_final(self) -> bool {
-        !matches!(self, Self::Queued | Self::Running)
+        !matches!(self, Self::Queued | Self::Running | Self::Moving | Self::Suspended)
     }
 }
 
@@ -48,10 +52,42 @@ impl fmt::Display for JobState {
         out.write_str(match self {
             Self::Queued => "queued",
             Self::Running => "running",
+            Self::Moving => "moving",
+            Self::Suspended => "suspended",
             Self::Succeeded => "succeeded",
             Self::Failed => "failed",
             Self::Cancelled => "cancelled",
             Self::Lost => "lost",
         })
+    }
+}
+
+/// How a job may be taken off its GPUs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Means {
+    #[default]
+    Never,
+    /// It saves on a signal, and is started again.
+    Restart,
+    /// The driver carries its GPU memory through the host's.
+    Live,
+}
+
+impl fmt::Display for Means {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Never => "never",
+            Self::Restart => "restart",
+            Self::Live => "live",
+        })
+    }
+}
+
+impl FromStr for Means {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        crate::text::one_of(text, &[Self::Never, Self::Restart, Self::Live])
     }
 }

@@ -102,9 +102,16 @@ pub struct Account {
     pub outside: Bytes,
     /// The outside use is too large or too busy to give the device to a job as a whole.
     pub taken: bool,
+    /// It is being emptied, and gets no jobs.
+    pub drained: bool,
 }
 
 impl Account {
+    /// Why no job may start on it now.
+    pub fn problem(&self) -> Option<String> {
+        self.device.problem().or_else(|| self.drained.then(|| "drained".to_owned()))
+    }
+
     /// What is neither booked nor used.
     pub fn available(&self) -> Option<Bytes> {
         let booked = self.holders.iter().filter(|holder| holder.booked.is_some());
@@ -172,6 +179,7 @@ impl Ledger {
                 holders: census.holders,
                 outside,
                 taken: large || busy,
+                drained: false,
             });
         }
         accounts

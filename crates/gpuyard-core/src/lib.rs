@@ -9,6 +9,7 @@ pub mod ledger;
 pub mod metrics;
 pub mod phases;
 pub mod placement;
+pub mod rebalance;
 pub mod request;
 pub mod scheduler;
 pub mod sensors;

@@ -25,9 +25,13 @@ pub struct Place {
 impl Cgroups {
     /// On the machine whose `/proc` and `/sys` are under `root`.
     pub fn of_this_process(root: &Path) -> Self {
+        Self::of(root, "self")
+    }
+
+    pub(crate) fn of(root: &Path, process: impl std::fmt::Display) -> Self {
         let all = text(root.join("proc/self/mountinfo"));
         let mounts = all.lines().filter(|line| line.contains(" - cgroup")).collect::<Vec<_>>().join("\n");
-        Self { root: root.to_owned(), membership: text(root.join("proc/self/cgroup")), mounts }
+        Self { root: root.to_owned(), membership: text(root.join(format!("proc/{process}/cgroup"))), mounts }
     }
 
     /// The folders whose `controller` can limit this process: its own cgroup's, then each visible ancestor's.

@@ -9,6 +9,7 @@ use gpuyard_core::inventory::{Device, Inventory};
 use crate::amd::Amd;
 use crate::nvidia::Nvidia;
 use crate::process::Names;
+use crate::simulated::Simulated;
 use crate::{DriverFault, host};
 
 /// More than any machine has, and few enough that a garbage count costs nothing.
@@ -87,6 +88,9 @@ impl Default for Gpus {
 
 /// No job can use two vendors' GPUs, and AMD's beside NVIDIA's is nearly always the one that drives a screen.
 fn open() -> Result<Option<Box<dyn Source>>, DriverFault> {
+    if let Some(simulated) = Simulated::open() {
+        return Ok(Some(Box::new(simulated)));
+    }
     if let Some(mut nvidia) = Nvidia::open()?
         && nvidia.count()? > 0
     {

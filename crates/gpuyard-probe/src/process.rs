@@ -185,12 +185,20 @@ impl Tree {
         found
     }
 
+    /// The living children of `pid`, with their names.
+    pub fn children(&self, pid: u32) -> impl Iterator<Item = (ProcessId, &str)> {
+        self.children
+            .get(&pid)
+            .into_iter()
+            .flatten()
+            .filter(|child| child.runs)
+            .map(|child| (child.id, child.name.as_str()))
+    }
+
     /// The living processes that were started with `variable` (`NAME=value`) in their environment.
     pub fn marked_with(&self, variable: &str) -> Vec<ProcessId> {
-        let marked = |node: &&Node| {
-            let environment = fs::read(format!("/proc/{}/environ", node.id.pid)).unwrap_or_default();
-            environment.split(|byte| *byte == 0).any(|entry| entry == variable.as_bytes())
-        };
+        let marked =
+            |node: &&Node| crate::inspect::environment(node.id.pid).iter().any(|entry| entry == variable);
         self.children.values().flatten().filter(|node| node.runs).filter(marked).map(|node| node.id).collect()
     }
 }

@@ -45,7 +45,7 @@ pub fn take(config: &LabelConfig) -> Result<Survey, DriverFault> {
     };
     let amd = amd.map_or(Ok(Inventory::default()), |amd| look_closer(|| Ok(Some(amd))));
     let (machine_type, pci) = (machine_type(&config.machine_type_file), pci::configs(pci::DEVICES.as_ref()));
-    Ok(Survey { nvidia, found_by, closer, amd, machine_type, pci })
+    Ok(Survey { nvidia, found_by, closer, amd, machine_type, pci, moves_live: false })
 }
 
 /// The extra labels take many more calls, and none of those may cost the node its other labels.
@@ -78,10 +78,10 @@ fn find(discovery: Discovery) -> (Discovery, Result<Inventory, Failure>) {
     match discovery {
         Discovery::Vfio => (discovery, pci::passed_through(pci::DEVICES.as_ref()).map_err(failed)),
         Discovery::Tegra => {
-            let cuda = tegra::Cuda::open().map_err(|cause| {
+            let cuda = nvidia::cuda::Cuda::open().map_err(|cause| {
                 Failure::Start(format!("CUDA didn't start ({cause}); check that its driver is installed"))
             });
-            (discovery, cuda.and_then(|cuda| cuda.read().map_err(failed)))
+            (discovery, cuda.and_then(|cuda| cuda.read().map_err(|error| failed(error.to_string()))))
         }
         _ => {
             let found = through_nvml();

@@ -38,6 +38,8 @@ pub use gpuyard_probe::DriverFault;
 use gpuyard_probe::{Depth, Gpus};
 
 pub use self::balancer::{GpuDevice, LoadBalancer, Migrator, MigratorError};
+#[cfg(feature = "migrators")]
+pub use self::balancer::{LiveMigrator, RestartMigrator};
 pub use self::collector::Collector;
 pub use self::detector::{PhaseDetector, PhaseSource};
 pub use self::labels::{

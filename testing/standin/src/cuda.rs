@@ -4,31 +4,38 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ffi::{c_char, c_int};
-use std::sync::Mutex;
+use std::sync::{Condvar, Mutex};
 
+use crate::checkpoint::{self, Image, State};
+use crate::memory::Memory;
 use crate::node::{Address, ComputeMode, Device, Node};
 use crate::usage::{self, Context};
 use crate::{Code, Out, export};
 
-const INVALID_VALUE: Code = 1;
-const OUT_OF_MEMORY: Code = 2;
-const NOT_INITIALIZED: Code = 3;
+pub const INVALID_VALUE: Code = 1;
+pub const OUT_OF_MEMORY: Code = 2;
+pub const NOT_INITIALIZED: Code = 3;
 const DEVICE_UNAVAILABLE: Code = 46;
 const NO_DEVICE: Code = 100;
 const INVALID_DEVICE: Code = 101;
 const INVALID_CONTEXT: Code = 201;
 const SYSTEM_DRIVER_MISMATCH: Code = 803;
-const UNKNOWN: Code = 999;
+pub const UNKNOWN: Code = 999;
 
 #[derive(Default)]
-struct Process {
-    visible: Vec<Address>,
-    contexts: BTreeMap<usize, Context>,
+pub struct Process {
+    pub visible: Vec<Address>,
+    pub contexts: BTreeMap<usize, Context>,
+    pub state: State,
+    pub images: Vec<Image>,
+    /// A restore has failed in a way that no other can mend.
+    pub is_beyond_help: bool,
     /// Each allocation's device and size, by its address.
     allocations: BTreeMap<u64, (usize, u64)>,
 }
 
 static PROCESS: Mutex<Option<Process>> = Mutex::new(None);
+static STATE_CHANGED: Condvar = Condvar::new();
 thread_local! {
     /// A context's handle is its device's ordinal plus one.
     static CURRENT: Cell<usize> = const { Cell::new(0) };
@@ -66,8 +73,32 @@ fn enumerate(node: &Node) -> Vec<Address> {
     instance.map_or_else(whole, |instance| vec![instance.address])
 }
 
+/// In whatever state it is.
+pub fn with_any_process<T>(action: impl FnOnce(&mut Process) -> Result<T, Code>) -> Result<T, Code> {
+    let result = action(PROCESS.lock().map_err(|_| UNKNOWN)?.as_mut().ok_or(NOT_INITIALIZED)?);
+    STATE_CHANGED.notify_all();
+    result
+}
+
+/// Blocks while it is locked.
 fn with_process<T>(action: impl FnOnce(&mut Process) -> Result<T, Code>) -> Result<T, Code> {
-    action(PROCESS.lock().map_err(|_| UNKNOWN)?.as_mut().ok_or(NOT_INITIALIZED)?)
+    let is_held = |process: &mut Option<Process>| {
+        process.as_ref().is_some_and(|process| process.state != State::Running)
+    };
+    let mut process =
+        STATE_CHANGED.wait_while(PROCESS.lock().map_err(|_| UNKNOWN)?, is_held).map_err(|_| UNKNOWN)?;
+    action(process.as_mut().ok_or(NOT_INITIALIZED)?)
+}
+
+pub fn uuid_of(device: &Device) -> Option<[u8; 16]> {
+    let digits: String = device.uuid().split('-').skip(1).collect();
+    u128::from_str_radix(&digits, 16).ok().map(u128::to_be_bytes)
+}
+
+/// The memory that holds these addresses, if one allocation does.
+fn memory_at(process: &mut Process, address: u64, length: usize) -> Option<&mut Memory> {
+    let (start, (ordinal, size)) = process.allocations.range(..=address).next_back()?;
+    (address + length as u64 <= start + size).then_some(&mut process.contexts.get_mut(ordinal)?.memory)
 }
 
 fn with_device(
@@ -85,7 +116,7 @@ fn current() -> Result<usize, Code> {
     CURRENT.get().checked_sub(1).ok_or(INVALID_CONTEXT)
 }
 
-fn make_room(device: &Device, bytes: u64) -> Result<std::fs::File, Code> {
+pub fn make_room(device: &Device, bytes: u64) -> Result<std::fs::File, Code> {
     let lock = usage::lock(device).map_err(|_| UNKNOWN)?;
     if usage::free(device, &usage::on(device)).is_some_and(|free| free < bytes) {
         Err(OUT_OF_MEMORY)
@@ -144,10 +175,7 @@ export! {
     }
 
     fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, ordinal: c_int) {
-        with_device(ordinal as usize, |_, device| {
-            let digits: String = device.uuid().split('-').skip(1).collect();
-            uuid.set(u128::from_str_radix(&digits, 16).map_err(|_| UNKNOWN)?.to_be_bytes()).ok_or(INVALID_VALUE)
-        })
+        with_device(ordinal as usize, |_, device| uuid.set(uuid_of(&device).ok_or(UNKNOWN)?).ok_or(INVALID_VALUE))
     }
 
     fn cuDevicePrimaryCtxRetain(context: Out<usize>, ordinal: c_int) {
@@ -161,6 +189,7 @@ export! {
                     ComputeMode::ExclusiveProcess if in_use => return Err(DEVICE_UNAVAILABLE),
                     _ => absent.insert(Context::create(&device).map_err(|_| UNKNOWN)?),
                 };
+                checkpoint::listen();
             }
             context.set(ordinal + 1).ok_or(INVALID_VALUE)
         })
@@ -188,6 +217,29 @@ export! {
             let (ordinal, bytes) = process.allocations.remove(&pointer).ok_or(INVALID_VALUE)?;
             change(process, ordinal, |context| context.bytes -= bytes)
         })
+    }
+
+    fn cuMemcpyHtoD_v2(address: u64, source: Out<u8>, length: usize) {
+        // SAFETY: the caller gives that many bytes.
+        let bytes = unsafe { std::slice::from_raw_parts(source.0, length) };
+        with_process(|process| memory_at(process, address, length).map(|memory| memory.write(address, bytes)).ok_or(INVALID_VALUE))
+    }
+
+    fn cuMemcpyDtoH_v2(target: Out<u8>, address: u64, length: usize) {
+        // SAFETY: the caller gives room for that many bytes.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(target.0, length) };
+        with_process(|process| memory_at(process, address, length).map(|memory| memory.read(address, bytes)).ok_or(INVALID_VALUE))
+    }
+
+    // Not CUDA's: work that takes this long on a device with time to spare, and longer on one that is shared.
+    fn standinWork(microseconds: u32) {
+        let mut slowdown = 1.0;
+        with_device(current()?, |_, device| {
+            slowdown = usage::slowdown(&usage::on(&device));
+            Ok(())
+        })?;
+        std::thread::sleep(std::time::Duration::from_micros(microseconds.into()).mul_f64(slowdown));
+        Ok(())
     }
 
     // Not CUDA's: the stand-in runs no kernels, so a job says how busy it would keep its device.

@@ -4,7 +4,9 @@
 // Every export is a C entry point, whose safety contract is that of the driver call with its name.
 #![allow(unsafe_code, non_snake_case, clippy::missing_safety_doc)]
 
+mod checkpoint;
 mod cuda;
+mod memory;
 mod node;
 mod nvml;
 mod usage;

@@ -32,6 +32,17 @@ pub struct Node {
     #[serde(default)]
     pub hide_process_memory: bool,
     pub context_bytes: Option<u64>,
+    #[serde(default)]
+    pub checkpoint: Checkpoint,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+pub struct Checkpoint {
+    /// For `state`, `lock`, `checkpoint`, `restore` or `unlock`: a CUDA error's number, or a fault from `docs/testing.md`.
+    pub faults: Faults,
+    /// How long NVML goes on listing a process that has left.
+    pub lag_ms: u64,
 }
 
 #[derive(Deserialize)]
@@ -73,6 +84,8 @@ pub struct Gpu {
     pub errors: Faults,
     #[serde(default)]
     pub compute_mode: ComputeMode,
+    #[serde(default)]
+    pub no_persistence: bool,
     pub numa_node: Option<u32>,
     pub cpus: Option<Vec<u32>>,
     pub pcie_switch: Option<u32>,

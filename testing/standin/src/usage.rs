@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use crate::folder;
+use crate::memory::Memory;
 use crate::node::{Address, Device};
 
 #[derive(Clone, Copy)]
@@ -72,6 +73,11 @@ pub fn look_again() {
     LAST_LOOK.set(None);
 }
 
+/// How many times longer work takes, on a device of which more is asked than it has.
+pub fn slowdown(uses: &[Use]) -> f64 {
+    (f64::from(uses.iter().map(|it| it.utilization).sum::<u32>()) / 100.0).max(1.0)
+}
+
 pub fn busy_percent(device: &Device) -> u32 {
     seen(device).iter().map(|it| it.utilization).sum::<u32>().min(100)
 }
@@ -99,6 +105,7 @@ pub struct Context {
     file: File,
     pub bytes: u64,
     pub utilization: u32,
+    pub memory: Memory,
 }
 
 impl Context {
@@ -106,7 +113,8 @@ impl Context {
         let file = File::create_new(contexts(device).join(format!("{:016x}", fastrand::u64(..))))?;
         file.set_permissions(fs::Permissions::from_mode(0o644))?;
         file.lock()?;
-        let context = Self { file, bytes: device.node.context_bytes(), utilization: 0 };
+        let context =
+            Self { file, bytes: device.node.context_bytes(), utilization: 0, memory: Memory::default() };
         context.publish()?;
         Ok(context)
     }

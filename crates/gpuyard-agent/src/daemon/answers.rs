@@ -107,6 +107,7 @@ impl Daemon {
                 }
                 Some(Reply::Gpus(gpus))
             }
+            Pending::Petition(petition) => self.answer_petition(petition, connection)?,
             Pending::Follow(follower) => self.update(follower, connection, positions, ticked)?,
         })
     }
@@ -162,6 +163,11 @@ impl Daemon {
             connection.send(&Reply::Notice(format!("job {id}: {warning}")));
         }
         follower.warnings_told = job.warnings.len();
+        if let Some((ticket, view)) = job.moves.last()
+            && follower.move_told.replace(*ticket) != Some(*ticket)
+        {
+            connection.send(&Reply::Notice(format!("job {id} was {view}")));
+        }
         if !follower.ready {
             return Ok(None);
         }
@@ -173,7 +179,10 @@ impl Daemon {
             // A job that is a reading away from starting has nothing to report.
             && (ticked || (wait != Wait::Starting && !self.sensor.is_busy()))
         {
-            let news = (positions.of(id, &self.scheduler), self.describe_wait(&wait));
+            let news = (
+                positions.of(id, &self.scheduler),
+                self.describe_move(id).unwrap_or_else(|| self.describe_wait(&wait)),
+            );
             if follower.told.as_ref() != Some(&news) {
                 connection.send(&Reply::Waiting { position: news.0, reason: news.1.clone() });
                 follower.told = Some(news);

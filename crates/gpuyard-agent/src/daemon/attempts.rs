@@ -3,24 +3,26 @@
 use std::fs::File;
 use std::time::{Duration, Instant};
 
-use gpuyard_core::job::{JobId, JobState};
+use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::ledger::{Owner, Tenant};
 use gpuyard_core::metrics::usage::Consumer;
-use gpuyard_core::placement::Reason;
+
 use gpuyard_core::scheduler::Grant;
+use gpuyard_core::units::Millis;
 use gpuyard_core::visibility::Viewpoint;
 
 use super::orphans::Orphans;
 use super::poller::Source;
 use super::{Daemon, log};
-use crate::attempt::{Control, Files, Order, Status, Whereabouts};
+use crate::attempt::{Files, Order, Status, Whereabouts};
 use crate::claims::{Folder, Published};
 use crate::error::{Doing, Result};
 use crate::hook::Mode;
-use crate::job::{Attempt, Placed};
+use crate::job::Attempt;
+use crate::mover::proof::Mask;
+use crate::os;
 use crate::shim::{Launch, Setting};
 use crate::signal::Signal;
-use crate::{lines, os};
 
 /// A `run` that takes longer than this to start its shim has been stopped, and loses its turn.
 const OFFER_FOR: Duration = Duration::from_secs(5);
@@ -50,6 +52,15 @@ pub enum Link {
     /// Looked at on every tick.
     Polled,
     Orphaned(Orphans),
+    /// It has stopped for a move: when we heard, and when by its shim.
+    Vacated((Instant, Millis)),
+}
+
+impl Link {
+    /// Whether it is yet to be known that a shim has the attempt.
+    pub fn is_unsettled(&self) -> bool {
+        matches!(self, Self::Prepared(_) | Self::Offered { .. } | Self::Polled)
+    }
 }
 
 impl Watch {
@@ -75,13 +86,18 @@ impl Watch {
 
 impl Daemon {
     /// Turns a grant into an attempt that is ready to commit. Its claim is published at once, under the lock.
+    /// It runs on `grant`, and `held` is that and any place that it is moving from.
     pub(super) fn prepare_attempt(
         &mut self,
         id: JobId,
-        grant: Grant,
-        reason: Reason,
+        grant: &Grant,
+        held: Grant,
+        reason: String,
         claims: Option<&Folder>,
     ) {
+        self.end_suspension(id);
+        let is_live = self.jobs.get(&id).is_some_and(|job| job.options.means == Means::Live);
+        let (placed, proof) = (self.placed(grant), is_live.then(|| self.proof().ok()).flatten());
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let token = format!("{id}-{:016x}", os::random());
         let inventory = self.sensor.inventory.as_ref();
@@ -89,8 +105,15 @@ impl Daemon {
             grant.bookings.iter().filter_map(|booking| inventory?.device(&booking.device)).collect();
         // CUDA numbers what the job can open: a foreground job what its client can, and any other what we can.
         let viewpoint = if job.client.is_some() { &job.request.viewpoint } else { &Viewpoint::default() };
+        let wanted = if job.options.uuids { Mask::Uuid } else { Mask::Number };
+        let mask = proof.and_then(|proof| {
+            proof.masks.contains(&wanted).then_some(wanted).or(proof.masks.first().copied())
+        });
         let visible_devices = match inventory {
             Some(inventory) if inventory.devices.is_empty() => None,
+            Some(inventory) if let (Some(mask), [gpu]) = (mask, &devices[..]) => {
+                Some(mask.text(viewpoint, inventory, gpu))
+            }
             Some(inventory) => Some(viewpoint.visible_devices(inventory, &devices, job.options.uuids)),
             None => Some(String::new()),
         };
@@ -115,21 +138,25 @@ impl Daemon {
             },
             near_cpus,
             restarts: job.restarts,
-            has_retries_left: job.has_retries_left(),
+            // If it fails on arrival, it goes back.
+            has_retries_left: job.has_retries_left() || job.flight.is_some(),
             time_limit: job.request.time,
+            time_spent: job.time_spent,
+            means: job.options.means,
             signal: job.options.signal.unwrap_or(Signal::TERM),
             grace: job.grace,
         };
         let files = Files::new(&self.home.attempts(), &token);
         let created = files.create();
-        self.watches.insert(id, Watch::new(files, &grant, Link::Prepared(Box::new(order))));
-        job.devices = devices
-            .iter()
-            .map(|device| Placed { label: device.label(), uuid: device.uuid.clone() })
-            .collect();
-        job.placement = (!devices.is_empty()).then(|| reason.to_string());
-        job.attempt = Some(Box::new(Attempt { token, boot_id: self.boot_id.clone(), grant }));
-        (job.state, job.started) = (JobState::Running, Some(crate::now()));
+        self.watches.insert(id, Watch::new(files, grant, Link::Prepared(Box::new(order))));
+        job.devices = placed;
+        job.placement = (!devices.is_empty()).then_some(reason);
+        if job.flight.is_some() {
+            self.scheduler.regrant(id, held.clone());
+        }
+        job.attempt = Some(Box::new(Attempt { token, boot_id: self.boot_id.clone(), grant: held, mask }));
+        (job.state, job.started) =
+            (if job.flight.is_some() { JobState::Moving } else { JobState::Running }, Some(crate::now()));
         (job.totals, job.out_of_memory) = (Box::default(), false);
         self.journal.prepared(id);
         match created {
@@ -149,6 +176,21 @@ impl Daemon {
         match folder.publish(&attempt.token, id, &name, &attempt.grant.bookings) {
             Ok(claim) => (watch.claim, self.placement.claims_problem) = (Some(claim), None),
             Err(error) => self.placement.note_claims_problem(error),
+        }
+        // The last daemon may have died between changing the one and the other.
+        if self.jobs.get(&id).is_some_and(|job| job.options.means != Means::Never) {
+            self.amend_claim(id);
+        }
+    }
+
+    /// Brings the claim into line with what the attempt holds.
+    pub(super) fn amend_claim(&mut self, id: JobId) {
+        let attempt = self.jobs.get(&id).and_then(|job| job.attempt.as_ref());
+        if let (Some(watch), Some(attempt)) = (self.watches.get_mut(&id), attempt)
+            && watch.locate().is_complete
+            && let Some(Err(error)) = watch.claim.as_ref().map(|claim| claim.amend(&attempt.grant.bookings))
+        {
+            self.placement.note_claims_problem(format!("a claim can't be changed: {error}"));
         }
     }
 
@@ -235,7 +277,7 @@ impl Daemon {
                     .ok()
                     .filter(|pipe| self.poller.watch(pipe, Source::Shim(id)).is_ok());
                 watch.link = pipe.map_or(Link::Polled, Link::Pipe);
-                self.pass_on_cancel(id);
+                self.brief_shim(id);
             }
             (Ok(Status::Abandoned { main }), _) => {
                 watch.locate();
@@ -246,21 +288,11 @@ impl Daemon {
         }
     }
 
-    pub(super) fn pass_on_cancel(&mut self, id: JobId) {
-        if let (Some(Watch { link: Link::Pipe(pipe), .. }), Some(job)) =
-            (self.watches.get(&id), self.jobs.get(&id))
-            && job.cancelling.is_some()
-        {
-            // If the shim is gone, the broken pipe is the next event.
-            _ = lines::send(pipe, &Control::Stop);
-        }
-    }
-
     pub(super) fn poll_attempts(&mut self) {
         let due = |link: &Link| match link {
             Link::Offered { until, .. } => *until <= Instant::now(),
             Link::Polled | Link::Orphaned(_) => true,
-            Link::Prepared(_) | Link::Pipe(_) => false,
+            Link::Prepared(_) | Link::Pipe(_) | Link::Vacated(_) => false,
         };
         let jobs: Vec<_> =
             self.watches.iter().filter(|(_, watch)| due(&watch.link)).map(|(job, _)| *job).collect();

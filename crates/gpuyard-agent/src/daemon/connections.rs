@@ -9,6 +9,7 @@ use gpuyard_core::job::JobId;
 use gpuyard_core::visibility::Viewpoint;
 use rustix::event::epoll::EventFlags;
 
+use super::moves::Petition;
 use super::poller::{Poller, Source};
 use crate::lines::{self, Inbox};
 use crate::os;
@@ -45,6 +46,7 @@ pub enum Pending {
         until: Instant,
     },
     Follow(Follower),
+    Petition(Petition),
 }
 
 /// A `run` client's interest in its job.
@@ -54,6 +56,8 @@ pub struct Follower {
     pub ready: bool,
     pub told: Option<(Option<usize>, String)>,
     pub warnings_told: usize,
+    /// The ticket of the last move that it knows of.
+    pub move_told: Option<u64>,
 }
 
 pub struct Connection {
@@ -61,6 +65,7 @@ pub struct Connection {
     pub inbox: Inbox,
     unsent: Vec<u8>,
     awaits_room: bool,
+    last_notice: Option<String>,
     pub pending: Option<Pending>,
     /// The foreground job that ends with this connection.
     pub owns: Option<JobId>,
@@ -100,6 +105,7 @@ impl Connections {
                         inbox,
                         unsent: Vec::new(),
                         awaits_room: false,
+                        last_notice: None,
                         pending: None,
                         owns: None,
                     },
@@ -116,6 +122,10 @@ impl Connections {
                 _ => &[],
             })
             .copied()
+    }
+
+    pub fn has_petitions(&self) -> bool {
+        self.open.values().any(|connection| matches!(connection.pending, Some(Pending::Petition(_))))
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -157,6 +167,14 @@ impl Connection {
     pub fn send(&mut self, reply: &Reply) {
         if self.unsent.len() < LARGEST_BACKLOG {
             self.unsent.extend(lines::encode(reply));
+        }
+    }
+
+    /// For a notice that is due at every turn.
+    pub fn tell_once(&mut self, notice: String) {
+        if self.last_notice.as_ref() != Some(&notice) {
+            self.send(&Reply::Notice(notice.clone()));
+            self.last_notice = Some(notice);
         }
     }
 

@@ -1,6 +1,7 @@
 //! What has changed in memory since the last commit, and what must wait for the next.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::job::{JobId, JobState};
@@ -23,6 +24,9 @@ pub struct Journal {
     prepared: Vec<JobId>,
     /// Until the commit, these files are the only record of how their attempts ended.
     retired: Vec<Files>,
+    discarded: Vec<PathBuf>,
+    /// Something waits for the next commit.
+    is_hurried: bool,
     /// Why the last commit failed, and when.
     failure: Option<(String, Instant)>,
 }
@@ -46,6 +50,15 @@ impl Journal {
     pub fn prepared(&mut self, job: JobId) {
         self.changed(job);
         self.prepared.push(job);
+    }
+
+    pub fn hurry(&mut self, job: JobId) {
+        self.changed(job);
+        self.is_hurried = true;
+    }
+
+    pub fn discard_after_commit(&mut self, path: PathBuf) {
+        self.discarded.push(path);
     }
 
     pub fn take_prepared(&mut self) -> Vec<JobId> {
@@ -74,7 +87,8 @@ impl Daemon {
         // Nothing is told to a client that a crash could take back.
         let has_witness =
             self.stopping || self.connections.open.values().any(|client| client.pending.is_some());
-        let urgent = !self.journal.arrivals.is_empty()
+        let urgent = std::mem::take(&mut self.journal.is_hurried)
+            || !self.journal.arrivals.is_empty()
             || !self.journal.prepared.is_empty()
             || (has_witness && self.journal.failure.is_none() && !self.journal.changed.is_empty());
         if !urgent && self.journal.due_at().is_none_or(|due| due > Instant::now()) {
@@ -85,6 +99,7 @@ impl Daemon {
             Ok(()) => {
                 (self.journal.failure, self.journal.changed_since) = (None, None);
                 self.journal.retired.drain(..).for_each(|files| files.remove());
+                self.journal.discarded.drain(..).for_each(|path| _ = std::fs::remove_file(path));
                 for id in std::mem::take(&mut self.journal.changed) {
                     if let Some(job) = self.jobs.get(&id).filter(|job| job.state.is_final()) {
                         self.chores.job_ended(job.log_bytes);

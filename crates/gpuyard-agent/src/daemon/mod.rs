@@ -9,6 +9,7 @@ mod connections;
 mod faults;
 mod housekeeping;
 mod journal;
+mod moves;
 mod observer;
 mod orphans;
 mod outcomes;
@@ -37,6 +38,7 @@ use self::attempts::Watch;
 use self::connections::Connections;
 use self::housekeeping::Chores;
 use self::journal::Journal;
+use self::moves::Moves;
 use self::observer::Observer;
 use self::placement::Placement;
 use self::poller::{Poller, Source};
@@ -66,6 +68,7 @@ struct Daemon {
     scheduler: Scheduler,
     placement: Placement,
     journal: Journal,
+    moves: Moves,
     observer: Observer,
     chores: Chores,
     /// Jobs that are queued or running, or whose end is not yet on disk.
@@ -129,6 +132,7 @@ impl Daemon {
         self.commit();
         self.acknowledge();
         self.launch_prepared();
+        self.advance_moves();
         self.answer(ticked);
         self.ask_driver();
         let is_idle = self.jobs.is_empty() && !self.observer.has_audience();
@@ -156,6 +160,7 @@ impl Daemon {
         }
         let timers = [
             self.journal.due_at(),
+            self.moves.next_wake(),
             self.sensor.next_wake(),
             self.placement.resumes_at(),
             self.connections.next_deadline(),

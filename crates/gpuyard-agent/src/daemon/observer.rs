@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::{DeviceKey, Inventory};
-use gpuyard_core::job::JobId;
+use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::metrics::history::Point;
 use gpuyard_core::units::Millis;
 use gpuyard_probe::Depth;
@@ -215,7 +215,9 @@ impl Daemon {
         };
         let jobs = running.into_iter().filter_map(entry).collect();
         let queue = Queue {
-            running_jobs: self.watches.len(),
+            running_jobs: self.running_jobs(),
+            moving_jobs: self.in_state(JobState::Moving).count(),
+            suspended_jobs: self.in_state(JobState::Suspended).count(),
             queued_jobs: self.queued().count(),
             longest_wait_ms: self.queued().next().map(|oldest| crate::now() - oldest.submitted),
         };
@@ -231,6 +233,8 @@ impl Daemon {
             xids,
             jobs,
             queue,
+            moves: self.moves.tallies(),
+            drained: self.moves.drained.clone(),
             out_of_memory: self.observer.out_of_memory.clone(),
         }
     }

@@ -52,6 +52,7 @@ impl Daemon {
             return self.lose(id, "the machine restarted while it ran", false);
         }
         let must_stop = job.cancelling.is_some()
+            || job.flight.as_ref().is_some_and(|flight| flight.stage == crate::flight::Stage::Lost)
             || attempt.grant.until.is_some_and(|until| crate::now() + job.grace >= until);
         // A search reads every process, so it waits until those already known are gone.
         if must_stop || !orphans.processes.iter().any(ProcessId::is_alive) {

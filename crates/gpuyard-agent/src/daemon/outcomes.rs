@@ -17,17 +17,20 @@ const RETURN_WITHIN: Millis = Millis::seconds(60);
 
 impl Daemon {
     /// Closes the books on the current attempt. Its GPUs are released after the next reading.
-    fn retire_attempt(&mut self, id: JobId) -> Option<&mut Job> {
+    pub(super) fn retire_attempt(&mut self, id: JobId) -> Option<&mut Job> {
+        self.ground(id, false);
         if let Some(tenant) = self.tenant(id) {
             self.placement.leave(tenant);
         }
-        if let Some(watch) = self.watches.remove(&id) {
-            watch.claim.into_iter().for_each(|claim| claim.withdraw());
-            self.journal.remove_after_commit(watch.files);
-        }
+        self.watches.remove(&id).into_iter().for_each(|watch| self.retire_watch(watch));
         let job = self.jobs.get_mut(&id)?;
         job.attempt = None;
         Some(job)
+    }
+
+    pub(super) fn retire_watch(&mut self, watch: Watch) {
+        watch.claim.into_iter().for_each(|claim| claim.withdraw());
+        self.journal.remove_after_commit(watch.files);
     }
 
     /// Undoes an attempt that never ran.
@@ -40,7 +43,7 @@ impl Daemon {
         }
     }
 
-    fn requeue(&mut self, id: JobId) {
+    pub(super) fn requeue(&mut self, id: JobId) {
         if let Some(job) = self.jobs.get_mut(&id) {
             (job.state, job.started, job.devices) = (JobState::Queued, None, Vec::new());
             self.scheduler.requeue(id);
@@ -50,7 +53,7 @@ impl Daemon {
 
     fn retry(&mut self, id: JobId, reason: &str) {
         if let Some(job) = self.jobs.get_mut(&id) {
-            job.restarts += 1;
+            (job.restarts, job.time_spent) = (job.restarts + 1, Millis::ZERO);
             job.warn(format!("attempt {} failed: {reason}", job.restarts));
             self.requeue(id);
         }
@@ -62,26 +65,40 @@ impl Daemon {
         if outcome.out_of_memory {
             self.count_out_of_memory(id);
         }
+        let short_of_ram = outcome.ram_shortage.map(|shortage| shortage.to_string());
+        let failure = short_of_ram.clone().or(out_of_memory).unwrap_or_else(|| match outcome.signal {
+            Some(signal) => format!("killed by {}", signal::name(signal)),
+            None => format!("exited with status {}", outcome.exit_code),
+        });
+        if self.take_stop(id, &outcome, &failure) {
+            return;
+        }
+        let lost = self.ground(id, outcome.cause == Cause::Exited && outcome.exit_code == 0);
         let Some(job) = self.retire_attempt(id) else { return };
         (job.log_bytes, job.out_of_memory) = (outcome.log_bytes, outcome.out_of_memory);
         job.totals.close(&outcome.totals);
         if outcome.left_behind > 0 {
             job.warn(crate::attempt::describe_leftovers(outcome.left_behind));
         }
-        let short_of_ram = outcome.ram_shortage.map(|shortage| shortage.to_string());
         if let (Some(shortage), 0) = (&short_of_ram, outcome.exit_code) {
             job.warn(format!("one of its processes was {shortage}"));
         }
-        let failure = short_of_ram.or(out_of_memory).unwrap_or_else(|| match outcome.signal {
-            Some(signal) => format!("killed by {}", signal::name(signal)),
-            None => format!("exited with status {}", outcome.exit_code),
+        let lost = lost.filter(|_| matches!(outcome.cause, Cause::Exited | Cause::Lost));
+        let failure = lost.clone().map_or(failure.clone(), |lost| {
+            if outcome.cause == Cause::Lost { lost } else { format!("{lost} ({failure})") }
         });
-        if outcome.deserves_retry() && job.has_retries_left() {
+        if (outcome.deserves_retry() || outcome.cause == Cause::Lost) && job.has_retries_left() {
             return self.retry(id, &failure);
         }
         (job.exit_code, job.ended) = (Some(outcome.exit_code), Some(outcome.ended));
         let (state, reason) = match outcome.cause {
             Cause::Cancelled => (JobState::Cancelled, job.cancelling.clone()),
+            Cause::Moved | Cause::Lost if job.cancelling.is_some() => {
+                (JobState::Cancelled, job.cancelling.clone())
+            }
+            Cause::Moved => return self.restart_unplanned(id),
+            Cause::Lost => (JobState::Lost, Some(failure)),
+            Cause::Exited if lost.is_some() => (JobState::Lost, Some(failure)),
             Cause::ClientGone => (JobState::Cancelled, Some(CLIENT_GONE.to_owned())),
             Cause::TimeLimit => (JobState::Failed, job.request.time.map(time_is_up)),
             Cause::Unstartable(reason) => (JobState::Failed, Some(reason)),
@@ -92,6 +109,13 @@ impl Daemon {
             Cause::Exited | Cause::Interrupted(_) => (JobState::Failed, Some(failure)),
         };
         self.finish(id, state, reason);
+    }
+
+    /// For a job that was stopped for a move of which there is no record.
+    fn restart_unplanned(&mut self, id: JobId) {
+        self.jobs.entry(id).and_modify(|job| (job.exit_code, job.ended) = (None, None));
+        self.count_restart(id, crate::now());
+        self.requeue(id);
     }
 
     fn describe_out_of_memory(&self, id: JobId) -> String {
@@ -145,6 +169,8 @@ impl Daemon {
         for (id, state, reason) in [(id, state, reason)].into_iter().chain(doomed) {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             (job.state, job.reason, job.ended) = (state, reason, job.ended.or(Some(crate::now())));
+            job.suspension = None;
+            self.moves.forget(id);
             self.unadmitted.remove(&id);
             self.unattended.remove(&id);
             self.journal.changed(id);
@@ -157,7 +183,7 @@ impl Daemon {
         self.journal.changed(id);
         match self.watches.get(&id) {
             None => self.finish(id, JobState::Cancelled, Some(reason.to_owned())),
-            Some(Watch { link: Link::Pipe(_), .. }) => self.pass_on_cancel(id),
+            Some(Watch { link: Link::Pipe(_), .. }) => self.brief_shim(id),
             Some(_) => self.check_attempt(id),
         }
     }
@@ -176,7 +202,7 @@ impl Daemon {
             else {
                 return false;
             };
-            let overdue = job.state == JobState::Queued && crate::now() - self.started > RETURN_WITHIN;
+            let overdue = job.attempt.is_none() && crate::now() - self.started > RETURN_WITHIN;
             *boot_id != self.boot_id || if client.is_visible() { !client.is_alive() } else { overdue }
         };
         let left: Vec<_> = self.unattended.iter().filter(has_left).copied().collect();

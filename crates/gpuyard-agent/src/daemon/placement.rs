@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::Device;
 use gpuyard_core::job::JobId;
-use gpuyard_core::ledger::{Ledger, Owner, Tenant};
+use gpuyard_core::ledger::{Account, Ledger, Owner, Tenant};
 use gpuyard_core::request::Host;
 use gpuyard_core::scheduler::{Action, Scheduler, Trust};
 use gpuyard_core::units::{Bytes, MilliCpus};
@@ -64,6 +64,10 @@ impl Placement {
         self.stall.as_ref().map(|(cause, _)| cause.as_str())
     }
 
+    pub fn has_leavers(&self) -> bool {
+        !self.leaving.is_empty()
+    }
+
     pub fn leave(&mut self, tenant: Tenant) {
         if !tenant.bookings.is_empty() {
             self.leaving.push((Instant::now(), tenant));
@@ -119,12 +123,20 @@ impl Daemon {
         let may_start = self.placement.stall.is_none() && !self.stopping;
 
         let undecided = new_reading || self.scheduler.has_news() || self.scheduler.awaits_reading();
-        let places_gpus = may_start && current && undecided && self.scheduler.has_gpu_jobs_ready();
+        let wants_round = (new_reading || self.placement.locked_out_since.is_some()) && self.wants_round();
+        let places_gpus =
+            may_start && current && (wants_round || (undecided && self.scheduler.has_gpu_jobs_ready()));
         let accounts_due = places_gpus || (new_reading && current);
         let folder = if accounts_due { self.open_claims() } else { None };
         let locked = places_gpus && self.placement.lock(folder.as_ref());
         if locked || (new_reading && current) {
             self.settle_accounts(folder.as_ref());
+        }
+        if new_reading {
+            self.verify_moves();
+        }
+        if locked && wants_round {
+            self.make_round(folder.as_ref());
         }
         if may_start {
             let trust = match self.sensor.fault {
@@ -133,20 +145,31 @@ impl Daemon {
                 None => Trust::Aging,
             };
             for action in self.scheduler.plan(crate::now(), trust) {
-                // The daemon's settings allow no moves.
-                if let Action::Start { job, grant, reason } = action {
-                    self.prepare_attempt(job, grant, reason, folder.as_ref());
+                match action {
+                    Action::Start { job, grant, .. }
+                        if self.jobs.get(&job).is_some_and(|job| job.image().is_some()) =>
+                    {
+                        self.begin_resuming(job, grant);
+                        self.keep_claim(job, folder.as_ref());
+                    }
+                    Action::Start { job, grant, reason } => {
+                        self.prepare_attempt(job, &grant, grant.clone(), reason.to_string(), folder.as_ref())
+                    }
+                    // Those are for simulations, in which a move can't fail. Ours come from the rebalancer.
+                    Action::Move { .. } => {}
                 }
             }
         }
 
-        if locked || !may_start || !self.scheduler.awaits_reading() {
+        if locked || !may_start || !(self.scheduler.awaits_reading() || wants_round) {
             self.placement.locked_out_since = None;
         }
 
         let uses_gpus =
             self.watches.values().any(|watch| watch.has_gpus) || self.scheduler.has_gpu_jobs_ready();
-        if !self.placement.leaving.is_empty() || (may_start && !current && self.scheduler.awaits_reading()) {
+        if !self.placement.leaving.is_empty()
+            || (may_start && !current && (wants_round || self.scheduler.awaits_reading()))
+        {
             self.sensor.want();
         } else if uses_gpus || !self.unadmitted.is_empty() {
             // Each tick's sample asks for a reading too, so this is for when the driver is broken.
@@ -213,9 +236,14 @@ impl Daemon {
 
         let Some(inventory) = &self.sensor.inventory else { return };
         let tolerance = self.config.current.gpus.tolerance();
-        self.scheduler
-            .observe(NODE, self.placement.ledger.settle(self.sensor.read_at, inventory, &tenants, tolerance));
+        let accounts = self.placement.ledger.settle(self.sensor.read_at, inventory, &tenants, tolerance);
+        self.show_accounts(accounts);
         self.warn_of_trouble();
+    }
+
+    pub(super) fn show_accounts(&mut self, mut accounts: Vec<Account>) {
+        accounts.iter_mut().for_each(|account| account.drained = self.moves.drained.contains(&account.key));
+        self.scheduler.observe(NODE, accounts);
     }
 
     /// Tells jobs' owners of a GPU that has failed under them, or that they use beyond what they were given.

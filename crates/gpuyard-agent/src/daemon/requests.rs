@@ -9,6 +9,7 @@ use serde::de::IgnoredAny;
 use super::Daemon;
 use super::attempts::{Link, Watch};
 use super::connections::{Connection, Follower, Pending};
+use super::moves::Petition;
 use crate::protocol::{Envelope, LARGEST_REQUEST, Reply, Request, VERSION};
 
 /// How long `gpus` waits for a new reading when there is an old one to show, and when there is none.
@@ -65,8 +66,9 @@ impl Daemon {
                     .ok_or_else(|| format!("job {job} was not started by `gpuyard run`"))?;
                 connection.owns = Some(job);
                 self.unattended.remove(&job);
-                self.scheduler.set_parked(job, false);
-                Pending::Follow(Follower { job, ready: true, told: None, warnings_told: 0 })
+                self.unpark(job);
+                let move_told = self.find(job)?.moves.last().map(|(ticket, _)| *ticket);
+                Pending::Follow(Follower { job, ready: true, told: None, warnings_told: 0, move_told })
             }
             Request::List { all, after } => Pending::List { all, after },
             Request::Show(job) => Pending::Show(job),
@@ -75,6 +77,18 @@ impl Daemon {
                 Pending::Ends { open: jobs.len(), jobs }
             }
             Request::Cancel(jobs) => self.cancel_all(connection, jobs, envelope.again)?,
+            Request::Move { job, wish, ticket } => {
+                Pending::Petition(self.receive_wish(job, wish, ticket, envelope.again)?)
+            }
+            Request::Drain { gpus, undo } => {
+                Pending::Petition(Petition::Drain { gpus, undo, since: Instant::now() })
+            }
+            Request::Rebalance => {
+                Pending::Petition(Petition::Rebalance { for_real: true, since: Instant::now() })
+            }
+            Request::Plan => {
+                Pending::Petition(Petition::Rebalance { for_real: false, since: Instant::now() })
+            }
             Request::Gpus(viewpoint) => {
                 let patience =
                     if self.sensor.inventory.is_some() { READING_PATIENCE } else { FIRST_READING_PATIENCE };

@@ -8,6 +8,7 @@ use std::os::unix::net::UnixListener;
 use std::process::ExitCode;
 use std::time::Instant;
 
+use gpuyard_core::job::JobState;
 use gpuyard_probe::host;
 use nix::sys::signal::Signal;
 use rustix::fs::{FlockOperation, Mode};
@@ -167,6 +168,7 @@ impl Daemon {
             scheduler: Default::default(),
             placement: Default::default(),
             journal: Default::default(),
+            moves: Default::default(),
             chores: Default::default(),
             jobs: Default::default(),
             watches: Default::default(),
@@ -187,7 +189,7 @@ impl Daemon {
 
     /// The first tick looks at each attempt, and adopts it, records its end, or takes it back.
     fn restore(&mut self, job: crate::job::Job) {
-        let (id, attempt) = (job.id, job.attempt.clone());
+        let (id, attempt, is_suspended) = (job.id, job.attempt.clone(), job.state == JobState::Suspended);
         self.unattended.extend(job.client.is_some().then_some(id));
         self.enlist(job);
         if let Some(attempt) = attempt {
@@ -197,8 +199,11 @@ impl Daemon {
                 files.forget_unless_ended();
             }
             self.watches.insert(id, Watch::new(files, &attempt.grant, Link::Polled));
-            self.scheduler.adopt(id, attempt.grant);
+            if !is_suspended {
+                self.scheduler.adopt(id, attempt.grant);
+            }
         }
+        self.restore_moves(id);
     }
 
     /// Removes the files of attempts that the last daemon never committed, or had finished with.
@@ -223,6 +228,7 @@ impl Daemon {
         ));
         self.sweep_attempts();
         self.load_faults();
+        self.load_drained();
         self.chores.prune_soon();
         self.sensor.want();
         self.serve();

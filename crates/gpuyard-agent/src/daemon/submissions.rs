@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::Vendor;
-use gpuyard_core::job::{JobId, JobState};
+use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::placement::spread::affinity_key;
 use gpuyard_core::scheduler;
 
@@ -89,6 +89,12 @@ impl Daemon {
         let needs = request
             .admit(&self.host, self.sensor.for_admission(), grace)
             .map_err(|refusal| refusal.to_string())?;
+        if options.means == Means::Live && needs.as_ref().is_none_or(|needs| needs.gpus > 0) {
+            if request.gpus > Some(1) {
+                return Err("--move live is for jobs with one GPU, since the driver hangs on NCCL; use --move restart".to_owned());
+            }
+            self.proof()?;
+        }
         let mut failed_dependency = None;
         for awaited in &options.after {
             let state = self.find(*awaited).map_err(|reason| format!("--after: {reason}"))?.state;

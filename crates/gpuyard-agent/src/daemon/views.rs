@@ -62,7 +62,10 @@ impl Daemon {
             placement: job.placement.clone().filter(|_| !job.devices.is_empty()),
             exit_code: job.exit_code,
             position: wait.as_ref().and_then(|_| positions.of(id, &self.scheduler)),
-            reason: wait.map(|wait| self.describe_wait(&wait)).or_else(|| job.reason.clone()),
+            reason: self
+                .describe_move(id)
+                .or_else(|| wait.map(|wait| self.describe_wait(&wait)))
+                .or_else(|| job.reason.clone()),
             warnings: job.warnings.clone(),
             command: command.argv.iter().map(Raw::lossy).collect(),
             cwd: command.cwd.lossy(),
@@ -77,8 +80,16 @@ impl Daemon {
                 time_ms: job.request.time,
                 after: job.options.after.clone(),
                 retries: job.options.retries,
+                means: job.options.means,
             },
             restarts: job.restarts,
+            moves: job
+                .moves
+                .iter()
+                .map(|(_, view)| view)
+                .chain(job.flight.iter().map(|flight| &flight.view))
+                .cloned()
+                .collect(),
             gpu_memory_used_bytes: used.into_iter().sum::<Option<Bytes>>().filter(|_| measured),
             gpu_utilization_percent: usage.and_then(|usage| usage.gpu_utilization_percent),
             pids: usage.map(|usage| usage.pids.clone()).unwrap_or_default(),
@@ -104,6 +115,10 @@ impl Daemon {
             let blocked = self.queued().map(|job| job.id).filter(|id| !queued.contains(id));
             queued.extend(blocked.take(MOST_QUEUED_SHOWN - queued.len()).collect::<Vec<_>>());
         }
+        queued.retain(|id| self.jobs.get(id).is_some_and(|job| job.state == JobState::Queued));
+        let suspended =
+            self.in_state(JobState::Suspended).map(|job| job.id).filter(|id| !self.watches.contains_key(id));
+        let started = self.watches.keys().copied().chain(suspended.take(MOST_QUEUED_SHOWN));
         let brief = |id| {
             let mut job = self.job_view(id, positions)?;
             let mut room = MOST_COMMAND_BYTES;
@@ -117,13 +132,25 @@ impl Daemon {
         };
         Ok(Look {
             snapshot: self.observer.snapshot().cloned(),
-            jobs: self.watches.keys().copied().chain(queued).map(brief).collect::<Result<_, String>>()?,
+            jobs: started.chain(queued).map(brief).collect::<Result<_, String>>()?,
             queued_jobs: self.queued().count(),
         })
     }
 
     pub(super) fn queued(&self) -> impl Iterator<Item = &Job> {
-        self.jobs.values().filter(|job| job.state == JobState::Queued)
+        self.in_state(JobState::Queued)
+    }
+
+    pub(super) fn in_state(&self, state: JobState) -> impl Iterator<Item = &Job> {
+        self.jobs.values().filter(move |job| job.state == state)
+    }
+
+    /// With those that are moving.
+    pub(super) fn running_jobs(&self) -> usize {
+        self.watches
+            .keys()
+            .filter(|id| self.jobs.get(id).is_some_and(|job| job.state != JobState::Suspended))
+            .count()
     }
 
     /// The GPUs that a client may use, each with its MIG instances.
@@ -167,7 +194,8 @@ impl Daemon {
             name: device.name.clone(),
             vendor: self.sensor.inventory.as_ref().map(|inventory| inventory.vendor).unwrap_or_default(),
             healthy: device.ailment().is_none() && driver_problem.is_none(),
-            problem: device.problem().or(driver_problem),
+            problem: account.problem().or(driver_problem),
+            drained: account.drained,
             concerns: gpuyard_core::sensors::concerns(
                 &device.sensors,
                 device.xids.as_deref().unwrap_or_default(),
@@ -240,7 +268,7 @@ impl Daemon {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             started_ms: self.started,
             queued_jobs: self.queued().count(),
-            running_jobs: self.watches.len(),
+            running_jobs: self.running_jobs(),
             driver_version: self
                 .sensor
                 .inventory

@@ -1,7 +1,7 @@
 //! The exporter's own state, the host and the queue.
 
 use super::page::{Labels, Metric, Page, flag, from_megabytes, ratio};
-use crate::monitor::Snapshot;
+use crate::monitor::{MoveTally, Snapshot};
 
 const STATUS: [Metric<Snapshot>; 2] = [
     ("gpuyard_last_sample_timestamp_seconds", "When the machine was last sampled.", |it| {
@@ -12,7 +12,7 @@ const STATUS: [Metric<Snapshot>; 2] = [
     }),
 ];
 
-const HOST: [Metric<Snapshot>; 16] = [
+const HOST: [Metric<Snapshot>; 18] = [
     ("gpuyard_host_cpu_utilization_ratio", "How busy the CPUs were in the last second.", |it| {
         ratio(it.metrics.system.cpu_utilization)
     }),
@@ -52,9 +52,19 @@ const HOST: [Metric<Snapshot>; 16] = [
         Some(it.queue?.running_jobs as f64)
     }),
     ("gpuyard_queue_waiting_jobs", "Jobs that wait in its queue.", |it| Some(it.queue?.queued_jobs as f64)),
-    ("gpuyard_queue_wait_seconds", "How long the oldest of them has waited.", |it| {
+    ("gpuyard_queue_moving_jobs", "Jobs that are being moved.", |it| Some(it.queue?.moving_jobs as f64)),
+    ("gpuyard_queue_suspended_jobs", "Jobs that are suspended.", |it| Some(it.queue?.suspended_jobs as f64)),
+    ("gpuyard_queue_wait_seconds", "How long the oldest job in the queue has waited.", |it| {
         Some(it.queue?.longest_wait_ms.unwrap_or_default().0 as f64 / 1e3)
     }),
+];
+
+const MOVES: [Metric<MoveTally>; 3] = [
+    ("gpuyard_moves_total", "Moves, suspensions and resumptions that succeeded.", |it| {
+        Some(it.succeeded as f64)
+    }),
+    ("gpuyard_move_failures_total", "Those that failed.", |it| Some(it.failed as f64)),
+    ("gpuyard_move_seconds_total", "The time that both took.", |it| Some(it.took_ms.0 as f64 / 1e3)),
 ];
 
 pub fn write_status(page: &mut Page, snapshot: Option<(&Snapshot, bool)>) {
@@ -65,4 +75,7 @@ pub fn write_status(page: &mut Page, snapshot: Option<(&Snapshot, bool)>) {
 
 pub fn write(page: &mut Page, snapshot: &Snapshot) {
     page.table(&HOST, &[(Labels::default(), snapshot)]);
+    let labels =
+        |tally: &MoveTally| Labels::default().with("means", tally.means).with("purpose", tally.purpose);
+    page.table(&MOVES, &snapshot.moves.iter().map(|tally| (labels(tally), tally)).collect::<Vec<_>>());
 }

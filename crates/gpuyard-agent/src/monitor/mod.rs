@@ -9,11 +9,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use gpuyard_core::inventory::{DeviceKey, Inventory, XidTallies};
-use gpuyard_core::job::JobId;
+use gpuyard_core::job::{JobId, Means};
 use gpuyard_core::ledger::{Booking, Ledger, Owner, Tenant};
 use gpuyard_core::metrics::usage::{Consumer, Totals, Tracker};
 use gpuyard_core::metrics::{Meter, Metrics, Sample};
 
+use gpuyard_core::rebalance::Purpose;
 use gpuyard_core::units::Millis;
 use gpuyard_probe::counters::Counters;
 use gpuyard_probe::host;
@@ -34,6 +35,9 @@ pub struct Snapshot {
     pub processes: Vec<Consumer>,
     /// `None` while this user's daemon isn't running.
     pub queue: Option<Queue>,
+    /// Those that its daemon has made since it started.
+    #[serde(default)]
+    pub moves: Vec<MoveTally>,
     /// The attempt of each of `jobs`.
     #[serde(skip)]
     pub(crate) tokens: Vec<String>,
@@ -49,6 +53,19 @@ pub struct Queue {
     pub running_jobs: usize,
     pub queued_jobs: usize,
     pub longest_wait_ms: Option<Millis>,
+    #[serde(default)]
+    pub moving_jobs: usize,
+    #[serde(default)]
+    pub suspended_jobs: usize,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct MoveTally {
+    pub means: Means,
+    pub purpose: Purpose,
+    pub succeeded: u64,
+    pub failed: u64,
+    pub took_ms: Millis,
 }
 
 /// What only a daemon knows.
@@ -58,6 +75,10 @@ pub(crate) struct Roster {
     /// In order of id.
     pub jobs: Vec<Entry>,
     pub queue: Queue,
+    #[serde(default)]
+    pub moves: Vec<MoveTally>,
+    #[serde(default)]
+    pub drained: BTreeSet<DeviceKey>,
     pub out_of_memory: BTreeMap<DeviceKey, u32>,
     /// What a monitor that has only just started can't have seen: each device's idle time and its Xids.
     pub idle: BTreeMap<DeviceKey, Millis>,
@@ -140,7 +161,7 @@ impl Monitor {
         let mut jobs = self.tracker.measure(at, &accounts, subjects, idle_after);
         let processes = jobs.split_off(tenants.len());
         self.meter.idle_after = idle_after;
-        let metrics = self.meter.measure(Sample {
+        let mut metrics = self.meter.measure(Sample {
             at,
             timestamp,
             host,
@@ -149,6 +170,15 @@ impl Monitor {
             accounts: Some(&accounts),
             out_of_memory: roster.map(|roster| &roster.out_of_memory),
         });
+
+        let is_drained = |uuid: &Option<String>| {
+            roster.is_some_and(|roster| roster.drained.iter().any(|key| Some(&key.0) == uuid.as_ref()))
+        };
+        metrics
+            .gpus
+            .iter_mut()
+            .filter(|gpu| is_drained(&gpu.uuid))
+            .for_each(|gpu| gpu.concerns.push("drained".to_owned()));
 
         let seconds = (now - std::mem::replace(&mut self.sampled, now)).as_secs_f64();
         let grow = |total: &mut Option<f64>, rate: Option<f32>| {
@@ -161,6 +191,7 @@ impl Monitor {
             network_bytes: grow(&mut self.network_bytes, metrics.system.network_bandwidth_mbps),
             disk_bytes: grow(&mut self.disk_bytes, metrics.system.disk_io_mbps),
             queue: roster.map(|roster| roster.queue),
+            moves: roster.map(|roster| roster.moves.clone()).unwrap_or_default(),
             tokens: tenants.into_iter().map(|tenant| tenant.token).collect(),
             metrics,
             jobs,

@@ -94,6 +94,7 @@ pub fn start(
     }
     job.env("GPUYARD_JOB_ID", order.job.to_string())
         .env("GPUYARD_RESTART_COUNT", order.restarts.to_string())
+        .env("GPUYARD_MOVE", order.means.to_string())
         .env(MARKER, &order.token);
     if let Some(devices) = &order.visible_devices {
         match order.vendor {

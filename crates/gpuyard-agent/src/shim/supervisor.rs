@@ -13,8 +13,9 @@ use rustix::process::{Pid, WaitOptions};
 use super::bounds::Bounds;
 use super::relay::{Relay, Report};
 use super::start::Started;
-use crate::attempt::{Cause, Control, Order, Outcome};
+use crate::attempt::{Cause, Control, Order, Outcome, Stop};
 use crate::lines::Inbox;
+use crate::mover::savers::Savers;
 use crate::role::INDEPENDENT;
 use crate::signal::Signal;
 use crate::{logs, os};
@@ -22,6 +23,8 @@ use crate::{logs, os};
 /// Helpers that the job leaves behind get this long to finish by themselves, as a `tee` does.
 const LINGER: Duration = Duration::from_secs(1);
 const KILL_INTERVAL: Duration = Duration::from_millis(100);
+/// They need not be our children, so their ends are no events.
+const SAVERS_INTERVAL: Duration = Duration::from_millis(20);
 const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
 #[derive(Clone, Copy)]
@@ -48,6 +51,11 @@ pub struct Supervisor<'a> {
     is_stopped: bool,
     left_behind: usize,
     found_none: bool,
+    /// Those that were asked to save, while any is left.
+    savers: Option<Savers>,
+    /// What is left of its time limit, while it is suspended.
+    time_left: Option<Duration>,
+    stop: Option<Stop>,
 }
 
 impl<'a> Supervisor<'a> {
@@ -61,7 +69,9 @@ impl<'a> Supervisor<'a> {
         log: Option<&'a mut logs::Writer>,
     ) -> Self {
         let phase = Phase::Running(
-            order.time_limit.and_then(|limit| Instant::now().checked_add(limit.as_duration())),
+            order
+                .time_limit
+                .and_then(|limit| Instant::now().checked_add((limit - order.time_spent).as_duration())),
         );
         let control = (control, Inbox::default());
         Self {
@@ -78,6 +88,9 @@ impl<'a> Supervisor<'a> {
             is_stopped: false,
             left_behind: 0,
             found_none: false,
+            savers: None,
+            time_left: None,
+            stop: None,
         }
     }
 
@@ -90,7 +103,8 @@ impl<'a> Supervisor<'a> {
                 Phase::Running(limit) => limit,
                 Phase::Lingering(until) | Phase::Stopping(until) => Some(until),
             };
-            let wake = [deadline, bounds.weigh_at].into_iter().flatten().min();
+            let look_at_savers = self.savers.as_ref().map(|_| Instant::now() + SAVERS_INTERVAL);
+            let wake = [deadline, bounds.weigh_at, look_at_savers].into_iter().flatten().min();
             let is_due = deadline.is_some_and(|deadline| deadline <= Instant::now());
             let left = wake.map(|wake| wake.saturating_duration_since(Instant::now()));
             let output = self.job.output.as_ref().map(AsFd::as_fd);
@@ -107,7 +121,12 @@ impl<'a> Supervisor<'a> {
                 has_children = self.reap();
             }
             if control {
+                // One that has just finished by itself is not to be moved.
+                has_children = self.reap();
                 self.take_orders();
+            }
+            if has_children && self.savers.take_if(|savers| savers.are_gone()).is_some() {
+                Signal::TERM.send_to(&self.processes());
             }
             if has_children && bounds.is_overweight(self.own) {
                 self.kill(bounds);
@@ -119,7 +138,12 @@ impl<'a> Supervisor<'a> {
         // A pipe holds at most this many reads, unless a process that is not the job's keeps writing.
         (0..64).find(|_| !self.copy_output());
         let (exit_code, signal) = self.status.unwrap_or((crate::OWN_FAILURE.into(), None));
-        Outcome { signal, left_behind: self.left_behind, ..Outcome::new(exit_code, self.cause) }
+        Outcome {
+            signal,
+            left_behind: self.left_behind,
+            stop: self.stop,
+            ..Outcome::new(exit_code, self.cause)
+        }
     }
 
     /// Returns whether there was any.
@@ -182,6 +206,9 @@ impl<'a> Supervisor<'a> {
         let connected = relay.connected;
         match (felt.into_iter().rfind(|signal| ENDING_SIGNALS.contains(signal)), self.phase, main) {
             (Some(signal), Phase::Running(_), Some(_)) => self.cause = Cause::Interrupted(signal),
+            (Some(signal), Phase::Stopping(_), _) if self.cause == Cause::Moved => {
+                self.cause = Cause::Interrupted(signal)
+            }
             // The user has been told of the leftovers, and won't wait for them.
             (Some(libc::SIGINT), Phase::Stopping(_), None) if self.left_behind > 0 => {
                 self.phase = Phase::Stopping(Instant::now())
@@ -196,8 +223,26 @@ impl<'a> Supervisor<'a> {
     fn take_orders(&mut self) {
         self.control.1.fill(&self.control.0);
         while let Some(order) = self.control.1.next() {
-            if let Ok(Control::Stop) = order {
-                self.stop(Cause::Cancelled);
+            match (order, self.phase) {
+                (Ok(Control::Stop), _) => self.stop(Cause::Cancelled),
+                (Ok(Control::Move), Phase::Running(_)) if self.cause == Cause::Exited => {
+                    let savers =
+                        self.savers.insert(Savers::signal(self.own.pid, |_| true, self.order.signal));
+                    self.stop = (!savers.have_handlers).then_some(Stop::Unhandled);
+                    (self.cause, self.phase) =
+                        (Cause::Moved, Phase::Stopping(Instant::now() + self.order.grace.as_duration()));
+                }
+                (Ok(Control::Abandon), Phase::Running(_)) => {
+                    (self.cause, self.phase) = (Cause::Lost, Phase::Stopping(Instant::now()))
+                }
+                (Ok(Control::Clock(false)), Phase::Running(Some(limit))) => {
+                    (self.time_left, self.phase) =
+                        (Some(limit.saturating_duration_since(Instant::now())), Phase::Running(None));
+                }
+                (Ok(Control::Clock(true)), Phase::Running(None)) => {
+                    self.phase = Phase::Running(self.time_left.take().map(|left| Instant::now() + left));
+                }
+                _ => {}
             }
         }
     }
@@ -237,6 +282,8 @@ impl<'a> Supervisor<'a> {
     /// A job that has already ended by itself keeps that as its cause.
     fn stop(&mut self, cause: Cause) {
         let signal = match self.phase {
+            // It has had its signal, and only isn't started again.
+            Phase::Stopping(_) if self.cause == Cause::Moved => return self.cause = cause,
             Phase::Stopping(_) => return,
             Phase::Lingering(_) => Signal::TERM,
             Phase::Running(_) => {
@@ -268,6 +315,9 @@ impl<'a> Supervisor<'a> {
             self.stop(Cause::TimeLimit);
             return true;
         };
+        if self.savers.take().is_some_and(|savers| !savers.are_gone()) {
+            self.stop = Some(Stop::Overstayed);
+        }
         let processes = self.kill(bounds);
         self.phase = Phase::Stopping(Instant::now() + KILL_INTERVAL);
         // Children that are not the job's may remain. One scan can miss a process that forks and exits, so it takes two.

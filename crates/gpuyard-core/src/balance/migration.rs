@@ -5,22 +5,13 @@ use std::time::Duration;
 
 use super::device::Device;
 use super::{Balance, BalanceError, MigratableWorkload, MigrationPlan, MigrationResult, Result};
+use crate::rebalance::terms::choose;
 
 const PREDICT_FROM: f32 = 0.5;
 const PREDICTION_SAMPLES: usize = 20;
 const RISING: f32 = 0.05;
 /// One stalled move can price a pair out of all further ones, and then nothing but time would correct that.
 const REMEMBERED_FOR: Duration = Duration::from_secs(600);
-/// What a pair of devices whose moves all fail adds to the cost.
-const FAILURE_SURCHARGE: f64 = 0.5;
-
-#[derive(Debug)]
-pub(super) struct Attempt {
-    at: Duration,
-    bytes: u64,
-    /// `None` if it failed.
-    took: Option<Duration>,
-}
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Totals {
@@ -56,28 +47,11 @@ impl Balance {
         if source == target {
             return Ok(0.0);
         }
-        let estimate =
-            |bytes: u64| self.config.transfer_cost_base + self.config.transfer_cost_per_byte * bytes as f64;
-        let (mut expected, mut taken, mut failures, mut attempts) = (0.0, 0.0, 0.0, 0.0f64);
-        for attempt in self
-            .attempts
-            .get(&pair)
-            .into_iter()
-            .flatten()
-            .filter(|attempt| now.saturating_sub(attempt.at) < REMEMBERED_FOR)
-        {
-            attempts += 1.0;
-            match attempt.took {
-                Some(took) => {
-                    (expected, taken) = (expected + estimate(attempt.bytes), taken + took.as_secs_f64())
-                }
-                None => failures += 1.0,
-            }
-        }
-        // Small moves say little about a large one, so the estimate for that counts as one more sample.
-        let prior = estimate(bytes);
-        let correction = if prior > 0.0 { (taken + prior) / (expected + prior) } else { 1.0 };
-        Ok(prior * correction * (1.0 + FAILURE_SURCHARGE * failures / attempts.max(1.0)))
+        Ok(self.costs.correct(&pair, self.estimate(bytes), now.saturating_sub(REMEMBERED_FOR)))
+    }
+
+    fn estimate(&self, bytes: u64) -> f64 {
+        self.config.transfer_cost_base + self.config.transfer_cost_per_byte * bytes as f64
     }
 
     fn movable(&self, source: usize) -> impl Iterator<Item = &MigratableWorkload> {
@@ -171,14 +145,6 @@ impl Balance {
         unmeasured.for_each(|device| device.sample(self.config.history_window_size));
     }
 
-    /// A workload that takes more than it declared overloads each device that it goes to. So a move is given its
-    /// horizon to pay, and twice as long for each earlier one.
-    fn has_paid_off(&self, id: u64, now: Duration) -> bool {
-        self.moved.get(&id).is_none_or(|(times, at)| {
-            now.saturating_sub(*at).as_secs_f64() > self.config.benefit_horizon_secs * 2f64.powi(times - 1)
-        })
-    }
-
     fn needs_relief(&self, device: &Device) -> bool {
         let rising = self.pressure(device) > PREDICT_FROM && device.trend(PREDICTION_SAMPLES) > RISING;
         self.is_overloaded(device) || (self.config.enable_predictive_migration && rising)
@@ -199,16 +165,14 @@ impl Balance {
                     })
                 };
                 let targets: Vec<_> = self.takers(source, now).filter(|target| !failed(target)).collect();
-                let untried =
-                    self.movable(source.index).filter(|workload| self.has_paid_off(workload.id, now));
+                let untried = self.movable(source.index).filter(|workload| {
+                    self.rests.is_over(workload.id, self.config.benefit_horizon_secs, now)
+                });
                 let plans = untried.flat_map(|workload| {
                     targets.iter().flat_map(|target| self.plan(workload.id, source.index, target.index, now))
                 });
-                plans.filter(|plan| plan.approved).min_by(|one, other| {
-                    one.workload
-                        .priority
-                        .cmp(&other.workload.priority)
-                        .then(other.net_benefit.total_cmp(&one.net_benefit))
+                choose(plans.filter(|plan| plan.approved), |plan| {
+                    (plan.workload.priority.into(), plan.net_benefit)
                 })
             },
         )
@@ -254,15 +218,18 @@ impl Balance {
             self.devices[end].moving -= 1;
             self.devices[end].last_moved = Some(now);
         }
-        let attempts = self.attempts.entry((*source, *target)).or_default();
-        attempts.push_back(Attempt { at: now, bytes, took: success.then_some(took) });
-        attempts.drain(..attempts.len().saturating_sub(self.config.history_window_size));
+        self.costs.note(
+            (*source, *target),
+            self.estimate(bytes),
+            success.then_some(took),
+            now,
+            self.config.history_window_size,
+        );
         self.totals.attempts += 1;
 
         let (mut home, mut intensity) = (*source, workload.compute_intensity);
         if success {
-            let (times, at) = self.moved.entry(workload.id).or_default();
-            (*times, *at) = ((*times + 1).min(10), now);
+            self.rests.begin(workload.id, now);
             self.totals.successes += 1;
             self.totals.time += took;
             (home, intensity) =

@@ -7,15 +7,16 @@ mod device;
 mod migration;
 mod types;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use self::device::{Counts, Device};
 pub use self::device::{Reading, Spec};
+use self::migration::Totals;
 pub use self::migration::Transfer;
-use self::migration::{Attempt, Totals};
 pub use self::types::*;
 use crate::placement::spread;
+use crate::rebalance::terms::{Costs, Rests};
 
 const TREND_SAMPLES: usize = 10;
 const FLAT_OUT: f32 = 0.95;
@@ -30,13 +31,12 @@ pub struct Balance {
     workloads: BTreeMap<u64, MigratableWorkload>,
     /// For each workload, those that have been said to depend on it.
     dependents: BTreeMap<u64, Vec<u64>>,
-    /// For each workload that has been moved: how often, and when last.
-    moved: BTreeMap<u64, (i32, Duration)>,
+    rests: Rests<9>,
     last_id: u64,
     turn: u32,
 
     /// By the positions of source and target.
-    attempts: BTreeMap<(usize, usize), VecDeque<Attempt>>,
+    costs: Costs<(usize, usize)>,
     totals: Totals,
 }
 
@@ -198,7 +198,7 @@ impl Balance {
         let (position, gone) = (self.position(index)?, self.resting(index, id)?.clone());
         self.devices[position].remove(gone.memory_size, gone.compute_intensity);
         self.workloads.remove(&id);
-        self.moved.remove(&id);
+        self.rests.forget(id);
         for dependent in self.dependents.remove(&id).unwrap_or_default() {
             self.workloads.entry(dependent).and_modify(|other| other.dependencies.retain(|on| *on != id));
         }

@@ -179,6 +179,17 @@ impl Device {
         self.core_mhz.map_or(1.0, |speed| (speed as f32 / fastest.max(1) as f32).min(1.0))
     }
 
+    /// Whether the driver could carry a process from one to the other. It wants the same chip, and nobody knows if that is enough.
+    pub fn is_twin_of(&self, other: &Self) -> bool {
+        let model = |gpu: &Self| {
+            gpu.name
+                .clone()
+                .zip(gpu.memory.map(|memory| memory.total))
+                .filter(|_| gpu.kind == DeviceKind::Gpu)
+        };
+        model(self).is_some_and(|own| Some(own) == model(other))
+    }
+
     pub fn is_mig_instance(&self) -> bool {
         self.label().mig.is_some()
     }

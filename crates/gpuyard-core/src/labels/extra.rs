@@ -35,6 +35,7 @@ pub fn describe(survey: &Survey) -> Draft {
     if is_complete {
         set("gpu.healthy", &closer.iter().chain(&amd_gpus).filter(|gpu| is_healthy(gpu)).count());
     }
+    set("live-moves", &survey.moves_live);
     let mut models = BTreeMap::new();
     for model in
         all.iter().filter_map(|gpu| gpu.name.as_deref()).map(sanitised).filter(|name| !name.is_empty())

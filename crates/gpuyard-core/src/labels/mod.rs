@@ -32,6 +32,8 @@ pub struct Survey {
     pub amd: Result<Inventory, String>,
     pub machine_type: Result<String, String>,
     pub pci: Result<Vec<PciConfig>, String>,
+    /// A process has been moved live here, under this driver.
+    pub moves_live: bool,
 }
 
 /// The labels that depend on NVIDIA's GPUs. A node without any has none.

@@ -40,6 +40,7 @@ fn node(gpus: Vec<Vec<Device>>) -> Survey {
     let (machine_type, pci) = (Ok("Big Box\n".to_owned()), Ok(Vec::new()));
     let nvidia = Ok(inventory(gpus));
     Survey {
+        moves_live: false,
         closer: nvidia.clone(),
         nvidia,
         found_by: Discovery::Nvml,

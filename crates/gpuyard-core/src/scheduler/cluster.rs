@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Grant;
-use super::pool::{Pool, Resident};
+use super::pool::{HostShare, Pool, Resident};
 use super::queue::Rank;
-use super::seat::{Presence, everyone, in_the_way};
+use super::seat::{DeviceShare, Occupant, Presence, everyone, in_the_way};
 use crate::job::JobId;
 use crate::ledger::Account;
 use crate::placement::{Offer, Placer, Search, Wiring};
@@ -28,7 +28,46 @@ pub struct Cluster {
     pub parents: BTreeSet<JobId>,
 }
 
+/// Who is where.
+pub struct Seating {
+    homes: BTreeMap<JobId, usize>,
+    pools: Vec<PoolSeating>,
+}
+
+struct PoolSeating {
+    residents: Vec<Resident>,
+    on_host: Vec<Occupant<HostShare>>,
+    on_devices: Vec<Vec<Occupant<DeviceShare>>>,
+}
+
 impl Cluster {
+    pub fn seating(&self) -> Seating {
+        let of = |pool: &Pool| PoolSeating {
+            residents: pool.residents.clone(),
+            on_host: pool.on_host.clone(),
+            on_devices: pool.seats.iter().map(|seat| seat.occupants.clone()).collect(),
+        };
+        Seating { homes: self.homes.clone(), pools: self.pools.iter().map(of).collect() }
+    }
+
+    /// The devices must be those that it was taken of.
+    pub fn put_back(&mut self, seating: Seating) {
+        self.homes = seating.homes;
+        for (node, PoolSeating { residents, on_host, on_devices }) in seating.pools.into_iter().enumerate() {
+            let pool = self.pool_mut(node);
+            (pool.residents, pool.on_host) = (residents, on_host);
+            pool.seats.iter_mut().zip(on_devices).for_each(|(seat, occupants)| seat.occupants = occupants);
+        }
+    }
+
+    /// Drops the reservations of this job and of those behind it.
+    pub fn drop_reservations_from(&mut self, rank: Rank) {
+        for node in self.reserved.clone() {
+            self.pool_mut(node)
+                .unseat(|other, presence| other >= rank && matches!(presence, Presence::Reserved { .. }));
+        }
+    }
+
     pub fn pools(&self) -> &[Pool] {
         &self.pools
     }

@@ -96,7 +96,7 @@ impl Seat {
         let portion = self
             .portion(needs)
             .or(needs.awaits_repair(device, &self.account.key).then_some(Portion::Whole))?;
-        let obstacle = if let Some(problem) = device.problem() {
+        let obstacle = if let Some(problem) = self.account.problem() {
             Some(Obstacle::Closed(problem))
         } else if self.fits(portion, ahead) {
             None

@@ -14,6 +14,7 @@ mod moves;
 mod pass;
 mod pool;
 mod queue;
+mod relocation;
 mod reserve;
 mod seat;
 mod settings;
@@ -27,6 +28,7 @@ pub use self::explain::{Obstacle, Wait};
 pub use self::moves::Moves;
 pub use self::pool::Shortage;
 use self::queue::{Queue, Rank};
+pub use self::relocation::{Blocked, Displaceable, Room};
 use self::seat::{Presence, Seat};
 pub use self::settings::{QueuePolicy, Settings};
 use crate::inventory::DeviceKey;
@@ -56,11 +58,22 @@ pub struct Grant {
 }
 
 impl Grant {
-    fn has_place_of(&self, other: &Self) -> bool {
-        fn devices(grant: &Grant) -> impl Iterator<Item = &DeviceKey> {
-            grant.bookings.iter().map(|booking| &booking.device)
-        }
-        self.node == other.node && devices(self).eq(devices(other))
+    pub fn devices(&self) -> impl Iterator<Item = &DeviceKey> + Clone {
+        self.bookings.iter().map(|booking| &booking.device)
+    }
+
+    pub fn has(&self, device: &DeviceKey) -> bool {
+        self.devices().any(|own| own == device)
+    }
+
+    pub fn has_place_of(&self, other: &Self) -> bool {
+        self.node == other.node && self.devices().eq(other.devices())
+    }
+
+    /// What a job holds on its way from here to `target`.
+    pub fn with(&self, target: &Self) -> Self {
+        let left = self.bookings.iter().filter(|booking| !target.has(&booking.device));
+        Self { bookings: left.chain(&target.bookings).cloned().collect(), ..target.clone() }
     }
 }
 
@@ -153,6 +166,8 @@ pub struct Scheduler {
     hopeless: BTreeSet<Needs>,
     /// Likewise, the needs of running jobs that had nowhere to go.
     homeless: BTreeSet<Needs>,
+    /// The place that is being cleared for a waiting job.
+    kept: Option<(JobId, Grant)>,
 }
 
 impl Scheduler {

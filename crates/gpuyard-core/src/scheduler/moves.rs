@@ -35,9 +35,9 @@ pub struct Moves {
 }
 
 /// A place that would do once some jobs had left it.
-struct Clearing {
-    grant: Grant,
-    displaced: Vec<JobId>,
+pub(super) struct Clearing {
+    pub grant: Grant,
+    pub displaced: Vec<JobId>,
 }
 
 fn all_but(gone: &BTreeSet<JobId>) -> impl Counts {
@@ -85,7 +85,7 @@ impl Scheduler {
         from <= now
     }
 
-    fn affinity_of(&self, job: JobId) -> u64 {
+    pub(super) fn affinity_of(&self, job: JobId) -> u64 {
         self.entries.get(&job).map_or(0, |entry| entry.affinity)
     }
 
@@ -193,11 +193,25 @@ impl Scheduler {
             .k_smallest(MOST_JOBS_SEARCHED);
         let movable: Vec<_> =
             largest.map(|(_, job)| job).filter(|job| self.has_somewhere_to_go(*job, now)).collect();
+        // The largest is asked first whether it can stay, since it is the hardest to place.
+        self.clearing_among(node, needs, &movable, most, |seat| seat.occupants.len())
+    }
+
+    /// The devices with the lowest `cost` that would do without `movable`, and the fewest of those that must go. They are
+    /// asked in order whether they can stay.
+    pub(super) fn clearing_among<Cost: Ord>(
+        &self,
+        node: usize,
+        needs: &Needs,
+        movable: &[JobId],
+        most: usize,
+        cost: impl Fn(&Seat) -> Cost,
+    ) -> Option<Clearing> {
         let mut gone: BTreeSet<JobId> = movable.iter().copied().collect();
         gone.first()?;
 
         let pool = &self.cluster.pools()[node];
-        let grant = pool.choose(needs, all_but(&gone), |seat, _| seat.occupants.len())?;
+        let grant = pool.choose(needs, all_but(&gone), |seat, _| cost(seat))?;
         let fits = |gone: &BTreeSet<JobId>| {
             let has_room =
                 |seat: &Seat| seat.portion(needs).is_some_and(|portion| seat.fits(portion, all_but(gone)));
@@ -207,9 +221,8 @@ impl Scheduler {
         if !fits(&gone) {
             return None;
         }
-        // Each job that can stay does, the largest being asked first since it is the hardest to place.
         let mut displaced = Vec::new();
-        for job in movable {
+        for job in movable.iter().copied() {
             gone.remove(&job);
             if !fits(&gone) {
                 gone.insert(job);

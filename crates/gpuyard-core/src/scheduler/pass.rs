@@ -76,7 +76,8 @@ impl Scheduler {
         // A job that differs from one that failed only by running longer is in line behind that one.
         let (general, duration) =
             (Needs { duration: None, ..needs.clone() }, needs.duration.unwrap_or(Millis(u64::MAX)));
-        if self.unplaced.get(&general).is_some_and(|shortest| *shortest <= duration) {
+        let kept = self.kept.as_ref().filter(|(job, _)| *job == rank.job).map(|(_, grant)| grant.clone());
+        if kept.is_none() && self.unplaced.get(&general).is_some_and(|shortest| *shortest <= duration) {
             return None;
         }
         let strict = self.settings.queue == QueuePolicy::Fifo;
@@ -95,6 +96,10 @@ impl Scheduler {
                 self.cluster.reserving(&grant).occupy(rank, Presence::Reserved { from: None }, &grant);
             }
             Some(place) => actions.push(self.start_queued(rank, &needs, place, now)),
+            None if let Some(grant) = kept => {
+                self.barrier = strict.then_some(rank);
+                self.cluster.reserving(&grant).occupy(rank, Presence::Reserved { from: None }, &grant);
+            }
             None if strict => self.barrier = (!self.cluster.waits_for_a_parent(&needs)).then_some(rank),
             None if insists => {
                 let reserved = self.cluster.reserve(rank, &needs, true)?;
@@ -108,6 +113,7 @@ impl Scheduler {
 
     fn start_queued(&mut self, rank: Rank, needs: &Needs, place: (Offer, Grant), now: Millis) -> Action {
         self.queue.remove(needs, rank);
+        self.kept.take_if(|(job, _)| *job == rank.job);
         // It isn't moved before it has had time to start.
         self.unsettle(rank.job, now);
         self.start(rank, place)

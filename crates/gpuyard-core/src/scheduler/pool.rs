@@ -19,7 +19,7 @@ pub struct HostShare {
     pub unbooked_jobs: usize,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Resident {
     pub rank: Rank,
     pub grant: Grant,
@@ -204,7 +204,7 @@ impl Pool {
     }
 
     /// The CPUs and RAM that are free, and what is taken.
-    fn host_room(&self, counts: impl Counts) -> (MilliCpus, Bytes, HostShare) {
+    pub fn host_room(&self, counts: impl Counts) -> (MilliCpus, Bytes, HostShare) {
         let mut taken = HostShare::default();
         for Occupant { share, .. } in
             self.on_host.iter().filter(|occupant| counts(occupant.rank, occupant.presence))

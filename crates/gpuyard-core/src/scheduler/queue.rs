@@ -19,6 +19,10 @@ impl Rank {
     pub fn new(priority: i32, job: JobId) -> Self {
         Self { priority: Reverse(priority), job }
     }
+
+    pub fn priority(self) -> i32 {
+        self.priority.0
+    }
 }
 
 #[derive(Debug, Default)]

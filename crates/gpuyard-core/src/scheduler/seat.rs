@@ -94,7 +94,7 @@ impl Others {
         let capacity = device.memory.map(|memory| memory.capacity()).unwrap_or_default();
         let overrun = |holder: &&Holder| holder.is_own_booking() && holder.used > holder.booked;
         Self {
-            closed: device.problem().is_some(),
+            closed: account.problem().is_some(),
             room: capacity - account.outside - claims.clone().map(Holder::charge).sum(),
             bar_whole: account.taken || locked || claims.clone().next().is_some(),
             bar_shares: locked || claims.clone().any(|claim| claim.whole || one_process),

@@ -105,5 +105,6 @@ fn empty_gpu(node: &Node, index: u32) -> Account {
         holders: Vec::new(),
         outside: Bytes::ZERO,
         taken: false,
+        drained: false,
     }
 }

@@ -1,6 +1,6 @@
 //! The kernel's counters, from procfs, sysfs and cgroups. Whatever can't be read is left out.
 
-mod compute;
+pub(crate) mod compute;
 mod devices;
 #[cfg(test)]
 mod tests;

@@ -3,6 +3,8 @@
 //! Only the device count, handles, memory and process lists are needed. Any other call may be missing.
 
 mod activity;
+pub mod checkpoint;
+pub mod cuda;
 mod device;
 mod events;
 mod features;

@@ -1,15 +1,15 @@
 //! Integrated GPUs, through `libcuda.so.1`, since their NVML is partial or missing.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_int, c_uint};
-use std::mem::ManuallyDrop;
+use std::ffi::{CStr, c_char, c_int};
+
 use std::path::Path;
 
 use gpuyard_core::inventory::features::Features;
 use gpuyard_core::inventory::{Device, Inventory};
 use gpuyard_core::units::Bytes;
-use libloading::Library;
 
+use super::cuda::{Cuda, CudaError, call};
 use crate::files::text;
 use crate::gpus::MOST_GPUS;
 
@@ -25,39 +25,14 @@ pub fn is_integrated(gpu: &Device) -> bool {
     gpu.name.as_ref().is_some_and(|name| name.contains("(nvgpu)") || name.contains("NVIDIA Thor"))
 }
 
-/// CUDA starts threads, so its library is never unloaded.
-pub struct Cuda(ManuallyDrop<Library>);
-
-/// Calls a function of CUDA's driver API, given its C signature's arguments.
-macro_rules! call {
-    ($cuda:expr, $name:literal($($argument:expr => $kind:ty),*)) => {
-        // SAFETY: the types are those in cuda.h, and each pointer is to a live value with room for the result.
-        match unsafe {
-            $cuda.0.get::<unsafe extern "C" fn($($kind),*) -> c_int>($name.as_bytes()).map(|call| call($($argument),*))
-        } {
-            Ok(0) => Ok(()),
-            Ok(code) => Err(format!("{} gave CUDA error {code}", $name)),
-            Err(_) => Err(format!("libcuda.so.1 lacks {}", $name)),
-        }
-    };
-}
-
 impl Cuda {
-    pub fn open() -> Result<Self, String> {
-        // SAFETY: this is the driver's library, which every CUDA program loads.
-        let library = unsafe { Library::new("libcuda.so.1") }.map_err(|error| error.to_string())?;
-        let cuda = Self(ManuallyDrop::new(library));
-        call!(cuda, "cuInit"(0 => c_uint))?;
-        Ok(cuda)
-    }
-
-    pub fn read(&self) -> Result<Inventory, String> {
+    pub(crate) fn read(&self) -> Result<Inventory, CudaError> {
         let (mut count, mut version) = (0, 0);
         call!(self, "cuDeviceGetCount"(&mut count => *mut c_int))?;
         let has_version = call!(self, "cuDriverGetVersion"(&mut version => *mut c_int)).is_ok();
         let device = |index| {
             let (mut device, mut features) = (Device { index, ..Device::default() }, Features::default());
-            features.problem = self.describe(&mut device, &mut features).err();
+            features.problem = self.describe(&mut device, &mut features).err().map(|error| error.to_string());
             Device { features: Some(features), ..device }
         };
         let devices = (0..u32::try_from(count).unwrap_or(0).min(MOST_GPUS)).map(device).collect();
@@ -68,7 +43,7 @@ impl Cuda {
         })
     }
 
-    fn describe(&self, device: &mut Device, features: &mut Features) -> Result<(), String> {
+    fn describe(&self, device: &mut Device, features: &mut Features) -> Result<(), CudaError> {
         let (mut handle, mut name) = (0, [0u8; 257]);
         call!(self, "cuDeviceGet"(&mut handle => *mut c_int, device.index as c_int => c_int))?;
         call!(self, "cuDeviceGetName"(name.as_mut_ptr().cast() => *mut c_char, 256 => c_int, handle => c_int))?;
@@ -76,7 +51,7 @@ impl Cuda {
         let attribute = |which| {
             let mut value = 0;
             call!(self, "cuDeviceGetAttribute"(&mut value => *mut c_int, which => c_int, handle => c_int))?;
-            Ok::<_, String>(u32::try_from(value).ok())
+            Ok::<_, CudaError>(u32::try_from(value).ok())
         };
         features.compute_capability = attribute(CAPABILITY_MAJOR)?.zip(attribute(CAPABILITY_MINOR)?);
         // The older call may write only the low half, which is first on every machine that CUDA runs on.

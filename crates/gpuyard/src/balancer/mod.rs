@@ -1,7 +1,11 @@
 //! [`LoadBalancer`]: the core's balance, with a lock, a clock and live readings.
 
 mod device;
+#[cfg(feature = "migrators")]
+mod live;
 mod migration;
+#[cfg(feature = "migrators")]
+mod restart;
 mod sampler;
 
 use std::collections::BTreeSet;
@@ -16,7 +20,11 @@ use gpuyard_core::balance::{
 };
 
 pub use self::device::GpuDevice;
+#[cfg(feature = "migrators")]
+pub use self::live::LiveMigrator;
 pub use self::migration::{Migrator, MigratorError};
+#[cfg(feature = "migrators")]
+pub use self::restart::RestartMigrator;
 
 type Result<T> = std::result::Result<T, BalanceError>;
 
@@ -61,6 +69,11 @@ impl fmt::Debug for LoadBalancer {
             .field("strategy", &self.strategy)
             .finish_non_exhaustive()
     }
+}
+
+#[cfg(feature = "migrators")]
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn thread_number() -> u64 {

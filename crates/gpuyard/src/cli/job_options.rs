@@ -7,7 +7,7 @@ use std::str::FromStr;
 use gpuyard_agent::invocation::{self, Command};
 use gpuyard_agent::protocol::Options;
 use gpuyard_agent::signal::Signal;
-use gpuyard_core::job::JobId;
+use gpuyard_core::job::{JobId, Means};
 use gpuyard_core::request::Request;
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 
@@ -43,7 +43,10 @@ pub struct JobOptions {
     /// Run it again, up to this many times, if it fails
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = count, allow_negative_numbers = true)]
     retries: u32,
-    /// The first signal for a cancel or the time limit [default: TERM]
+    /// Whether it may be moved, suspended or preempted: never, restart (it saves on --signal) or live (experimental)
+    #[arg(long = "move", value_name = "HOW", default_value = "never")]
+    means: Means,
+    /// The first signal for a cancel, the time limit or a move [default: TERM]
     #[arg(long)]
     signal: Option<Signal>,
     /// The time from that signal to KILL [default: 10s]
@@ -86,12 +89,13 @@ impl JobOptions {
             signal,
             grace,
             uuids,
+            means,
             command,
         } = self;
         let request = Request { gpus, mem, models, cpus, ram, time, viewpoint: invocation::viewpoint() };
         Ok((
             request,
-            Options { name, priority, after, retries, signal, grace, uuids, parent: None },
+            Options { name, priority, after, retries, signal, grace, uuids, means, parent: None },
             Command::here(command)?,
         ))
     }

@@ -2,7 +2,9 @@
 
 mod cancel;
 mod daemon;
+mod demo;
 mod doctor;
+mod drain;
 mod exporter;
 mod figures;
 mod gpus;
@@ -11,14 +13,18 @@ mod job_options;
 mod labels;
 mod logs;
 mod metrics;
+mod r#move;
 mod output;
 mod profile;
 mod ps;
+mod rebalance;
 mod report;
+mod resume;
 mod run;
 mod show;
 mod simulate;
 mod submit;
+mod suspend;
 mod table;
 mod top;
 mod wait;
@@ -56,6 +62,16 @@ enum Verb {
     Wait(wait::Wait),
     /// End jobs, and return once all their processes are gone
     Cancel(cancel::Cancel),
+    /// Move a running job to other GPUs, and return once it is seen there
+    Move(r#move::Move),
+    /// Take a job off its GPUs, keeping its progress
+    Suspend(suspend::Suspend),
+    /// Let a suspended job go on
+    Resume(resume::Resume),
+    /// Keep new jobs off a GPU, and move those on it away
+    Drain(drain::Drain),
+    /// Make the moves that pay, now
+    Rebalance(rebalance::Rebalance),
     /// Say where a job's training time goes, and what to fix
     Report(report::ShowReport),
     /// The same for a command or a running process, with no daemon
@@ -72,6 +88,8 @@ enum Verb {
     Labels,
     /// Check the driver, permissions and set-up, and say how to fix what is wrong
     Doctor(doctor::Doctor),
+    /// See packing, a wait and a move, on simulated GPUs
+    Demo(demo::Demo),
     /// Try placement and queue policies on a recorded workload
     #[command(subcommand)]
     Simulate(simulate::Simulate),
@@ -109,6 +127,12 @@ fn execute(verb: Verb) -> anyhow::Result<ExitCode> {
         Verb::Logs(verb) => verb.execute(),
         Verb::Wait(verb) => verb.execute(),
         Verb::Cancel(verb) => verb.execute(),
+        Verb::Move(verb) => verb.execute(),
+        Verb::Suspend(verb) => verb.execute(),
+        Verb::Resume(verb) => verb.execute(),
+        Verb::Drain(verb) => verb.execute(),
+        Verb::Rebalance(verb) => verb.execute(),
+        Verb::Demo(verb) => verb.execute(),
         Verb::Report(verb) => verb.execute(),
         Verb::Profile(verb) => verb.execute(),
         Verb::Gpus(verb) => verb.execute(),

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use comfy_table::{Cell, Color};
 use gpuyard_agent::view::{JobView, RequestView};
-use gpuyard_core::job::{JobId, JobState};
+use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::text::list;
 use gpuyard_core::units::{Bytes, Millis};
 
@@ -115,6 +115,12 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
                 .map(|(read, written)| cell(format!("read {read}, wrote {written}"))),
         ),
         ("restarts", (job.restarts > 0).then(|| cell(job.restarts))),
+    ]);
+    let past = job.moves.iter().filter(|view| view.outcome.is_some());
+    fields.extend(past.map(|view| {
+        ("move", Some(cell(format!("{}  {view}", local_time(view.began_ms).unwrap_or_default()))))
+    }));
+    fields.extend([
         ("submitted", local_time(job.submitted_ms).map(cell)),
         ("started", job.started_ms.and_then(local_time).map(cell)),
         ("ended", job.ended_ms.and_then(local_time).map(cell)),
@@ -148,6 +154,7 @@ fn flags(request: &RequestView, priority: i32) -> String {
         ("time", request.time_ms.map(|time| time.to_string())),
         ("after", joined(list(&request.after, usize::MAX))),
         ("retries", (request.retries > 0).then(|| request.retries.to_string())),
+        ("move", (request.means != Means::Never).then(|| request.means.to_string())),
         ("priority", (priority != 0).then(|| priority.to_string())),
     ];
     flags

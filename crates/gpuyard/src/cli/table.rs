@@ -64,6 +64,8 @@ pub fn state(state: JobState) -> Cell {
     cell(state).fg(match state {
         JobState::Queued => Color::DarkYellow,
         JobState::Running => Color::DarkCyan,
+        JobState::Moving => Color::DarkMagenta,
+        JobState::Suspended => Color::DarkBlue,
         JobState::Succeeded => Color::DarkGreen,
         JobState::Failed | JobState::Lost => Color::DarkRed,
         JobState::Cancelled => Color::DarkGrey,

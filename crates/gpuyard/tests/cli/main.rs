@@ -3,6 +3,7 @@
 
 mod bad_input;
 mod daemon;
+mod demo;
 mod discovery;
 mod driver_faults;
 mod exporter;
@@ -13,9 +14,14 @@ mod library;
 mod lifecycle;
 mod logs;
 mod metrics;
+mod migrators;
+mod moves_by_restart;
+mod moves_live;
 mod placement;
 mod policies;
 mod queue;
+mod rebalancing;
 mod rig;
 mod simulate;
+mod trainees;
 mod usage;

@@ -75,7 +75,7 @@ fn describe(count: u32, memory: Bytes) -> Value {
             "nvlinks": vec![Value::Null; 18],
         })
     };
-    json!({"driver_version": "570.133.20", "cuda_version": 12080, "gpus": (0..count).map(gpu).collect::<Vec<_>>()})
+    json!({"driver_version": "580.95.05", "cuda_version": 13000, "gpus": (0..count).map(gpu).collect::<Vec<_>>()})
 }
 
 /// Copies the library. An unwanted symbol is misspelt in the copy, so that looking it up really fails.

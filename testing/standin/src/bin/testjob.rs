@@ -1,11 +1,13 @@
 //! A small CUDA job for tests. It loads whichever `libcuda.so.1` the system gives it.
 #![allow(unsafe_code, clippy::print_stdout)]
 
-use std::path::PathBuf;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use clap::Parser;
 use gpuyard_core::units::{Bytes, Millis};
 use libloading::Library;
@@ -30,6 +32,15 @@ struct Options {
     until: Option<PathBuf>,
     #[arg(long, default_value_t = 0)]
     exit: i32,
+    /// While it trains, grow by this much each second
+    #[arg(long)]
+    leak: Option<Bytes>,
+    /// Take steps of 20 ms without end, each of which checks and rewrites a mebibyte on the GPU, and count them in this file (stand-in driver only)
+    #[arg(long, value_name = "FILE")]
+    train: Option<PathBuf>,
+    /// Give up on a GPU with this UUID
+    #[arg(long)]
+    dislike: Option<String>,
 }
 
 /// Calls a driver function, whose parameter types are given with the arguments.
@@ -44,6 +55,42 @@ macro_rules! cuda {
     };
 }
 
+const STEP: Duration = Duration::from_millis(20);
+static ASKED_TO_SAVE: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn ask_to_save(_: i32) {
+    ASKED_TO_SAVE.store(true, Ordering::Relaxed);
+}
+
+/// On SIGUSR1 it saves beside `file` and exits 3, and it starts from what was saved.
+fn train(driver: &Library, file: &Path, leak: Option<Bytes>) -> anyhow::Result<()> {
+    // SAFETY: the handler only sets an atomic.
+    unsafe { libc::signal(libc::SIGUSR1, ask_to_save as *const () as _) };
+    let saved = file.with_extension("saved");
+    let mut step: u64 = std::fs::read_to_string(&saved).map_or(Ok(0), |text| text.parse())?;
+    println!("from step {step}");
+    let mut noise = vec![0; 2 << 20];
+    fastrand::fill(&mut noise);
+    let weights = |step: u64| &noise[step as usize % (1 << 20)..][..1 << 20];
+    let (mut address, mut spare, mut found) = (0, 0, vec![0; 1 << 20]);
+    cuda!(driver, cuMemAlloc_v2(&mut address => *mut u64, found.len() => usize));
+    let progress = std::fs::File::options().create(true).write(true).truncate(false).open(file)?;
+    while !ASKED_TO_SAVE.load(Ordering::Relaxed) && file.exists() {
+        cuda!(driver, cuMemcpyHtoD_v2(address => u64, weights(step).as_ptr() => *const u8, found.len() => usize));
+        cuda!(driver, standinWork(STEP.as_micros() as u32 => u32));
+        cuda!(driver, cuMemcpyDtoH_v2(found.as_mut_ptr() => *mut u8, address => u64, found.len() => usize));
+        ensure!(found == weights(step), "its GPU memory had changed at step {step}");
+        if let Some(rate) = leak {
+            cuda!(driver, cuMemAlloc_v2(&mut spare => *mut u64, (rate.0 as f64 * STEP.as_secs_f64()) as usize => usize));
+        }
+        step += 1;
+        progress.write_all_at(format!("{step:12}").as_bytes(), 0)?;
+    }
+    std::fs::write(saved, step.to_string())?;
+    println!("saved step {step}");
+    std::process::exit(3)
+}
+
 fn main() -> anyhow::Result<()> {
     let options = Options::parse();
     sleep(options.delay.as_duration());
@@ -56,6 +103,11 @@ fn main() -> anyhow::Result<()> {
         let (mut device, mut context, mut pointer, mut uuid) = (0, 0, 0, [0; 16]);
         cuda!(driver, cuDeviceGet(&mut device => *mut i32, ordinal => i32));
         cuda!(driver, cuDeviceGetUuid_v2(&mut uuid => *mut [u8; 16], device => i32));
+        if options.dislike.as_ref().is_some_and(|text| {
+            text.replace('-', "").ends_with(&format!("{:032x}", u128::from_be_bytes(uuid)))
+        }) {
+            bail!("this GPU won't do");
+        }
         cuda!(driver, cuDevicePrimaryCtxRetain(&mut context => *mut usize, device => i32));
         cuda!(driver, cuCtxSetCurrent(context => usize));
         if let Some(size) = options.alloc {
@@ -65,7 +117,11 @@ fn main() -> anyhow::Result<()> {
             cuda!(driver, standinSetUtilization(percent => u32));
         }
         let hex = format!("{:032x}", u128::from_be_bytes(uuid));
-        println!("on {}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]);
+        let uuid = format!("{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]);
+        println!("on {uuid}");
+    }
+    if let Some(file) = &options.train {
+        return train(&driver, file, options.leak);
     }
     sleep(options.hold.as_duration());
     while options

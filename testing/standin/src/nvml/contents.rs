@@ -150,7 +150,9 @@ export! {
     fn nvmlDeviceGetProcessUtilization(device: Handle, out: Out<Sample>, count: Out<u32>, _since: u64) {
         device.call("utilization", |device| {
             let microseconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
-            let sample = |it: Use| Sample { pid: it.pid, microseconds, sm: it.utilization, memory_encoder_decoder: [it.utilization / 2, 0, 0] };
+            let slowdown = usage::slowdown(&usage::seen(&device));
+            let sm = |it: Use| (f64::from(it.utilization) / slowdown).round() as u32;
+            let sample = |it: Use| Sample { pid: it.pid, microseconds, sm: sm(it), memory_encoder_decoder: [it.utilization / 2, 0, 0] };
             let busy = listed(&unpartitioned(device).ok_or(NOT_SUPPORTED)?).into_iter().filter(|it| it.utilization > 0);
             let samples: Vec<_> = busy.map(sample).collect();
             if samples.is_empty() { Err(NOT_FOUND) } else { put_all(&count, &out, samples) }

@@ -45,7 +45,7 @@ export! {
     }
 
     fn nvmlDeviceGetPersistenceMode(device: Handle, out: Out<u32>) {
-        device.answer("persistence_mode", out, |_| Some(1))
+        device.answer("persistence_mode", out, |device| Some(u32::from(!device.gpu.no_persistence)))
     }
 
 

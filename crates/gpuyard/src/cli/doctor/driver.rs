@@ -12,7 +12,7 @@ use super::{Finding, Level};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
-pub fn check() -> Vec<Finding> {
+pub fn check(retest: bool) -> Vec<Finding> {
     let is_slow =
         || crate::cli::output::notice(&format!("waiting up to {}s for the GPU driver", PATIENCE.as_secs()));
     let inventory = match driver::read_once(PATIENCE, is_slow) {
@@ -49,6 +49,7 @@ pub fn check() -> Vec<Finding> {
         findings.push(Finding::new("processes", Level::Warning, text));
     }
     findings.extend(mask(&inventory));
+    findings.extend(super::moves::check(&inventory, retest));
     findings
 }
 

@@ -1,6 +1,7 @@
 //! Checks of everything that gpuyard relies on. None of them starts a daemon.
 
 mod driver;
+mod moves;
 mod setup;
 
 use std::process::ExitCode;
@@ -17,6 +18,9 @@ pub struct Doctor {
     /// Print an array of findings
     #[arg(long)]
     json: bool,
+    /// Try a live move again, even if one has passed under this driver
+    #[arg(long)]
+    retest: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -52,7 +56,7 @@ impl Finding {
 
 impl Doctor {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let mut findings = driver::check();
+        let mut findings = driver::check(self.retest);
         // The daemon repeats some of what the other checks find.
         for finding in setup::check() {
             if !findings.iter().any(|known| known.level != Level::Ok && known.message == finding.message) {

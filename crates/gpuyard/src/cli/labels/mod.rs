@@ -15,6 +15,8 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use gpuyard::Labels;
 use gpuyard_agent::driver::Surveyor;
+use gpuyard_agent::home::Home;
+use gpuyard_agent::mover::proof::Proof;
 use gpuyard_core::labels::{self, Draft, resources};
 
 use self::flags::Given;
@@ -181,7 +183,10 @@ impl<'a> Service<'a> {
     }
 
     fn make_labels(&mut self) -> anyhow::Result<Draft> {
-        let survey = self.surveyor.survey(&self.plan.config, DRIVER_PATIENCE)?;
+        let mut survey = self.surveyor.survey(&self.plan.config, DRIVER_PATIENCE)?;
+        let proof = |inventory| Proof::load(&Home::locate().ok()?, inventory);
+        survey.moves_live = self.plan.config.extra_labels
+            && survey.nvidia.as_ref().ok().and_then(proof).is_some_and(|proof| proof.can_move());
         self.awaits_driver = survey.nvidia.is_err();
         let mut draft = labels::all(&survey, &self.plan.config, self.timestamp)?;
         if let Some(complaint) = &self.plan.bad_strategy {

@@ -1,6 +1,6 @@
 //! The lines of the lists: jobs, outside processes and the queue, filtered and in order.
 
-use gpuyard_agent::view::{JobView, Look};
+use gpuyard_agent::view::{JobView, Look, MoveView};
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::metrics::usage::Consumer;
 use gpuyard_core::units::Millis;
@@ -43,6 +43,8 @@ impl Order {
     }
 }
 
+const MOVE_SHOWN_FOR: Millis = Millis::seconds(30);
+
 impl<'a> Row<'a> {
     pub fn is_queued(&self) -> bool {
         self.job.is_some_and(|job| job.state == JobState::Queued)
@@ -80,12 +82,24 @@ impl<'a> Row<'a> {
 
     /// What most deserves saying, and whether it is a warning.
     pub fn note(&self) -> (String, bool) {
+        if let Some(reason) = self
+            .job
+            .filter(|job| matches!(job.state, JobState::Moving | JobState::Suspended))
+            .and_then(|job| job.reason.as_ref())
+        {
+            let is_suspended = self.job.is_some_and(|job| job.state == JobState::Suspended);
+            return (format!("{}{reason}", if is_suspended { "suspended: " } else { "" }), true);
+        }
         let idle =
             self.usage.filter(|usage| usage.held_idle).map(|usage| figures::idleness(usage.totals.idle_ms));
         let training = self.usage.and_then(|usage| usage.training.as_ref());
         let live = training.map(crate::cli::report::text::live);
         let alarm = live.clone().and_then(|(text, is_alarm)| is_alarm.then_some(text));
-        let warning = alarm.or(idle).or_else(|| self.job?.warnings.last().cloned());
+        let is_recent = |view: &&MoveView| {
+            gpuyard_agent::now() < view.began_ms + view.took_ms.unwrap_or_default() + MOVE_SHOWN_FOR
+        };
+        let moved = self.job.and_then(|job| job.moves.last()).filter(is_recent).map(MoveView::to_string);
+        let warning = alarm.or(moved).or(idle).or_else(|| self.job?.warnings.last().cloned());
         let plain = || match (&self.key, self.job) {
             (_, Some(job)) => match training.zip(live.as_ref()) {
                 Some((training, (progress, _))) => {

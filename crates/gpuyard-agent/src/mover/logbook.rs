@@ -1,0 +1,165 @@
+//! The record of one live move. Whoever works on it holds its lock.
+//!
+//! It is lines of JSON, and then zeros: all its space is taken at the start, so that a disk that fills loses no line.
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+
+use gpuyard_core::inventory::DeviceKey;
+use gpuyard_probe::nvidia::cuda::CudaError;
+use serde::{Deserialize, Serialize};
+
+use super::{Image, Order, Report};
+use crate::error::{Doing, Result};
+use crate::lines;
+
+const SIZE: usize = 32 << 10;
+/// Kept for the last steps, however many silences come before them.
+const SPARE: usize = 8 << 10;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Call {
+    Lock,
+    Checkpoint,
+    Restore(DeviceKey),
+    Unlock,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Failure {
+    /// `None` for what isn't a call's error.
+    pub call: Option<(Call, i32)>,
+    pub text: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Line {
+    Order(Order),
+    Found(Image),
+    Calling(Call),
+    Failed(Failure),
+    /// A helper has given up without a report.
+    Silence(String),
+    Report(Report),
+}
+
+#[derive(Default)]
+pub struct Story {
+    pub order: Option<Order>,
+    pub image: Option<Image>,
+    pub calls: Vec<Call>,
+    pub failures: Vec<Failure>,
+    pub silences: usize,
+    pub report: Option<Report>,
+}
+
+impl Story {
+    /// Why the move is off. One call in the wrong state isn't that: an earlier helper's may have finished meanwhile.
+    pub fn trouble(&self) -> Option<String> {
+        let is_stale = |failure: &Failure| matches!(failure.call, Some((_, CudaError::ILLEGAL_STATE)));
+        let excused = self.failures.first().is_some_and(is_stale);
+        self.failures.get(usize::from(excused)).map(|failure| failure.text.clone())
+    }
+
+    /// The error codes that `call` has given.
+    pub fn errors(&self, call: &Call) -> Vec<i32> {
+        self.failures
+            .iter()
+            .filter_map(|failure| failure.call.as_ref())
+            .filter(|(made, _)| made == call)
+            .map(|(_, code)| *code)
+            .collect()
+    }
+
+    pub fn has_tried_to_restore(&self) -> bool {
+        self.calls.iter().any(|call| matches!(call, Call::Restore(_)))
+    }
+}
+
+pub struct Logbook(File);
+
+impl Logbook {
+    fn begin(file: File, order: &Order) -> io::Result<Self> {
+        let mut bytes = lines::encode(&Line::Order(order.clone()));
+        bytes.resize(SIZE, 0);
+        file.write_all_at(&bytes, 0).map(|()| Self(file))
+    }
+
+    pub fn create(path: &Path, order: &Order) -> Result<Self> {
+        let file = OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(path);
+        file.and_then(|file| Self::begin(file, order))
+            .inspect_err(|_| _ = std::fs::remove_file(path))
+            .doing_to("create", path)
+    }
+
+    pub fn in_memory(order: &Order) -> Result<Self> {
+        let file = rustix::fs::memfd_create("gpuyard-move", rustix::fs::MemfdFlags::CLOEXEC)
+            .doing("make a file in memory")?;
+        Self::begin(file.into(), order).doing("write a file in memory")
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        OpenOptions::new().read(true).write(true).open(path).map(Self).doing_to("open", path)
+    }
+
+    /// A helper's, which is its standard input.
+    pub fn inherited() -> io::Result<Self> {
+        std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned().map(File::from).map(Self)
+    }
+
+    pub fn share(&self) -> io::Result<File> {
+        self.0.try_clone()
+    }
+
+    /// Returns false while a helper has it.
+    pub fn try_lock(&self) -> bool {
+        self.0.try_lock().is_ok()
+    }
+
+    /// For a helper that may never manage to exit.
+    pub fn unlock(&self) {
+        _ = self.0.unlock();
+    }
+
+    /// Its whole lines.
+    fn text(&self) -> Vec<u8> {
+        let mut bytes = vec![0; SIZE];
+        _ = self.0.read_at(&mut bytes, 0);
+        bytes.truncate(bytes.iter().position(|byte| *byte == 0).unwrap_or(SIZE));
+        bytes.truncate(bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1));
+        bytes
+    }
+
+    pub fn write(&self, line: &Line) -> io::Result<()> {
+        let (at, bytes) = (self.text().len(), lines::encode(line));
+        let room = if let Line::Silence(_) = line { SIZE - SPARE } else { SIZE };
+        if at + bytes.len() > room {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write_all_at(&bytes, at as u64)
+    }
+
+    pub fn read(&self) -> Story {
+        let mut story = Story::default();
+        for line in
+            self.text().split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok())
+        {
+            match line {
+                Line::Order(order) => story.order = Some(order),
+                Line::Found(image) => story.image = Some(image),
+                Line::Calling(call) => story.calls.push(call),
+                Line::Failed(failure) => story.failures.push(failure),
+                Line::Silence(text) => {
+                    story.silences += 1;
+                    story.failures.push(Failure { call: None, text });
+                }
+                Line::Report(report) => story.report = Some(report),
+            }
+        }
+        story
+    }
+}

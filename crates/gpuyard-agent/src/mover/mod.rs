@@ -1,0 +1,130 @@
+//! Taking a process off its GPU: by a signal to those who save, or live, through a short-lived helper.
+//!
+//! The helper outlives whoever started it, and writes each step to a [`Logbook`] before it takes it. If it dies or a
+//! call hangs, another is started on the same logbook, asks the driver how the process stands, and goes on from there.
+
+mod canary;
+mod eligibility;
+mod live;
+mod logbook;
+pub mod proof;
+pub mod savers;
+
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use gpuyard_core::inventory::DeviceKey;
+use gpuyard_core::units::{Bytes, Millis};
+use gpuyard_core::visibility::CUDA_MASK;
+use gpuyard_probe::process::ProcessId;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::canary::run as run_canary;
+pub(crate) use self::live::run;
+pub(crate) use self::logbook::Logbook;
+use crate::error::{Doing, Result};
+use crate::role::Role;
+
+/// How long a call that copies nothing may take, unless the config says otherwise.
+pub const DEADLINE: Millis = Millis::seconds(10);
+/// Without a daemon to keep trying, a silent driver gets this many helpers.
+const MOST_RUNS: usize = 4;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Order {
+    pub errand: Errand,
+    /// The job's phase rings, to wait for the end of a step by.
+    pub rings: Option<PathBuf>,
+    pub deadline: Millis,
+}
+
+/// `root` is the process, or an ancestor of it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Errand {
+    Move { root: ProcessId, source: DeviceKey, target: DeviceKey },
+    Suspend { root: ProcessId, source: DeviceKey },
+    Resume { image: Image, target: DeviceKey },
+}
+
+/// A process whose GPU memory is, or is about to be, in its RAM.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Image {
+    pub process: ProcessId,
+    pub source: DeviceKey,
+    pub bytes: Bytes,
+    /// What a GPU must have free to take it back. A restore that runs out loses the process.
+    pub room: Bytes,
+    /// The driver has refused to put it on another GPU.
+    pub is_pinned: bool,
+}
+
+/// Where the process has ended up. `trouble` is the first thing that went wrong on the way.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Report {
+    /// It was not touched.
+    Refused(String),
+    /// The driver lists it there, and nowhere else.
+    Running {
+        on: DeviceKey,
+        bytes: Bytes,
+        trouble: Option<String>,
+    },
+    Parked {
+        image: Image,
+        trouble: Option<String>,
+    },
+    /// It lives, and will never get its GPU back.
+    Lost(String),
+    Gone {
+        trouble: Option<String>,
+    },
+}
+
+impl Report {
+    /// The bytes that were moved if it runs on `target`, and otherwise what became of it.
+    pub fn arrival(self, target: &DeviceKey) -> Result<Bytes, String> {
+        let (fate, trouble) = match self {
+            Self::Running { on, bytes, .. } if on == *target => return Ok(bytes),
+            Self::Refused(reason) => return Err(reason),
+            Self::Running { trouble, .. } => ("it runs where it was", trouble),
+            Self::Parked { trouble, .. } => ("it is suspended, with its GPU memory in RAM", trouble),
+            Self::Lost(trouble) => ("its GPU memory is lost", Some(trouble)),
+            Self::Gone { trouble } => ("its process has ended", trouble),
+        };
+        Err(trouble.map_or(fate.to_owned(), |trouble| format!("{trouble}, and {fate}")))
+    }
+}
+
+/// Starts a helper, which inherits the logbook's lock. `program` is gpuyard's, where this process isn't.
+pub(crate) fn start(logbook: &Logbook, program: Option<&std::path::Path>) -> Result<Child> {
+    let mut command: Command =
+        program.map_or_else(|| Role::Mover.command(), |program| Role::Mover.of(program));
+    // The driver's map must name every GPU.
+    command.env_remove(CUDA_MASK).env_remove("CUDA_DEVICE_ORDER").stdout(Stdio::null()).stderr(Stdio::null());
+    let spawn = |file| command.stdin(file).spawn();
+    logbook.share().and_then(spawn).doing("start the gpuyard program as a mover")
+}
+
+/// Has helpers carry out an order, and waits for their report. The error says why there is none.
+pub fn carry_out(order: &Order, program: Option<&std::path::Path>) -> Result<Report, String> {
+    let logbook = Logbook::in_memory(order).map_err(|error| error.to_string())?;
+    for _ in 0..MOST_RUNS {
+        let mut helper = start(&logbook, program).map_err(|error| error.to_string())?;
+        let (started, silences) = (Instant::now(), logbook.read().silences);
+        // One that is stuck in the kernel can't be waited for.
+        while matches!(helper.try_wait(), Ok(None)) && logbook.read().silences == silences {
+            std::thread::sleep(
+                (started.elapsed() / 16).clamp(Duration::from_millis(1), Duration::from_millis(20)),
+            );
+        }
+        std::thread::spawn(move || helper.wait());
+        if let Some(report) = logbook.read().report {
+            return Ok(report);
+        }
+    }
+    let cause = logbook.read().trouble().unwrap_or_else(|| "the mover ended without a word".to_owned());
+    Err(format!("{cause}, so how the process stands is unknown"))
+}

@@ -1,0 +1,140 @@
+//! How much of a GPU each job wants, which on a full GPU is more than it gets.
+
+use std::collections::BTreeMap;
+
+use crate::job::JobId;
+use crate::ledger::{Account, Owner};
+use crate::units::Millis;
+
+const FULL: f64 = 0.95;
+/// A job with less than this is idle, and contends with nobody.
+const IDLE: f64 = 0.02;
+/// Jobs that fill a GPU between them get in each other's way, whatever they took alone.
+const LEAST_CONTENTION: f64 = 1.25;
+/// A job that gets this much more than it took alone has changed.
+const CHANGED: f64 = 0.1;
+
+/// One of our jobs, or all else on the GPU.
+pub type User = Option<JobId>;
+
+/// A mean over the last `span` or so.
+#[derive(Debug, Clone, Copy, Default)]
+struct Mean {
+    value: f64,
+    covers: Millis,
+}
+
+impl Mean {
+    fn add(&mut self, value: f64, elapsed: Millis, span: Millis) {
+        self.covers = self.covers.min(span) + elapsed;
+        self.value += (value - self.value) * elapsed.0 as f64 / self.covers.0.max(1) as f64;
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Appetite {
+    /// What it has got since the GPU's jobs last changed.
+    share: Mean,
+    /// What it takes when the GPU has time to spare.
+    alone: Option<Mean>,
+    pub demand: f64,
+}
+
+/// A job that has not been measured may want it all.
+const UNKNOWN: Appetite =
+    Appetite { share: Mean { value: 0.0, covers: Millis::ZERO }, alone: None, demand: 1.0 };
+
+#[derive(Debug, Clone, Default)]
+pub struct Load {
+    pub users: BTreeMap<User, Appetite>,
+    /// It has been full in every reading since.
+    pub full_since: Option<Millis>,
+    /// Until then a job that has come is not yet at its usual work, so readings don't add up.
+    pub unsettled_until: Millis,
+    /// Until then they show a move, and say nothing.
+    frozen_until: Millis,
+}
+
+/// The seconds that work waits, for each second of it, on a GPU of which `demand` is asked.
+pub fn delay(demand: f64) -> f64 {
+    demand * (demand - 1.0).max(0.0)
+}
+
+/// What each user gets. Where the driver doesn't say, they get the same.
+fn shares(account: &Account, busy: f64) -> BTreeMap<User, f64> {
+    let mut shares: BTreeMap<User, Option<f64>> = BTreeMap::new();
+    for holder in &account.holders {
+        let user =
+            if let (Owner::Job(job), Some(_)) = (&holder.owner, holder.booked) { Some(*job) } else { None };
+        let sum = shares.entry(user).or_insert(Some(0.0));
+        *sum = sum.zip(holder.utilization_percent).map(|(sum, percent)| sum + f64::from(percent) / 100.0);
+    }
+    let unknown = shares.values().filter(|share| share.is_none()).count();
+    let rest = (busy - shares.values().flatten().sum::<f64>()).max(0.0);
+    shares.into_iter().map(|(user, share)| (user, share.unwrap_or(rest / unknown as f64))).collect()
+}
+
+impl Load {
+    pub fn demand(&self) -> f64 {
+        self.users.values().map(|user| user.demand).sum()
+    }
+
+    /// How many contend for it.
+pub fn crowd(&self) -> usize {
+self.users.values().filter(|user| user.demand > IDLE).count()
+}
+
+/// For a move to or from it.
+    pub fn freeze(&mut self, until: Millis) {
+        (self.unsettled_until, self.frozen_until) = (until, until);
+        self.users.values_mut().for_each(|user| user.share.covers = Millis::ZERO);
+    }
+
+    /// `span` is how far back its means reach, and `settling` how long a newcomer needs.
+    pub fn observe(
+        &mut self,
+        account: &Account,
+        now: Millis,
+        elapsed: Millis,
+        span: Millis,
+        settling: Millis,
+    ) {
+        let busy = account.device.utilization_percent.map(|percent| f64::from(percent) / 100.0);
+        let shares = shares(account, busy.unwrap_or(0.0));
+        if !shares.keys().flatten().eq(self.users.keys().flatten()) {
+            self.unsettled_until = now + settling;
+        }
+        self.users.retain(|user, _| shares.contains_key(user));
+        shares.keys().for_each(|user| _ = self.users.entry(*user).or_insert(UNKNOWN));
+        let Some(busy) = busy.filter(|_| !account.device.stale) else { return self.full_since = None };
+        let is_contended = busy >= FULL && shares.values().filter(|share| **share > IDLE).count() > 1;
+        if now < self.frozen_until {
+            return;
+        }
+        self.full_since = is_contended.then(|| self.full_since.unwrap_or(now));
+        let span = if now < self.unsettled_until { Millis::ZERO } else { span };
+        for (user, share) in self.users.values_mut().zip(shares.into_values()) {
+            user.share.add(share, elapsed, span);
+            if !is_contended {
+                user.alone.get_or_insert_default().add(share, elapsed, span);
+            }
+            user.alone.take_if(|alone| is_contended && user.share.value > alone.value + CHANGED);
+        }
+        self.estimate(is_contended);
+    }
+
+    fn estimate(&mut self, is_contended: bool) {
+        let known = self.users.values().filter_map(|user| Some((user.alone?.value, user.share.value)));
+        let (took, gets) = known.fold((0.0, 0.0), |sums, (alone, share)| (sums.0 + alone, sums.1 + share));
+        let most = self.users.values().map(|user| user.share.value).fold(IDLE, f64::max);
+        // All are slowed alike. With none to compare, the busiest is taken to want the whole GPU.
+        let slowdown = if gets > CHANGED { (took / gets).max(1.0) } else { 1.0 / most };
+        for user in self.users.values_mut() {
+            user.demand = user.alone.map_or(user.share.value * slowdown, |alone| alone.value.max(user.share.value)).min(1.0);
+        }
+        let shortfall = LEAST_CONTENTION / self.demand().max(IDLE);
+        if is_contended && shortfall > 1.0 {
+            self.users.values_mut().for_each(|user| user.demand = (user.demand * shortfall).min(1.0));
+        }
+    }
+}

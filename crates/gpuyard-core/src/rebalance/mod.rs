@@ -1,0 +1,240 @@
+//! Which running jobs should be moved, and why. The moving itself is the caller's.
+//!
+//! Gains and costs are in seconds. What a move costs, how long it is given to pay, and which of several is made are in
+//! [`terms`], which the library's `LoadBalancer` decides by too.
+
+mod growth;
+mod load;
+mod planner;
+pub mod terms;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::growth::Growth;
+use self::load::Load;
+use self::planner::Planner;
+use self::terms::{Costs, Rests};
+use crate::inventory::DeviceKey;
+use crate::job::{JobId, Means};
+use crate::ledger::Owner;
+use crate::request::Needs;
+use crate::scheduler::{Grant, Scheduler};
+use crate::units::{Bytes, Millis};
+
+/// A job that has just started or moved is not yet at its usual work.
+const SETTLING: Millis = Millis::seconds(5);
+/// Readings that come faster than this repeat the driver's last figures.
+const SHORTEST_INTERVAL: Millis = Millis(250);
+const MOVES_REMEMBERED: usize = 16;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Settings {
+    /// How long an overload or a growth of memory must have lasted.
+    pub patience: Millis,
+    /// How long jobs are expected to go on as they are.
+    pub horizon: Millis,
+    /// How long a moved job is left out of moves for load.
+    pub cooldown: Millis,
+    /// Whether it moves for load, memory and room unasked.
+    pub automatic: bool,
+    pub preempts: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            patience: Millis::seconds(30),
+            horizon: Millis::seconds(300),
+            cooldown: Millis::seconds(300),
+            automatic: true,
+            preempts: true,
+        }
+    }
+}
+
+/// What a move is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    Request,
+    Failure,
+    Drain,
+    Memory,
+    Room,
+    Preemption,
+    Overload,
+    Resumption,
+}
+
+impl fmt::Display for Purpose {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A running job that could be moved now.
+#[derive(Debug, Clone)]
+pub struct Movable {
+    pub job: JobId,
+    pub priority: i32,
+    pub means: Means,
+    /// What it needs wherever it goes.
+    pub needs: Needs,
+    /// The GPU memory that it uses.
+    pub bytes: Bytes,
+    pub started: Millis,
+}
+
+/// Moves that are worth making together.
+#[derive(Debug, Clone)]
+pub struct Plan {
+    pub purpose: Purpose,
+    /// The same, as a clause.
+    pub reason: String,
+    /// `None` where the jobs must go whatever it costs.
+    pub gain: Option<f64>,
+    pub steps: Vec<Step>,
+    /// The waiting job that it is for, and the place to keep for that.
+    pub room: Option<(JobId, Grant)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Step {
+    pub job: JobId,
+    /// `None` suspends it.
+    pub target: Option<Grant>,
+    pub cost: f64,
+}
+
+/// What a plan is made under.
+#[derive(Debug, Clone, Copy)]
+pub struct Occasion {
+    pub now: Millis,
+    /// When somebody asked for a rebalance that is still going on. Then nothing has to last, and only later moves rest a job.
+    pub asked: Option<Millis>,
+    /// Room is on its way, so no more is made.
+    pub awaits_room: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Any(Means),
+    Own(JobId),
+}
+
+#[derive(Debug, Default)]
+pub struct Rebalancer {
+    pub settings: Settings,
+    loads: BTreeMap<DeviceKey, Load>,
+    growth: BTreeMap<DeviceKey, Growth>,
+    observed: Option<Millis>,
+    costs: Costs<Kind>,
+    moved: Rests<4>,
+    failed: Rests<6>,
+    blocked_since: BTreeMap<JobId, Millis>,
+}
+
+/// Seconds, before any has been timed. A live move's are from public reports: 2 GB a second out, and 5 back in.
+fn estimate(means: Means, bytes: Bytes) -> f64 {
+    let gigabytes = bytes.0 as f64 / 1e9;
+    match means {
+        Means::Live => 2.0 + gigabytes / 2.0 + gigabytes / 5.0,
+        Means::Restart | Means::Never => 10.0 + gigabytes / 2.0,
+    }
+}
+
+impl Rebalancer {
+    fn settling(&self) -> Millis {
+        SETTLING.min(self.settings.patience)
+    }
+
+    /// Takes in the scheduler's latest reading.
+    pub fn observe(&mut self, scheduler: &Scheduler, is_moving: impl Fn(JobId) -> bool, now: Millis) {
+        let elapsed = match self.observed {
+            Some(then) if then <= now && now - then < SHORTEST_INTERVAL => return,
+            Some(then) if then <= now && now - then <= self.settings.patience.max(SETTLING) => now - then,
+            // After a gap, or a clock that was set back, nothing is known to have lasted.
+            _ => {
+                (self.loads, self.growth) = Default::default();
+                SHORTEST_INTERVAL
+            }
+        };
+        self.observed = Some(now);
+        let (span, settling) = (self.settings.patience, self.settling());
+        for account in scheduler.accounts() {
+            let load = self.loads.entry(account.key.clone()).or_default();
+            if account.holders.iter().any(|holder| matches!(holder.owner, Owner::Job(job) if is_moving(job)))
+            {
+                load.freeze(now + settling);
+                self.growth.remove(&account.key);
+            } else {
+                load.observe(account, now, elapsed, span, settling);
+                self.growth.entry(account.key.clone()).or_default().observe(account, now, span);
+            }
+        }
+    }
+
+    /// The seconds for which a move would stop the job: by its own past moves, or else by others' of that means.
+    pub fn cost(&self, job: &Movable) -> f64 {
+        let kind =
+            if self.moved.began(job.job.0).is_some() { Kind::Own(job.job) } else { Kind::Any(job.means) };
+        self.costs.correct(&kind, estimate(job.means, job.bytes), Duration::ZERO)
+    }
+
+    /// What should be done now, most urgent first. Each plan takes those before it as done.
+    pub fn plan(
+        &mut self,
+        scheduler: &mut Scheduler,
+        movable: Vec<Movable>,
+        occasion: Occasion,
+    ) -> Vec<Plan> {
+        let since = |job| self.blocked_since.get(&job).map_or(occasion.now, |since| occasion.now.min(*since));
+        self.blocked_since = scheduler
+            .blocked()
+            .take(planner::MOST_BLOCKED)
+            .map(|blocked| (blocked.job, since(blocked.job)))
+            .collect();
+        scheduler.imagine(|scheduler| Planner::new(self, scheduler, movable, occasion).plan())
+    }
+
+    /// Takes a job's load along with it.
+    pub fn began(&mut self, job: JobId, source: &Grant, target: &Grant, now: Millis) {
+        planner::shift(&mut self.loads, job, source, target);
+        for device in source.devices().chain(target.devices()) {
+            self.growth.remove(device);
+            let until = now + self.settling();
+            self.loads.entry(device.clone()).or_default().freeze(until);
+        }
+    }
+
+    /// Learns from a move that `took` so long, or failed.
+    pub fn ended(&mut self, job: JobId, means: Means, bytes: Bytes, took: Option<Millis>, now: Millis) {
+        let (expected, took, now) =
+            (estimate(means, bytes), took.map(Millis::as_duration), now.as_duration());
+        for kind in [Kind::Any(means), Kind::Own(job)] {
+            self.costs.note(kind, expected, took, now, MOVES_REMEMBERED);
+        }
+        match took {
+            Some(_) => {
+                self.moved.begin(job.0, now);
+                self.failed.forget(job.0);
+            }
+            None => self.failed.begin(job.0, now),
+        }
+    }
+
+    /// For a job that could not even begin to be moved or suspended.
+    pub fn refused(&mut self, job: JobId, now: Millis) {
+        self.failed.begin(job.0, now.as_duration());
+    }
+
+    pub fn forget(&mut self, job: JobId) {
+        self.costs.forget(&Kind::Own(job));
+        self.moved.forget(job.0);
+        self.failed.forget(job.0);
+    }
+}

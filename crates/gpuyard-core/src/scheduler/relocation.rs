@@ -1,0 +1,202 @@
+//! What the rebalancer asks of the scheduler, where a move takes time and may fail. A job stays on its node.
+
+use std::cmp::Reverse;
+
+use itertools::Itertools;
+
+use super::queue::Rank;
+use super::seat::{Presence, Seat, is_running};
+use super::{Grant, QueuePolicy, Scheduler, Wait};
+use crate::job::JobId;
+use crate::request::{Needs, Portion};
+use crate::units::{Bytes, MilliCpus, Millis};
+
+/// How many places are tried for one job, each without a job that had nowhere to go from the last.
+const MOST_TRIES: usize = 16;
+
+/// A job that waits for GPUs, at the head of those with its needs.
+#[derive(Debug, Clone, Copy)]
+pub struct Blocked {
+    pub job: JobId,
+    pub priority: i32,
+    pub gpus: u32,
+}
+
+/// A running job that may give way.
+#[derive(Debug, Clone)]
+pub struct Displaceable {
+    pub job: JobId,
+    pub priority: i32,
+    pub cost: Millis,
+    /// What it needs elsewhere.
+    pub needs: Needs,
+    /// With nowhere to go, it may be suspended.
+    pub yields: bool,
+}
+
+/// A place for a waiting job, and where those in its way go: `None` is into suspension.
+#[derive(Debug, Clone)]
+pub struct Room {
+    pub grant: Grant,
+    pub displaced: Vec<(JobId, Option<Grant>)>,
+}
+
+impl Scheduler {
+    pub fn grant_of(&self, job: JobId) -> Option<&Grant> {
+        self.cluster.resident(job).map(|resident| &resident.grant)
+    }
+
+    /// Changes what a running job holds.
+    pub fn regrant(&mut self, job: JobId, grant: Grant) {
+        if let Some(resident) = self.cluster.move_out(job) {
+            self.cluster.move_in(resident.rank, grant);
+            self.note_new_room();
+        }
+    }
+
+    /// Runs `trial`, and then puts every job and reservation back.
+    pub fn imagine<T>(&mut self, trial: impl FnOnce(&mut Self) -> T) -> T {
+        let (seating, considered) = (self.cluster.seating(), self.considered);
+        let result = trial(self);
+        self.cluster.put_back(seating);
+        self.considered = considered;
+        result
+    }
+
+    /// The best GPUs for a running job if it left its own, which they may be. It keeps its CPUs and RAM.
+    pub fn seat_for(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Grant> {
+        let needs = Needs { cpus: MilliCpus::ZERO, ram: Bytes::ZERO, duration: None, ..needs.clone() };
+        let old = self.cluster.move_out(job)?;
+        let found = self
+            .cluster
+            .place(&needs, self.affinity_of(job), now)
+            .filter(|(_, new)| new.node == old.grant.node);
+        let grant = found.map(|(_, new)| Grant { bookings: new.bookings, ..old.grant.clone() });
+        self.cluster.move_in(old.rank, old.grant);
+        grant
+    }
+
+    /// Why [`Scheduler::seat_for`] finds none.
+    pub fn obstacles(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Wait> {
+        let needs = Needs { cpus: MilliCpus::ZERO, ram: Bytes::ZERO, duration: None, ..needs.clone() };
+        self.imagine(|scheduler| {
+            let node = scheduler.cluster.move_out(job)?.grant.node;
+            Some(scheduler.cluster.pools()[node].explain(Rank::new(i32::MIN, JobId(u64::MAX)), &needs, now))
+        })
+    }
+
+    /// Whether the other running jobs and outside use leave room for `grant`'s bookings.
+    pub fn has_room(&self, job: JobId, grant: &Grant) -> bool {
+        let others = |rank: Rank, presence| rank.job != job && is_running(rank, presence);
+        grant.bookings.iter().all(|booking| {
+            let portion = if booking.whole { Portion::Whole } else { Portion::Share(booking.bytes) };
+            self.seats().any(|seat| seat.account.key == booking.device && seat.fits(portion, others))
+        })
+    }
+
+    /// The RAM that is neither booked nor used.
+    pub fn free_ram(&self, node: usize) -> Bytes {
+        self.cluster.pools().get(node).map_or(Bytes::ZERO, |pool| pool.host_room(is_running).1)
+    }
+
+    /// Those for which room could be made, in order.
+    pub fn blocked(&self) -> impl Iterator<Item = Blocked> {
+        let heads =
+            std::iter::successors(self.queue.next_head(None), |rank| self.queue.next_head(Some(*rank)));
+        heads.take(if self.settings.queue == QueuePolicy::Fifo { 1 } else { usize::MAX }).filter_map(|rank| {
+            let gpus = self.entries.get(&rank.job)?.needs.as_ref()?.gpus;
+            (gpus > 0).then_some(Blocked { job: rank.job, priority: rank.priority(), gpus })
+        })
+    }
+
+    /// Keeps a place for a waiting job from all behind it, in place of any that was kept before.
+    pub fn keep_room(&mut self, kept: Option<(JobId, Grant)>) {
+        if std::mem::replace(&mut self.kept, kept) != self.kept {
+            self.considered = None;
+        }
+    }
+
+    /// The place that disturbs the least important of `candidates`. If the job fits as things are, nobody is displaced.
+    pub fn room_for(&mut self, job: JobId, mut candidates: Vec<Displaceable>, now: Millis) -> Option<Room> {
+        let entry = self.entries.get(&job)?;
+        let (rank, needs) = (entry.rank, entry.needs.clone()?);
+        candidates.sort_by_key(|other| Reverse((other.priority, other.cost)));
+        self.imagine(|scheduler| {
+            scheduler.cluster.drop_reservations_from(rank);
+            if let Some((_, grant)) = scheduler.cluster.place(&needs, scheduler.affinity_of(job), now) {
+                return Some(Room { grant, displaced: Vec::new() });
+            }
+            for _ in 0..MOST_TRIES {
+                let mut attempt = |spreads| {
+                    scheduler.imagine(|scheduler| scheduler.try_room(rank, &needs, &candidates, spreads, now))
+                };
+                // Spread out, they slow each other least; packed, more of them fit.
+                let spread = attempt(true)?
+                    .ok()
+                    .filter(|room| room.displaced.iter().all(|(_, target)| target.is_some()));
+                match spread.map(Ok).or_else(|| attempt(false))? {
+                    Ok(room) => return Some(room),
+                    Err(stuck) => candidates.retain(|other| other.job != stuck),
+                }
+            }
+            None
+        })
+    }
+
+    fn least_crowded_seat(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Grant> {
+        let seats = self.seats().filter(|seat| seat.portion(needs).is_some());
+        let by_crowd = seats
+            .map(|seat| (seat.occupants.len(), seat.account.key.clone()))
+            .sorted_by_key(|(crowd, _)| *crowd);
+        by_crowd.into_iter().find_map(|(_, key)| {
+            self.seat_for(job, &Needs { allowed: Some([key].into()), ..needs.clone() }, now)
+        })
+    }
+
+    /// The error is a job with nowhere to go.
+    fn try_room(
+        &mut self,
+        rank: Rank,
+        needs: &Needs,
+        candidates: &[Displaceable],
+        spreads: bool,
+        now: Millis,
+    ) -> Option<Result<Room, JobId>> {
+        let jobs: Vec<_> = candidates.iter().map(|other| other.job).collect();
+        let disturbance = |seat: &Seat| {
+            let there = candidates
+                .iter()
+                .filter(|other| seat.occupants.iter().any(|occupant| occupant.rank.job == other.job));
+            (there.clone().map(|other| other.priority).max(), there.map(|other| other.cost).sum::<Millis>())
+        };
+        let clearing = (0..self.cluster.pools().len())
+            .find_map(|node| self.clearing_among(node, needs, &jobs, usize::MAX, disturbance))?;
+        self.cluster.reserving(&clearing.grant).occupy(
+            rank,
+            Presence::Reserved { from: None },
+            &clearing.grant,
+        );
+        let mut leaving: Vec<_> =
+            candidates.iter().filter(|other| clearing.displaced.contains(&other.job)).collect();
+        leaving.sort_by_key(|other| {
+            (other.yields, Reverse((other.needs.gpus, other.needs.mem.unwrap_or(Bytes(u64::MAX)))))
+        });
+        let mut displaced = Vec::new();
+        for Displaceable { job, needs, yields, .. } in leaving {
+            let found = if spreads && needs.gpus == 1 {
+                self.least_crowded_seat(*job, needs, now)
+            } else {
+                self.seat_for(*job, needs, now)
+            };
+            let elsewhere =
+                found.filter(|grant| self.grant_of(*job).is_some_and(|old| !old.has_place_of(grant)));
+            match &elsewhere {
+                Some(grant) => self.regrant(*job, grant.clone()),
+                None if *yields => _ = self.cluster.move_out(*job),
+                None => return Some(Err(*job)),
+            }
+            displaced.push((*job, elsewhere));
+        }
+        Some(Ok(Room { grant: clearing.grant, displaced }))
+    }
+}

@@ -1,0 +1,58 @@
+//! What procfs says of a process that is to be moved.
+
+use std::path::Path;
+
+use gpuyard_core::units::Bytes;
+
+use crate::cgroup::Cgroups;
+use crate::counters::compute::Limits;
+use crate::files::{entries, text};
+use crate::host;
+
+/// What it was started with, each as `NAME=value`.
+pub fn environment(pid: u32) -> Vec<String> {
+    let bytes = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    bytes.split(|byte| *byte == 0).map(|entry| String::from_utf8_lossy(entry).into_owned()).collect()
+}
+
+fn status(pid: u32, key: &str) -> Option<String> {
+    text(format!("/proc/{pid}/status"))
+        .lines()
+        .find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()))
+}
+
+/// Whether it has a handler for the signal, or blocks it, as one that waits for it does.
+pub fn catches(pid: u32, signal: i32) -> bool {
+    let mask = |key| u64::from_str_radix(&status(pid, key)?, 16).ok();
+    ["SigCgt:", "SigBlk:"]
+        .into_iter()
+        .filter_map(mask)
+        .any(|mask| mask.checked_shr(signal as u32 - 1).is_some_and(|bits| bits & 1 == 1))
+}
+
+pub fn is_stopped(pid: u32) -> bool {
+    status(pid, "State:").is_some_and(|state| state.starts_with(['T', 't']))
+}
+
+/// Every PyTorch has NCCL's library loaded, so this goes by the threads and shared memory of a live communicator.
+pub fn uses_nccl(pid: u32) -> bool {
+    let is_nccls = |name: String| name.starts_with("pt_nccl_") || name.starts_with("NCCL");
+    entries(format!("/proc/{pid}/task")).any(|(_, task)| is_nccls(text(task.join("comm"))))
+        || mappings_of(pid, "/dev/shm/nccl-") > 0
+}
+
+/// Any CUDA process may have one such mapping. Only those with managed memory are reported to have more.
+pub fn uses_managed_memory(pid: u32) -> bool {
+    mappings_of(pid, "/dev/nvidia-uvm") > 1
+}
+
+fn mappings_of(pid: u32, path: &str) -> usize {
+    text(format!("/proc/{pid}/maps")).matches(path).count()
+}
+
+/// How much more RAM it could take, by the machine and by its cgroup.
+pub fn ram_headroom(pid: u32) -> Option<Bytes> {
+    let root = Path::new("/");
+    let own = Limits::find(root, &Cgroups::of(root, pid)).memory_level(root)?;
+    Some((own.total - own.used).min(host::ram(root)?.1))
+}

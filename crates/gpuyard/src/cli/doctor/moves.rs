@@ -1,0 +1,50 @@
+//! Trying a live move, which is what allows them.
+
+use gpuyard_agent::config::Config;
+use gpuyard_agent::home::Home;
+use gpuyard_agent::mover::proof::{Doubt, Mask, Proof};
+use gpuyard_core::inventory::Inventory;
+
+use super::{Finding, Level};
+
+const CHECK: &str = "live moves";
+
+/// A test that has passed in full is repeated only with `again`, or under another driver.
+pub fn check(inventory: &Inventory, again: bool) -> Option<Finding> {
+    // What is wrong with these is another check's to say.
+    let home = Home::locate().ok()?;
+    let config = Config::load(&home.config).ok()?;
+    let known = Proof::load(&home, inventory);
+    let proof = match known
+        .clone()
+        .filter(|proof| proof.can_move() && !again)
+        .map_or_else(|| Proof::obtain(inventory, &config), Ok)
+    {
+        Err(Doubt::Unsupported(reason)) if known.is_none() => {
+            return Some(Finding::ok(CHECK, format!("not offered, since {reason}; --move restart works")));
+        }
+        Err(Doubt::Unsupported(_)) => Ok(known.clone()?),
+        Err(Doubt::Failed(cause)) => Err(cause),
+        Ok(proof) => Ok(proof),
+    };
+    if proof.as_ref().ok() != known.as_ref()
+        && let Err(error) = Proof::store(proof.as_ref().ok(), &home)
+    {
+        return Some(Finding::new(CHECK, Level::Warning, error));
+    }
+    Some(match proof {
+        Ok(Proof { limit: Some(limit), .. }) => {
+            Finding::ok(CHECK, format!("a test process was suspended and resumed, but not moved: {limit}"))
+        }
+        Ok(Proof { masks, .. }) if masks == [Mask::All] => Finding::ok(
+            CHECK,
+            "a test process was moved there and back, but only while it saw every GPU, so live jobs will too",
+        ),
+        Ok(_) => Finding::ok(CHECK, "a test process was moved there and back under this driver"),
+        Err(cause) => Finding {
+            fix: Some("use --move restart, or see whether root or a newer driver passes".to_owned()),
+            level: Level::Warning,
+            ..Finding::ok(CHECK, format!("not offered, since a test process could not be suspended: {cause}"))
+        },
+    })
+}

@@ -1,0 +1,40 @@
+use std::process::ExitCode;
+
+use gpuyard_agent::protocol::Wish;
+use gpuyard_agent::view::{MoveOutcome, MoveView};
+use gpuyard_core::job::JobId;
+use gpuyard_core::text::printable;
+
+use super::output;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  id=$(gpuyard submit --mem 20G --move restart --signal USR1 --grace 2m -- python train.py)\n  gpuyard move $id --to 3"
+)]
+pub struct Move {
+    id: JobId,
+    /// The GPU to go to, or one for each that it has [default: the best others]
+    #[arg(long, value_name = "INDEX", value_delimiter = ',')]
+    to: Vec<u32>,
+}
+
+impl Move {
+    pub fn execute(self) -> anyhow::Result<ExitCode> {
+        report(super::client()?.wish(self.id, Wish::Move(self.to))?)
+    }
+}
+
+/// Says how moves went. It fails if any did.
+pub fn report(moves: impl IntoIterator<Item = MoveView>) -> anyhow::Result<ExitCode> {
+    let mut status = ExitCode::SUCCESS;
+    for view in moves {
+        let sentence = format!("job {} was {view}", view.job);
+        if view.outcome == Some(MoveOutcome::Succeeded) {
+            output::line(printable(&sentence))?;
+        } else {
+            output::notice(&sentence);
+            status = ExitCode::FAILURE;
+        }
+    }
+    Ok(status)
+}

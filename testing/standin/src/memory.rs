@@ -1,0 +1,41 @@
+//! The bytes in a device's memory. Only pages that have been written take space, so a test can allocate 70G.
+
+use std::collections::BTreeMap;
+
+const PAGE: u64 = 64 << 10;
+
+#[derive(Default)]
+pub struct Memory(BTreeMap<u64, Vec<u8>>);
+
+/// The page, the offset in it, and the range of the caller's bytes, for each page that `length` bytes touch.
+fn spans(address: u64, length: usize) -> impl Iterator<Item = (u64, usize, std::ops::Range<usize>)> {
+    let mut done = 0;
+    std::iter::from_fn(move || {
+        let at = address + done as u64;
+        let count = (length - done).min((PAGE - at % PAGE) as usize);
+        done += count;
+        (count > 0).then(|| (at / PAGE, (at % PAGE) as usize, done - count..done))
+    })
+}
+
+impl Memory {
+    pub fn write(&mut self, address: u64, bytes: &[u8]) {
+        for (page, offset, range) in spans(address, bytes.len()) {
+            let page = self.0.entry(page).or_insert_with(|| vec![0; PAGE as usize]);
+            page[offset..offset + range.len()].copy_from_slice(&bytes[range]);
+        }
+    }
+
+    pub fn read(&self, address: u64, bytes: &mut [u8]) {
+        for (page, offset, range) in spans(address, bytes.len()) {
+            match self.0.get(&page) {
+                Some(page) => bytes[range.clone()].copy_from_slice(&page[offset..offset + range.len()]),
+                None => bytes[range].fill(0),
+            }
+        }
+    }
+
+    pub fn corrupt(&mut self) {
+        self.0.values_mut().take(1).for_each(|page| page[0] ^= 1);
+    }
+}
