@@ -37,7 +37,7 @@ def expect(holds: object, otherwise: str) -> None:
 
 
 def cuda_job(size: int) -> None:
-    """Allocates on the first visible GPU, prints its UUID, and stays."""
+    """Allocates on the first visible GPU, prints its UUID, and then keeps checking a part of that memory."""
     cuda = ctypes.CDLL("libcuda.so.1")
 
     def call(name: str, *arguments: object) -> None:
@@ -51,8 +51,14 @@ def cuda_job(size: int) -> None:
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
     call("cuCtxSetCurrent", context)
     call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(size))
+    pattern, found = os.urandom(MIB), ctypes.create_string_buffer(MIB)
+    call("cuMemcpyHtoD_v2", pointer, pattern, ctypes.c_size_t(MIB))
     print(uuid.UUID(bytes=bytes(identity)), flush=True)
-    time.sleep(600)
+    for count in range(6000):
+        call("cuMemcpyDtoH_v2", found, pointer, ctypes.c_size_t(MIB))
+        expect(found.raw == pattern, "its GPU memory has changed")
+        Path(os.environ["GPUYARD_HOME"], f"checked-{os.environ['GPUYARD_JOB_ID']}").write_text(str(count))
+        time.sleep(0.1)
 
 
 class Checks:
@@ -70,8 +76,9 @@ class Checks:
     def ask(self, *arguments: str) -> Any:
         return json.loads(self.gpuyard(*arguments, "--json"))
 
-    def submit(self, size: int) -> str:
-        return self.gpuyard("submit", "--mem", "2G", "--", sys.executable, __file__, "--cuda-job", str(size)).strip()
+    def submit(self, size: int, *options: str) -> str:
+        command = [sys.executable, __file__, "--cuda-job", str(size)]
+        return self.gpuyard("submit", "--mem", "2G", *options, "--", *command).strip()
 
     def device(self, device_uuid: str) -> Any:
         devices = [device for gpu in self.ask("gpus") for device in [gpu, *gpu["mig_instances"]]]
@@ -194,6 +201,46 @@ class Checks:
         expect("ran out of memory" in reason, f"{reason}: {self.gpuyard('logs', job)}")
         return reason
 
+    def live_job(self) -> str:
+        finding = next(found for found in self.ask("doctor") if found["check"] == "live moves")
+        expect(finding["level"] == "ok", finding["message"])
+        if "not offered" in finding["message"]:
+            raise Unavailable(finding["message"])
+        job = self.submit(ALLOCATION, "--move", "live")
+        self.goes_on(job)
+        return job
+
+    def goes_on(self, job: str) -> None:
+        file = Path(self.environment["GPUYARD_HOME"], f"checked-{job}")
+        # The first may be of a check that was made before.
+        for _ in range(2):
+            file.unlink(missing_ok=True)
+            eventually(file.exists, f"the job has stopped checking its memory: {self.gpuyard('logs', job)}")
+
+    def job_is_suspended_and_resumed(self) -> str:
+        job = self.live_job()
+        given = self.ask("show", job)["gpu_uuids"][0]
+        during = self.device(given)["memory"]["used_bytes"]
+        said = [self.gpuyard("suspend", job).strip()]
+        expect(self.device(given)["memory"]["used_bytes"] <= during - ALLOCATION, "its memory was not freed")
+        os.kill(self.ask("daemon", "status")["pid"], 9)
+        said.append(self.gpuyard("resume", job).strip())
+        self.goes_on(job)
+        expect(self.ask("show", job)["restarts"] == 0, "it was restarted")
+        self.gpuyard("cancel", job)
+        return "; ".join(said)
+
+    def job_is_moved_live(self) -> str:
+        names = [gpu["name"] for gpu in self.ask("gpus")]
+        if len(names) < 2 or len(set(names)) > 1:
+            raise Unavailable("it takes a machine with several GPUs, all of one model")
+        job, said = self.live_job(), []
+        for _ in range(2):
+            said.append(self.gpuyard("move", job).strip())
+            self.goes_on(job)
+        self.gpuyard("cancel", job)
+        return "; ".join(said)
+
     def phases_are_timed_on_the_gpu(self) -> str:
         if subprocess.run([sys.executable, "-c", "import torch; torch.ones(1).cuda()"], capture_output=True).returncode:
             raise Unavailable("this Python has no PyTorch that can use the GPU")
@@ -255,6 +302,8 @@ def main() -> int:
             checks.job_is_placed_seen_and_ended,
             checks.job_runs_near_its_gpu,
             checks.out_of_memory_is_reported,
+            checks.job_is_suspended_and_resumed,
+            checks.job_is_moved_live,
             checks.phases_are_timed_on_the_gpu,
         ]
         for step in steps:

@@ -126,3 +126,13 @@ def test_a_process_that_shows_no_sign_of_training_is_unknown(user):
     report = user.json("profile", "--pid", user.start("sh", "-c", "while :; do :; done").pid, "--duration=2s")
     assert (report["source"], report["verdict"], report["steps"]) == ("proc", "unknown", None)
     assert report["phases"]["Unknown"] == sum(report["phases"].values()) > 0
+
+
+@pytest.mark.parametrize(("means", "calls"), [("live", "launch wait"), ("restart", "wait")])
+def test_a_live_job_launches_a_kernel_before_it_synchronizes(user, torch_bin, means, calls):
+    script = """import contextlib, torch
+vars(torch.cuda).update(is_initialized=lambda: True, _lazy_init=lambda: None, device=contextlib.nullcontext)
+torch.zeros, torch._C._cuda_synchronize = lambda *_, **__: print("launch"), lambda: print("wait")
+torch.cuda.synchronize()"""
+    user.ok("doctor")
+    assert user.ok("run", "--move", means, "--", torch_bin / "python", "-c", script).split() == calls.split()

@@ -353,7 +353,7 @@ impl Client {
         }
         match self.listen(Some(if was_waiting { Duration::ZERO } else { patience })) {
             Ok(Heard::Nothing) => _ = known.take_if(|_| self.roster_asked.elapsed() > ROSTER_LASTS),
-            Ok(Heard::Reply(Reply::Roster(roster))) => (*known, self.waiting) = (Some(roster), false),
+            Ok(Heard::Reply(Reply::Roster(roster))) => (*known, self.waiting) = (Some(*roster), false),
             _ => (*known, self.connection) = (None, None),
         }
     }

@@ -127,7 +127,7 @@ pub(crate) enum Reply {
     },
     Gpus(Vec<GpuView>),
     Look(Box<Look>),
-    Roster(Roster),
+    Roster(Box<Roster>),
     Moves(Vec<MoveView>),
     Plans(Vec<PlanView>),
     Status(StatusView),

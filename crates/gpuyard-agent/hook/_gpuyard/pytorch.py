@@ -245,8 +245,21 @@ def hook_waits(torch: Any) -> None:
 
         return wrapper
 
+    def after_any_pause(original: Function) -> Function:
+        # These two are reported to crash a checkpointed process, where a kernel's launch waits for its return.
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            if not is_compiling() and torch.cuda.is_initialized():
+                with contextlib.suppress(Exception):
+                    torch.zeros(1, device="cuda")
+            return original(*arguments, **options)
+
+        return wrapper
+
     for owner in (torch.cuda, torch.cuda.Stream, torch.cuda.Event):
         replace(owner, "synchronize", during(COMPUTE | WAITING))
+    if os.environ.get("GPUYARD_MOVE") == "live":
+        for owner in (torch.cuda, torch.cuda.Stream):
+            replace(owner, "synchronize", after_any_pause)
     replace(torch.cuda.CUDAGraph, "capture_begin", counting_captures(1))
     replace(torch.cuda.CUDAGraph, "capture_end", counting_captures(-1))
     if torch.version.cuda or torch.version.hip:

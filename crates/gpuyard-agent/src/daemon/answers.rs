@@ -72,7 +72,7 @@ impl Daemon {
                 None
             }
             Pending::Look => Some(Reply::Look(Box::new(self.look(positions)?))),
-            Pending::Roster => Some(Reply::Roster(self.roster())),
+            Pending::Roster => Some(Reply::Roster(Box::new(self.roster()))),
             Pending::Status => Some(Reply::Status(self.status_view())),
             Pending::Show(job) => {
                 Some(Reply::Jobs { jobs: vec![self.job_view(*job, positions)?], more: false })

@@ -35,6 +35,7 @@ impl Daemon {
 
     /// Undoes an attempt that never ran.
     pub(super) fn take_back(&mut self, id: JobId) {
+        self.record_flight(id, Err("it could not be started there, so it is queued".to_owned()));
         let Some(job) = self.retire_attempt(id) else { return };
         (job.started, job.devices) = (None, Vec::new());
         match job.cancelling.clone() {
@@ -147,6 +148,8 @@ impl Daemon {
         if let Some(attempt) = self.jobs.get(&id).and_then(|job| job.attempt.as_ref()) {
             crate::hook::store(&attempt.token, &self.home.state, id);
         }
+        let lost = self.ground(id, false);
+        let (reason, stopped_by_us) = (lost.as_deref().unwrap_or(reason), stopped_by_us && lost.is_none());
         let Some(job) = self.retire_attempt(id) else { return };
         job.log_bytes = job.client.is_none().then_some(log_bytes);
         match job.cancelling.clone() {

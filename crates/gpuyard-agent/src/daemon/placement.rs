@@ -92,13 +92,18 @@ impl Placement {
 impl Daemon {
     pub(super) fn observe_host(&mut self) {
         let (cpus, limits) = (host::allowed_cpus().len().max(1), &self.config.current.queue);
+        // A suspended process gives RAM back when it resumes.
+        let brings_relief =
+            self.scheduler.order().next().and_then(|job| self.jobs.get(&job)?.image()).is_some();
         let (ram, quota) = self.placement.counters.allowance();
         let cpus = quota.map_or(cpus, |quota| cpus.min(quota.ceil() as usize));
         self.host = Host {
             cpus: MilliCpus::cores(cpus as u64),
             ram: ram.map_or(Bytes(u64::MAX), |ram| ram.total),
             ram_available: ram.map(|ram| ram.total - ram.used),
-            under_pressure: limits.hold_under_pressure && ram.is_some_and(|ram| ram.is_under_pressure()),
+            under_pressure: !brings_relief
+                && limits.hold_under_pressure
+                && ram.is_some_and(|ram| ram.is_under_pressure()),
             max_running: limits.max_running,
             max_unbooked: if limits.max_unbooked == 0 {
                 cpus.max(FEWEST_UNBOOKED)

@@ -158,7 +158,7 @@ impl Mover {
             let state = image.process.is_alive().then(|| cuda.state(image.process.pid));
             let story = self.logbook.read();
             let report = match state.filter(|_| image.process.is_alive()) {
-                None => Some(Report::Gone { trouble: story.trouble() }),
+                None => Some(story.gone()),
                 Some(state) => {
                     self.step(&cuda, &image, state.map_err(|error| Silence(error.to_string()))?, &story)?
                 }
@@ -325,7 +325,7 @@ impl Mover {
                     trouble: story.trouble().or(stayed),
                 })
             }
-            _ if !image.process.is_alive() => Ok(Report::Gone { trouble: story.trouble() }),
+            _ if !image.process.is_alive() => Ok(story.gone()),
             listed => Err(Silence(format!("it runs, and the driver lists it on {} GPUs", listed.len()))),
         }
     }

@@ -75,6 +75,15 @@ impl Story {
             .collect()
     }
 
+    /// Whether its GPU memory may have been touched, so that its end could be the move's doing.
+    pub fn has_put_at_risk(&self) -> bool {
+        self.calls.contains(&Call::Checkpoint) || self.has_tried_to_restore()
+    }
+
+    pub fn gone(&self) -> Report {
+        Report::Gone { trouble: self.trouble().filter(|_| self.has_put_at_risk()) }
+    }
+
     pub fn has_tried_to_restore(&self) -> bool {
         self.calls.iter().any(|call| matches!(call, Call::Restore(_)))
     }

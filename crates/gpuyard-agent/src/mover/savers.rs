@@ -3,6 +3,8 @@
 //! Not all: a loader's worker that dies of it fails the step that was to be saved, and `torchrun` kills its ranks
 //! 30 seconds after it gets one.
 
+use std::time::{Duration, Instant};
+
 use gpuyard_probe::inspect;
 use gpuyard_probe::process::{ProcessId, Tree};
 
@@ -13,12 +15,16 @@ const SHELLS: [&str; 7] = ["sh", "bash", "dash", "zsh", "ksh", "ash", "fish"];
 /// A launcher gives one of these to its ranks, and has none itself.
 const LAUNCHED: [&str; 4] = ["TORCHELASTIC_RUN_ID=", "OMPI_COMM_WORLD_RANK=", "PMI_RANK=", "CROSS_RANK="];
 const RANKED: [&str; 2] = ["LOCAL_RANK=", "RANK="];
+/// A launcher ends by itself after its ranks, and logs a signal as a crash.
+const LAUNCHERS_END_WITHIN: Duration = Duration::from_secs(5);
 const DEEPEST: usize = 64;
 
 /// The processes that were signalled and are expected to save. The job has stopped once they are gone.
 pub struct Savers {
     processes: Vec<ProcessId>,
     pub have_handlers: bool,
+    launchers: Vec<ProcessId>,
+    gone_since: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -28,6 +34,7 @@ struct Choice {
     shells: Vec<ProcessId>,
     /// A shell runs its trap only once the command that it waits for has ended.
     sleepers: Vec<ProcessId>,
+    launchers: Vec<ProcessId>,
 }
 
 fn variables(pid: u32, names: &[&str]) -> Vec<String> {
@@ -64,11 +71,12 @@ impl Choice {
             true if is_shell(pid, name) => self.savers.push(process),
             false if is_shell(pid, name) => self.shells.push(process),
             false if name == "sleep" => self.sleepers.push(process),
-            true if !launches(tree, pid, 0) => {
+            _ if launches(tree, pid, 0) => self.launchers.push(process),
+            true => {
                 self.savers.push(process);
                 saver = Some(pid);
             }
-            _ => {}
+            false => {}
         }
         tree.children(pid).for_each(|child| self.visit(tree, child, saver, signal, depth + 1));
     }
@@ -104,7 +112,14 @@ impl Savers {
         signal.send_to(&choice.shells);
         signal.send_to(&choice.savers);
         signal.send_to(&choice.sleepers);
-        Self { processes: choice.savers, have_handlers }
+        Self { processes: choice.savers, have_handlers, launchers: choice.launchers, gone_since: None }
+    }
+
+    /// Whether whatever is left of the job may be ended.
+    pub fn have_finished(&mut self) -> bool {
+        self.are_gone()
+            && (self.gone_since.get_or_insert_with(Instant::now).elapsed() > LAUNCHERS_END_WITHIN
+                || !self.launchers.iter().any(ProcessId::is_alive))
     }
 
     pub fn are_gone(&self) -> bool {

@@ -125,7 +125,7 @@ impl<'a> Supervisor<'a> {
                 has_children = self.reap();
                 self.take_orders();
             }
-            if has_children && self.savers.take_if(|savers| savers.are_gone()).is_some() {
+            if has_children && self.savers.take_if(Savers::have_finished).is_some() {
                 Signal::TERM.send_to(&self.processes());
             }
             if has_children && bounds.is_overweight(self.own) {
@@ -206,9 +206,8 @@ impl<'a> Supervisor<'a> {
         let connected = relay.connected;
         match (felt.into_iter().rfind(|signal| ENDING_SIGNALS.contains(signal)), self.phase, main) {
             (Some(signal), Phase::Running(_), Some(_)) => self.cause = Cause::Interrupted(signal),
-            (Some(signal), Phase::Stopping(_), _) if self.cause == Cause::Moved => {
-                self.cause = Cause::Interrupted(signal)
-            }
+            // It has been told to save, so its status won't say that it didn't finish.
+            (Some(_), Phase::Stopping(_), _) if self.cause == Cause::Moved => self.cause = Cause::ClientGone,
             // The user has been told of the leftovers, and won't wait for them.
             (Some(libc::SIGINT), Phase::Stopping(_), None) if self.left_behind > 0 => {
                 self.phase = Phase::Stopping(Instant::now())
@@ -225,7 +224,7 @@ impl<'a> Supervisor<'a> {
         while let Some(order) = self.control.1.next() {
             match (order, self.phase) {
                 (Ok(Control::Stop), _) => self.stop(Cause::Cancelled),
-                (Ok(Control::Move), Phase::Running(_)) if self.cause == Cause::Exited => {
+                (Ok(Control::Move), Phase::Running(_)) => {
                     let savers =
                         self.savers.insert(Savers::signal(self.own.pid, |_| true, self.order.signal));
                     self.stop = (!savers.have_handlers).then_some(Stop::Unhandled);

@@ -80,11 +80,11 @@ impl Load {
     }
 
     /// How many contend for it.
-pub fn crowd(&self) -> usize {
-self.users.values().filter(|user| user.demand > IDLE).count()
-}
+    pub fn crowd(&self) -> usize {
+        self.users.values().filter(|user| user.demand > IDLE).count()
+    }
 
-/// For a move to or from it.
+    /// For a move to or from it.
     pub fn freeze(&mut self, until: Millis) {
         (self.unsettled_until, self.frozen_until) = (until, until);
         self.users.values_mut().for_each(|user| user.share.covers = Millis::ZERO);
@@ -130,7 +130,10 @@ self.users.values().filter(|user| user.demand > IDLE).count()
         // All are slowed alike. With none to compare, the busiest is taken to want the whole GPU.
         let slowdown = if gets > CHANGED { (took / gets).max(1.0) } else { 1.0 / most };
         for user in self.users.values_mut() {
-            user.demand = user.alone.map_or(user.share.value * slowdown, |alone| alone.value.max(user.share.value)).min(1.0);
+            user.demand = user
+                .alone
+                .map_or(user.share.value * slowdown, |alone| alone.value.max(user.share.value))
+                .min(1.0);
         }
         let shortfall = LEAST_CONTENTION / self.demand().max(IDLE);
         if is_contended && shortfall > 1.0 {

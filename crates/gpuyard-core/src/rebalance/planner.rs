@@ -7,7 +7,7 @@ use super::load::{Load, delay};
 use super::terms::choose;
 use super::{Movable, Occasion, Plan, Purpose, Rebalancer, Step};
 use crate::inventory::{DeviceKey, DeviceLabel};
-use crate::job::JobId;
+use crate::job::{JobId, Means};
 use crate::request::Needs;
 use crate::scheduler::{Blocked, Displaceable, Grant, Room, Scheduler};
 use crate::units::{Bytes, Millis};
@@ -227,10 +227,11 @@ impl<'a> Planner<'a> {
                     if plan.gain.is_none_or(|gain| gain > plan.steps.iter().map(|step| step.cost).sum()) =>
                 {
                     self.adopt(plan);
-                    return true; }
-// Room for a later job could be what this one will need.
-Some(_) => return false,
-None => {}
+                    return true;
+                }
+                // Room for a later job could be what this one will need.
+                Some(_) => return false,
+                None => {}
             }
         }
         false
@@ -248,6 +249,7 @@ None => {}
                 cost: Duration::from_secs_f64(cost).into(),
                 needs: job.needs.clone(),
                 yields: preempting && is_lesser,
+                parked_ram: (job.means == Means::Live).then_some(job.bytes),
             })
         };
         let candidates = self.movable.iter().filter_map(candidate).collect();
@@ -321,10 +323,10 @@ None => {}
                         .zip(target.speed)
                         .map_or(1.0, |(from, to)| from as f64 / to.max(1) as f64);
                     let (after, is_full) = (there + own * slower, *there > NEARLY_FULL);
-let margin = if is_full { MARGIN_WHEN_FULL * demand } else { MARGIN };
-if is_full && self.loads.get(&target.key).map_or(0, Load::crowd) + 2 > load.crowd() {
-continue;
-}
+                    let margin = if is_full { MARGIN_WHEN_FULL * demand } else { MARGIN };
+                    if is_full && self.loads.get(&target.key).map_or(0, Load::crowd) + 2 > load.crowd() {
+                        continue;
+                    }
                     let relief = delay(demand) + delay(*there) - delay(demand - own) - delay(after);
                     let admits =
                         |key: &DeviceKey| *key == target.key || (*key != source.key && grant.has(key));

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 
 use super::queue::Rank;
-use super::seat::{Presence, Seat, is_running};
+use super::seat::{Presence, Seat, everyone, is_running};
 use super::{Grant, QueuePolicy, Scheduler, Wait};
 use crate::job::JobId;
 use crate::request::{Needs, Portion};
@@ -32,6 +32,8 @@ pub struct Displaceable {
     pub needs: Needs,
     /// With nowhere to go, it may be suspended.
     pub yields: bool,
+    /// If its process outlives a suspension, the RAM that this adds to what it has.
+    pub parked_ram: Option<Bytes>,
 }
 
 /// A place for a waiting job, and where those in its way go: `None` is into suspension.
@@ -120,6 +122,8 @@ impl Scheduler {
     pub fn room_for(&mut self, job: JobId, mut candidates: Vec<Displaceable>, now: Millis) -> Option<Room> {
         let entry = self.entries.get(&job)?;
         let (rank, needs) = (entry.rank, entry.needs.clone()?);
+        // One that has submitted jobs may be waiting for this very one.
+        candidates.retain(|other| !self.cluster.parents.contains(&other.job));
         candidates.sort_by_key(|other| Reverse((other.priority, other.cost)));
         self.imagine(|scheduler| {
             scheduler.cluster.drop_reservations_from(rank);
@@ -182,7 +186,7 @@ impl Scheduler {
             (other.yields, Reverse((other.needs.gpus, other.needs.mem.unwrap_or(Bytes(u64::MAX)))))
         });
         let mut displaced = Vec::new();
-        for Displaceable { job, needs, yields, .. } in leaving {
+        for other @ Displaceable { job, needs, yields, .. } in leaving.iter().copied() {
             let found = if spreads && needs.gpus == 1 {
                 self.least_crowded_seat(*job, needs, now)
             } else {
@@ -192,11 +196,36 @@ impl Scheduler {
                 found.filter(|grant| self.grant_of(*job).is_some_and(|old| !old.has_place_of(grant)));
             match &elsewhere {
                 Some(grant) => self.regrant(*job, grant.clone()),
-                None if *yields => _ = self.cluster.move_out(*job),
+                None if *yields => self.put_to_sleep(other),
                 None => return Some(Err(*job)),
             }
             displaced.push((*job, elsewhere));
         }
+        // A moved job keeps its CPUs and RAM, so where those are short, only a suspension helps.
+        self.cluster.drop_reservation(clearing.grant.node, rank);
+        while self.cluster.pools()[clearing.grant.node].host_lacks(&clearing.grant, everyone).is_some() {
+            let moved = displaced
+                .iter_mut()
+                .zip(&leaving)
+                .filter(|((_, target), other)| target.is_some() && other.yields);
+            let Some(((_, target), other)) = moved.min_by_key(|(_, other)| other.priority) else {
+                return Some(Err(leaving.first()?.job));
+            };
+            *target = None;
+            self.put_to_sleep(other);
+        }
         Some(Ok(Room { grant: clearing.grant, displaced }))
+    }
+
+    fn put_to_sleep(&mut self, job: &Displaceable) {
+        if let Some((resident, more)) = self.cluster.move_out(job.job).zip(job.parked_ram) {
+            let grant = Grant {
+                bookings: Vec::new(),
+                cpus: MilliCpus::ZERO,
+                ram: resident.grant.ram + more,
+                ..resident.grant
+            };
+            self.cluster.move_in(resident.rank, grant);
+        }
     }
 }

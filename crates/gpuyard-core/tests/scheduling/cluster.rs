@@ -67,7 +67,14 @@ impl World {
                 let memory = Some(Memory { total: CAPACITY, reserved: None, free: CAPACITY, unified: false });
                 let device =
                     Device { index, name: Some(model(node).into()), health, memory, ..Device::default() };
-                Account { key: device.key(), device, holders: Vec::new(), outside: Bytes::ZERO, taken: false, drained: false }
+                Account {
+                    key: device.key(),
+                    device,
+                    holders: Vec::new(),
+                    outside: Bytes::ZERO,
+                    taken: false,
+                    drained: false,
+                }
             };
             self.scheduler.observe(node, (0..gpus).map(account).collect());
             self.scheduler.observe_host(

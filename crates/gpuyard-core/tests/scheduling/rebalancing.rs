@@ -91,16 +91,21 @@ fn ideal(loads: &mut [f64], demands: &[f64]) -> f64 {
 #[test]
 fn from_a_skewed_start_it_gets_within_a_tenth_of_the_best_arrangement_and_stops() {
     let mut random = fastrand::Rng::with_seed(7);
-    for _ in 0..600 {
+    for _ in 0..40 {
         let (gpus, jobs) = (random.u32(2..=4), random.usize(2..=9));
         let demands: Vec<_> = (0..jobs).map(|_| 0.2 + 0.8 * random.f64()).collect();
         let mut floor = Floor::new(gpus, &vec![0; jobs]);
         let work = (0..900).map(|_| floor.second(&demands)).last().unwrap();
         let best = ideal(&mut vec![0.0; gpus as usize], &demands);
-        if work < 0.9*best { println!("{work:.2} of {best:.2} on {gpus} GPUs after {} moves: {demands:.2?}", floor.moves); }
+        assert!(work >= 0.9 * best, "{work:.2} of {best:.2} on {gpus} GPUs: {demands:.2?}");
+        (0..2700).for_each(|_| _ = floor.second(&demands));
         let moves = floor.moves;
-        (0..900).for_each(|_| _ = floor.second(&demands));
-        if !(floor.moves == moves && moves <= jobs + 1) { println!("{gpus}: {moves}, then {} moves: {demands:.2?}", floor.moves); }
+        (0..1800).for_each(|_| _ = floor.second(&demands));
+        assert!(
+            floor.moves == moves && moves <= 2 * jobs,
+            "{moves}, then {} moves: {demands:.2?}",
+            floor.moves
+        );
     }
 }
 

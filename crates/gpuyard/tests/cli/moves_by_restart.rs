@@ -27,8 +27,8 @@ fn ask(rig: &Rig, words: &str) -> Process {
 fn a_moved_job_keeps_its_id_log_work_and_retries_whatever_it_exits_with() {
     let rig = Rig::new(3);
     rig.ok("drain 1,2");
-let id = rig.train(&format!("{RESTART} --mem 2G --retries 1"), "");
-rig.ok("drain --undo 2");
+    let id = rig.train(&format!("{RESTART} --mem 2G --retries 1"), "");
+    rig.ok("drain --undo 2");
     assert_has(rig.ok(&format!("move {id} --to 2")), "job 1 was moved from GPU 0 to GPU 2 in ");
     let job = rig.job(id);
     assert_eq!((&job["state"], &job["gpus"], &job["restarts"]), (&json!("running"), &json!([2]), &json!(1)));
@@ -239,4 +239,28 @@ fn a_foreground_job_is_moved_and_suspended_under_the_same_run() {
     std::fs::remove_file(rig.path("steps-1")).unwrap();
     assert_eq!(run.exit_code(), Some(3));
     assert_eq!(rig.reaches(1, "failed")["restarts"], 2);
+}
+
+#[test]
+fn a_foreground_job_that_is_interrupted_while_it_saves_has_not_succeeded() {
+    let rig = Rig::new(2);
+    rig.write("start", "");
+    let script = format!("trap 'touch felt' TERM; {SLOW}; until [ -e asked ]; do sleep 0.02; done");
+    let mut run = Process::start(
+        rig.command(&format!("run {RESTART} --grace 2m -- sh -c"))
+            .arg(script)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null()),
+    );
+    rig.reaches(1, "running");
+    until("it is on its GPU", || rig.job(1)["gpu_memory_used_bytes"].as_u64() > Some(0));
+    signal(run.0.id(), "TERM");
+    until("it has shrugged that off", || rig.path("felt").exists());
+    std::fs::remove_file(rig.path("felt")).unwrap();
+    let _client = ask(&rig, "move 1");
+    signal(run.0.id(), "TERM");
+    until("it has had the second", || rig.path("felt").exists());
+    rig.write("go", "");
+    run.exit_code();
+    assert_eq!(rig.reaches(1, "cancelled")["restarts"], 0);
 }

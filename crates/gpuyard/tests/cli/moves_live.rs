@@ -236,8 +236,22 @@ fn a_suspended_process_frees_its_gpu_stops_its_clock_and_resumes_on_a_twin() {
     rig.reaches(other, "failed");
     let other = rig.hold("");
     assert!(rig.steps(id) <= steps + 1 && rig.job(id)["state"] == "suspended");
+    rig.kill_daemon();
     assert_has(rig.ok(&format!("resume {id}")), "resumed on GPU 1");
     rig.progresses(id);
     rig.has_booked(&[&[other], &[id]]);
+    rig.ok("daemon stop");
+    assert_eq!(rig.colleague().bookings(), [[other], [id]]);
     assert_eq!(rig.job(id)["restarts"], 0);
+}
+
+#[test]
+fn a_job_whose_suspended_process_dies_is_booked_again() {
+    let rig = Rig::proven(1);
+    let id = rig.submit_script(LIVE, "testjob --train steps-1 & echo $! > pid; wait; sleep 600");
+    rig.progresses(id);
+    rig.ok(&format!("suspend {id}"));
+    signal(rig.pids("pid", 1)[0], "KILL");
+    rig.reaches(id, "running");
+    rig.has_booked(&[&[id]]);
 }

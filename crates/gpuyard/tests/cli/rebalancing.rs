@@ -124,3 +124,15 @@ fn only_a_lower_priority_that_opted_in_is_preempted_and_it_comes_back() {
     [saving, live].into_iter().for_each(|id| rig.progresses(id));
     rig.has_lost_no_work(saving);
 }
+
+#[test]
+fn a_job_that_lacks_cpus_gains_nothing_by_a_move_and_so_preempts_or_waits() {
+    let rig = Rig::new(2);
+    let cpus = format!("--cpus {}", std::thread::available_parallelism().unwrap());
+    let running = rig.train(&format!("{RESTART} {cpus}"), "");
+    rig.hold(&cpus);
+    assert_eq!(rig.json("rebalance"), json!([]));
+    rig.reaches(rig.hold(&format!("{cpus} --priority 1")), "running");
+    let job = rig.job(running);
+    assert_eq!((&job["state"], &job["restarts"]), (&json!("suspended"), &json!(1)));
+}

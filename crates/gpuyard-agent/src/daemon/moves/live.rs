@@ -89,8 +89,29 @@ impl Daemon {
         self.logbook_of(id, self.flight(id)?)
     }
 
-    pub(super) fn trouble_so_far(&self, id: JobId) -> Option<String> {
-        Logbook::open(&self.logbook_path(id)?).ok()?.read().trouble()
+    /// What had gone wrong, if the driver had begun on the job's memory.
+    pub(super) fn risk_so_far(&self, id: JobId) -> Option<Option<String>> {
+        let story = Logbook::open(&self.logbook_path(id)?).ok()?.read();
+        story.has_put_at_risk().then(|| story.trouble())
+    }
+
+    /// What is left of a job whose suspended process has died goes on, and so needs its booking back.
+    pub(super) fn wake_the_bereaved(&mut self) {
+        let has_died = |id: &JobId| {
+            self.jobs
+                .get(id)
+                .filter(|job| job.is_asleep())
+                .and_then(Job::image)
+                .is_some_and(|image| !image.process.is_alive())
+        };
+        for id in self.watches.keys().copied().filter(has_died).collect::<Vec<_>>() {
+            if let Some(suspension) = self.jobs.get_mut(&id).and_then(|job| job.suspension.as_mut()) {
+                (suspension.wakes, suspension.reason) = (true, "its suspended process has ended".to_owned());
+                suspension.image.iter_mut().for_each(|image| image.is_pinned = true);
+            }
+            self.journal.changed(id);
+            self.queue_suspended(id);
+        }
     }
 
     pub(super) fn write_order(&self, id: JobId, flight: &Flight) -> Result<(), String> {
@@ -156,7 +177,11 @@ impl Daemon {
     /// Sees to it that a mover is at work, until there is a report.
     pub(super) fn advance_live(&mut self, id: JobId) {
         let path = self.logbook_path(id).unwrap_or_default();
+        let is_lost = self.flight(id).is_some_and(|flight| flight.stage == Stage::Lost);
         let Some(progress) = self.moves.underway.get_mut(&id) else { return };
+        if is_lost {
+            return progress.look_at = Instant::now() + LONGEST_PAUSE;
+        }
         if progress.report.is_some() {
             return self.sensor.want();
         }
@@ -259,16 +284,15 @@ impl Daemon {
             .clone()
             .filter(|_| flight.target.is_some())
             .map_or(Ok(()), |trouble| Err(format!("{trouble}, so it is suspended until it can be resumed")));
-        self.moves.naps.extend(outcome.is_err().then(|| (id, Instant::now() + NAP)));
+        // Each try may preempt another job, so they come less and less often.
+        let past = self.jobs.get(&id).into_iter().flat_map(|job| job.moves.iter().rev());
+        let failures = past.take_while(|(_, view)| view.problem.is_some()).count().min(7);
+        self.moves.naps.extend(outcome.is_err().then(|| (id, Instant::now() + NAP * (1 << failures))));
         self.record_flight(id, outcome);
         self.tenant(id).into_iter().for_each(|tenant| self.placement.leave(tenant));
         self.suspend_as(id, flight.suspension(Some(image), trouble));
         self.hold(id, Grant { bookings: Vec::new(), until: None, ..flight.source });
-        self.watches
-            .get_mut(&id)
-            .and_then(|watch| watch.claim.take())
-            .into_iter()
-            .for_each(|claim| claim.withdraw());
+
         self.brief_shim(id);
     }
 }

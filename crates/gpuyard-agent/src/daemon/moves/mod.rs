@@ -231,6 +231,7 @@ impl Daemon {
             self.take_report(id);
             self.check_arrival(id);
         }
+        self.wake_the_bereaved();
         if self.sensor.inventory.is_some() {
             let rested: Vec<_> = self
                 .moves
@@ -269,7 +270,7 @@ impl Daemon {
     }
 
     /// Closes the record of a flight, whatever has become of its job.
-    fn record_flight(&mut self, id: JobId, outcome: Result<(), String>) -> Option<MoveView> {
+    pub(super) fn record_flight(&mut self, id: JobId, outcome: Result<(), String>) -> Option<MoveView> {
         let logbook = self.logbook_path(id);
         let job = self.jobs.get_mut(&id)?;
         let Flight { ticket, mut view, bytes, .. } = *job.flight.take()?;
@@ -307,18 +308,20 @@ impl Daemon {
     pub(super) fn ground(&mut self, id: JobId, has_succeeded: bool) -> Option<String> {
         let flight = self.flight(id).map(|flight| (flight.stage, flight.view.problem.clone()));
         let is_cancelled = self.jobs.get(&id)?.cancelling.is_some();
+        let risk = self.risk_so_far(id);
+        let may_be_lost = risk.is_some() || matches!(flight, Some((Stage::Lost, _)));
         let outcome = flight.as_ref().map(|flight| match flight {
             (Stage::Arriving, _) if has_succeeded => Ok(()),
             (_, Some(problem)) => Err(problem.clone()),
             _ if is_cancelled => Err("the job was cancelled".to_owned()),
             _ if has_succeeded => Err("the job had finished".to_owned()),
-            _ => Err(self.trouble_so_far(id).map_or("the job ended meanwhile".to_owned(), |trouble| {
+            _ => Err(risk.flatten().map_or("the job ended meanwhile".to_owned(), |trouble| {
                 format!("{trouble}, and the job ended")
             })),
         });
         let view = outcome.and_then(|outcome| self.record_flight(id, outcome));
         self.end_suspension(id);
-        let view = view.filter(|view| view.means == Means::Live && !has_succeeded && !is_cancelled)?;
+        let view = view.filter(|_| may_be_lost && !has_succeeded && !is_cancelled)?;
         Some(format!("it was lost in a live move: {}", view.problem?))
     }
 

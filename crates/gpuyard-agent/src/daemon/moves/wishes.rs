@@ -95,7 +95,10 @@ impl Daemon {
             None => return Err(format!("job {job} is {state}, and only a suspended job can be resumed")),
         }
         self.journal.changed(job);
-        self.moves.naps.remove(&job);
+        // Where it can go isn't known before the first reading.
+        if self.sensor.inventory.is_some() {
+            self.moves.naps.remove(&job);
+        }
         self.queue_suspended(job);
         Ok(resumption)
     }
@@ -315,7 +318,11 @@ impl Daemon {
                 return stuck.map_or(Ok(None), |stuck| Err(format!("job {id} is still moving: {stuck}")));
             }
             (JobState::Suspended, Some(wait))
-                if is_decided && (wait != Wait::Starting || self.placement.stalled_by().is_some()) =>
+                if is_decided
+                    && !(wait == Wait::Parked
+                        && self.moves.naps.contains_key(&id)
+                        && self.sensor.fault.is_none())
+                    && (wait != Wait::Starting || self.placement.stalled_by().is_some()) =>
             {
                 format!("job {id} resumes once there is room: {}", self.describe_wait(&wait))
             }
