@@ -9,7 +9,7 @@ use crate::units::Millis;
 const FULL: f64 = 0.95;
 /// A job with less than this is idle, and contends with nobody.
 const IDLE: f64 = 0.02;
-/// Jobs that fill a GPU between them get in each other's way, whatever they took alone.
+/// Jobs that fill a GPU between them may want more than they once took alone, and only a move would show it.
 const LEAST_CONTENTION: f64 = 1.25;
 /// A job that gets this much more than it took alone has changed.
 const CHANGED: f64 = 0.1;
@@ -79,6 +79,15 @@ impl Load {
         self.users.values().map(|user| user.demand).sum()
     }
 
+    /// What its demands are multiplied by, for a move to a GPU that would have time to spare even so.
+    pub fn suspicion(&self) -> f64 {
+        if self.full_since.is_some() && self.demand() >= FULL {
+            (LEAST_CONTENTION / self.demand()).max(1.0)
+        } else {
+            1.0
+        }
+    }
+
     /// How many contend for it.
     pub fn crowd(&self) -> usize {
         self.users.values().filter(|user| user.demand > IDLE).count()
@@ -120,10 +129,10 @@ impl Load {
             }
             user.alone.take_if(|alone| is_contended && user.share.value > alone.value + CHANGED);
         }
-        self.estimate(is_contended);
+        self.estimate();
     }
 
-    fn estimate(&mut self, is_contended: bool) {
+    fn estimate(&mut self) {
         let known = self.users.values().filter_map(|user| Some((user.alone?.value, user.share.value)));
         let (took, gets) = known.fold((0.0, 0.0), |sums, (alone, share)| (sums.0 + alone, sums.1 + share));
         let most = self.users.values().map(|user| user.share.value).fold(IDLE, f64::max);
@@ -134,10 +143,6 @@ impl Load {
                 .alone
                 .map_or(user.share.value * slowdown, |alone| alone.value.max(user.share.value))
                 .min(1.0);
-        }
-        let shortfall = LEAST_CONTENTION / self.demand().max(IDLE);
-        if is_contended && shortfall > 1.0 {
-            self.users.values_mut().for_each(|user| user.demand = (user.demand * shortfall).min(1.0));
         }
     }
 }

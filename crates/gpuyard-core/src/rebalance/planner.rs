@@ -300,7 +300,7 @@ impl<'a> Planner<'a> {
         open.sort_by(|one, other| other.1.total_cmp(&one.1));
         // An empty GPU is worth more to a job that waits for several.
         let spares_empty = self.scheduler.blocked().next().is_some();
-        for (source, demand) in open.iter().copied().filter(|(_, demand)| *demand > 1.0) {
+        for (source, demand) in open.iter().copied().filter(|(_, demand)| *demand > NEARLY_FULL) {
             let load = self.loads.get(&source.key)?.clone();
             if asked.is_none() && load.full_since.is_none_or(|since| now - since < settings.patience) {
                 continue;
@@ -322,6 +322,10 @@ impl<'a> Planner<'a> {
                         .speed
                         .zip(target.speed)
                         .map_or(1.0, |(from, to)| from as f64 / to.max(1) as f64);
+                    let suspicion = load.suspicion();
+                    let factor =
+                        if there + own * suspicion * slower <= NEARLY_FULL { suspicion } else { 1.0 };
+                    let (demand, own) = (demand * factor, own * factor);
                     let (after, is_full) = (there + own * slower, *there > NEARLY_FULL);
                     let margin = if is_full { MARGIN_WHEN_FULL * demand } else { MARGIN };
                     if is_full && self.loads.get(&target.key).map_or(0, Load::crowd) + 2 > load.crowd() {

@@ -58,10 +58,10 @@ fn it_is_gpu_feature_discovery_when_called_so() {
     assert_eq!(fs::metadata(rig.path("gfd")).unwrap().permissions().mode() & 0o777, 0o644);
     let mut labels = parsed(&rig.read("gfd"));
     labels.retain(|key, _| key != "gpu.mode" && !key.starts_with("vgpu."));
-    let expected = "cuda.driver-version.full=570.133.20 cuda.driver-version.major=570 cuda.driver-version.minor=133 \
-        cuda.driver-version.revision=20 cuda.driver.major=570 cuda.driver.minor=133 cuda.driver.rev=20 \
-        cuda.runtime-version.full=12.8 cuda.runtime-version.major=12 cuda.runtime-version.minor=8 cuda.runtime.major=12 \
-        cuda.runtime.minor=8 gpu.compute.major=9 gpu.compute.minor=0 gpu.count=2 gpu.family=hopper gpu.machine=Big-Box-2U \
+    let expected = "cuda.driver-version.full=580.95.05 cuda.driver-version.major=580 cuda.driver-version.minor=95 \
+        cuda.driver-version.revision=05 cuda.driver.major=580 cuda.driver.minor=95 cuda.driver.rev=05 \
+        cuda.runtime-version.full=13.0 cuda.runtime-version.major=13 cuda.runtime-version.minor=0 cuda.runtime.major=13 \
+        cuda.runtime.minor=0 gpu.compute.major=9 gpu.compute.minor=0 gpu.count=2 gpu.family=hopper gpu.machine=Big-Box-2U \
         gpu.memory=81920 gpu.product=Stand-in-H100 gpu.replicas=1 gpu.sharing-strategy=none mig.capable=false mps.capable=false";
     assert_eq!(labels, parsed(&expected.replace(' ', "\n")));
     assert_has(rig.ok("help labels"), "$GFD_MIG_STRATEGY");
@@ -165,7 +165,7 @@ fn an_integrated_gpu_is_read_through_cuda() {
     rig.edit_node(|node| node["gpus"][0]["name"] = "Orin (nvgpu)".into());
     let version = |flags| ["cuda.driver.major", "gpu.memory"].map(|key| printed(&rig, flags)[key].clone());
     assert_eq!(version(""), ["unknown", "81920"]);
-    assert_eq!(version("--device-discovery-strategy=nvml"), ["570", "81920"]);
+    assert_eq!(version("--device-discovery-strategy=nvml"), ["580", "81920"]);
 }
 
 #[test]
