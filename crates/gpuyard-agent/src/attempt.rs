@@ -80,7 +80,7 @@ pub struct Outcome {
     pub left_behind: usize,
     #[serde(default)]
     pub ram_shortage: Option<RamShortage>,
-    /// What was amiss, if a move stopped it.
+    /// How it took a move's signal.
     #[serde(default)]
     pub stop: Option<Stop>,
     /// What the kernel had counted by the end. It knows nothing of GPUs.
@@ -91,6 +91,10 @@ pub struct Outcome {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stop {
+    /// Its own first process handled it, so the status is that of the save.
+    Handled,
+    /// Processes below a shell did.
+    HandledBelow,
     /// None of its processes had a handler for the signal.
     Unhandled,
     /// One that had was still there at the end of the grace time.

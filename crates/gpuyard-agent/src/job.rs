@@ -16,6 +16,7 @@ use crate::protocol::Options;
 use crate::view::MoveView;
 
 const MOST_WARNINGS: usize = 16;
+const MOST_MOVES: usize = 16;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Job {
@@ -131,6 +132,18 @@ impl Job {
         let new = self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning);
         self.warnings.extend(new.then_some(warning));
         new
+    }
+
+    pub fn note_move(&mut self, ticket: u64, view: MoveView) {
+        self.moves.drain(..self.moves.len().saturating_sub(MOST_MOVES - 1));
+        self.moves.push((ticket, view));
+    }
+
+    /// Whether its runs until `moment` add up to its time limit.
+    pub fn is_out_of_time(&self, moment: Millis) -> bool {
+        self.request
+            .time
+            .is_some_and(|limit| self.time_spent + (moment - self.started.unwrap_or(moment)) >= limit)
     }
 
     /// Its process, while that is suspended.

@@ -27,12 +27,25 @@ impl Signal {
 
     /// Signals each process that still is the one named, and wakes it in case it is stopped.
     pub fn send_to(self, processes: &[ProcessId]) {
-        for process in processes {
-            // The open folder is a pidfd: once the check has passed, a reused pid can't get the signal.
-            let Ok(handle) = File::open(format!("/proc/{}", process.pid)) else { continue };
-            if process.is_alive() {
-                [self.0, Known::SIGCONT].into_iter().for_each(|signal| send(&handle, process.pid, signal));
-            }
+        send_all(&[self.0, Known::SIGCONT], processes);
+    }
+
+    pub(crate) fn can_be_caught(self) -> bool {
+        !matches!(self.0, Known::SIGKILL | Known::SIGSTOP)
+    }
+}
+
+/// Stops processes, until they are next signalled.
+pub(crate) fn freeze(processes: &[ProcessId]) {
+    send_all(&[Known::SIGSTOP], processes);
+}
+
+fn send_all(signals: &[Known], processes: &[ProcessId]) {
+    for process in processes {
+        // The open folder is a pidfd: once the check has passed, a reused pid can't get the signal.
+        let Ok(handle) = File::open(format!("/proc/{}", process.pid)) else { continue };
+        if process.is_alive() {
+            signals.iter().for_each(|signal| send(&handle, process.pid, *signal));
         }
     }
 }

@@ -12,6 +12,7 @@ use gpuyard_core::units::{Bytes, Millis};
 use serde::{Deserialize, Serialize};
 
 use crate::monitor::Snapshot;
+use crate::signal::Signal;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JobView {
@@ -56,6 +57,9 @@ pub struct JobView {
     pub suggested_mem_bytes: Option<Bytes>,
     pub submitted_ms: Millis,
     pub started_ms: Option<Millis>,
+    /// How long it ran before it was last restarted for a move.
+    #[serde(default)]
+    pub earlier_runs_ms: Millis,
     pub ended_ms: Option<Millis>,
     /// How much of its output was kept, once an attempt has ended.
     pub log_bytes: Option<Bytes>,
@@ -73,6 +77,10 @@ pub struct RequestView {
     pub retries: u32,
     #[serde(default, rename = "move")]
     pub means: Means,
+    #[serde(default)]
+    pub signal: Option<Signal>,
+    #[serde(default)]
+    pub grace_ms: Option<Millis>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -90,6 +98,12 @@ pub struct MoveView {
     pub outcome: Option<MoveOutcome>,
     /// What went wrong.
     pub problem: Option<String>,
+    /// Why it may have lost work all the same.
+    #[serde(default)]
+    pub warning: Option<String>,
+    /// What a job that was stopped exited with, unless a shell hid that.
+    #[serde(default)]
+    pub exit_code: Option<i32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -109,11 +123,16 @@ impl fmt::Display for MoveView {
         };
         match self.outcome {
             None => write!(out, "{doing} {place}"),
+            Some(MoveOutcome::Succeeded) if self.took_ms.is_none() => write!(out, "{done} {place}"),
             Some(MoveOutcome::Succeeded) => {
                 write!(out, "{done} {place} in {}", self.took_ms.unwrap_or_default())
             }
             Some(MoveOutcome::Failed) => write!(out, "not {done} {place}"),
         }?;
+        self.exit_code
+            .iter()
+            .filter(|code| **code != 0)
+            .try_for_each(|code| write!(out, " (it stopped with status {code})"))?;
         match &self.problem {
             Some(problem) => write!(out, ": {problem}"),
             None if matches!(self.purpose, Purpose::Request | Purpose::Resumption) => Ok(()),

@@ -95,6 +95,7 @@ impl Daemon {
         reason: String,
         claims: Option<&Folder>,
     ) {
+        self.note_resumption(id, grant);
         self.end_suspension(id);
         let is_live = self.jobs.get(&id).is_some_and(|job| job.options.means == Means::Live);
         let (placed, proof) = (self.placed(grant), is_live.then(|| self.proof().ok()).flatten());

@@ -2,13 +2,14 @@
 
 use std::time::Instant;
 
-use gpuyard_core::job::JobId;
+use gpuyard_core::job::{JobId, Means};
 use gpuyard_probe::cgroup::JobCgroup;
 use gpuyard_probe::process::{ProcessId, Tree};
 
 use super::Daemon;
 use super::attempts::{Link, Watch};
 use crate::attempt::MARKER;
+use crate::flight::Stage;
 use crate::role::INDEPENDENT;
 use crate::signal::Signal;
 
@@ -51,14 +52,18 @@ impl Daemon {
         if attempt.boot_id != self.boot_id {
             return self.lose(id, "the machine restarted while it ran", false);
         }
-        let must_stop = job.cancelling.is_some()
-            || job.flight.as_ref().is_some_and(|flight| flight.stage == crate::flight::Stage::Lost)
+        // A move that has begun to stop it may have left its shells frozen.
+        let is_moves_end = job.flight.as_ref().is_some_and(|flight| {
+            matches!((flight.view.means, flight.stage), (_, Stage::Lost) | (Means::Restart, Stage::Leaving))
+        });
+        let must_stop = is_moves_end
+            || job.cancelling.is_some()
             || attempt.grant.until.is_some_and(|until| crate::now() + job.grace >= until);
         // A search reads every process, so it waits until those already known are gone.
         if must_stop || !orphans.processes.iter().any(ProcessId::is_alive) {
             orphans.search(&attempt.token, whereabouts.cgroup.as_ref());
         }
-        let signalled = orphans.kill_at.is_some();
+        let signalled = orphans.kill_at.is_some() && !is_moves_end;
         match orphans.kill_at {
             _ if orphans.processes.is_empty() => {
                 whereabouts.cgroup.iter().for_each(crate::cgroup::remove);

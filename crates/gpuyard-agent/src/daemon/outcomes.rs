@@ -60,7 +60,15 @@ impl Daemon {
         }
     }
 
-    pub(super) fn conclude(&mut self, id: JobId, outcome: Outcome) {
+    pub(super) fn conclude(&mut self, id: JobId, mut outcome: Outcome) {
+        if outcome.cause == Cause::Moved
+            && self.jobs.get(&id).is_some_and(|job| job.is_out_of_time(outcome.ended))
+        {
+            outcome.cause = Cause::TimeLimit;
+        }
+        if outcome.cause == Cause::TimeLimit {
+            self.record_flight(id, Err("the job reached its time limit".to_owned()));
+        }
         let out_of_memory = outcome.out_of_memory.then(|| self.describe_out_of_memory(id));
         self.take_snapshot();
         if outcome.out_of_memory {
@@ -149,7 +157,7 @@ impl Daemon {
             crate::hook::store(&attempt.token, &self.home.state, id);
         }
         let lost = self.ground(id, false);
-        let (reason, stopped_by_us) = (lost.as_deref().unwrap_or(reason), stopped_by_us && lost.is_none());
+        let reason = lost.as_deref().unwrap_or(reason);
         let Some(job) = self.retire_attempt(id) else { return };
         job.log_bytes = job.client.is_none().then_some(log_bytes);
         match job.cancelling.clone() {

@@ -201,6 +201,10 @@ fn check_limits(submission: &Submission) -> Result<(), String> {
         format!("--name is limited to {LONGEST_NAME} bytes")
     } else if options.after.len() > MOST_DEPENDENCIES {
         format!("--after is limited to {MOST_DEPENDENCIES} jobs")
+    } else if let Some(signal) =
+        options.signal.filter(|signal| options.means == Means::Restart && !signal.can_be_caught())
+    {
+        format!("no job can save on {signal}, so it can't go with --move restart; try --signal USR1")
     } else if options.retries > MOST_RETRIES {
         format!("--retries is limited to {MOST_RETRIES}")
     } else if request.models.len() > MOST_MODELS

@@ -81,6 +81,8 @@ impl Daemon {
                 after: job.options.after.clone(),
                 retries: job.options.retries,
                 means: job.options.means,
+                signal: job.options.signal,
+                grace_ms: job.options.grace,
             },
             restarts: job.restarts,
             moves: job
@@ -104,6 +106,7 @@ impl Daemon {
                 .filter(|_| !job.out_of_memory && job.state != JobState::Failed),
             submitted_ms: job.submitted,
             started_ms: job.started,
+            earlier_runs_ms: job.time_spent,
             ended_ms: job.ended,
             log_bytes: job.log_bytes,
         })

@@ -19,22 +19,22 @@ const RANKED: [&str; 2] = ["LOCAL_RANK=", "RANK="];
 const LAUNCHERS_END_WITHIN: Duration = Duration::from_secs(5);
 const DEEPEST: usize = 64;
 
-/// The processes that were signalled and are expected to save. The job has stopped once they are gone.
-pub struct Savers {
-    processes: Vec<ProcessId>,
-    pub have_handlers: bool,
-    launchers: Vec<ProcessId>,
-    gone_since: Option<Instant>,
-}
-
+/// A job that has been asked to save and stop.
 #[derive(Default)]
-struct Choice {
-    savers: Vec<ProcessId>,
-    /// A shell that was spared would go on to its next command, as if the job had finished.
+pub struct Savers {
+    /// Those that are waited for now.
+    processes: Vec<ProcessId>,
+    /// The shells above those, outermost last. They are stopped, so that none goes on to its next command or cleans up
+    /// early, and each gets the signal in its turn.
     shells: Vec<ProcessId>,
+    launchers: Vec<ProcessId>,
     /// A shell runs its trap only once the command that it waits for has ended.
     sleepers: Vec<ProcessId>,
-    launchers: Vec<ProcessId>,
+    signal: Option<Signal>,
+    gone_since: Option<Instant>,
+    pub have_handlers: bool,
+    /// Then the job's status is a shell's, and says nothing of the save.
+    pub held_a_shell: bool,
 }
 
 fn variables(pid: u32, names: &[&str]) -> Vec<String> {
@@ -50,38 +50,6 @@ fn is_shell(pid: u32, name: &str) -> bool {
     SHELLS.iter().any(|shell| name == *shell || program.ends_with(shell))
 }
 
-impl Choice {
-    /// `saver` is the nearest ancestor that saves. Its children are its helpers, unless they are ranks of their own.
-    fn visit(
-        &mut self,
-        tree: &Tree,
-        (process, name): (ProcessId, &str),
-        saver: Option<u32>,
-        signal: Signal,
-        depth: usize,
-    ) {
-        if depth > DEEPEST || INDEPENDENT.contains(&name) {
-            return;
-        }
-        let pid = process.pid;
-        let is_helper = saver.is_some_and(|saver| variables(pid, &RANKED) == variables(saver, &RANKED));
-        let mut saver = saver;
-        match inspect::catches(pid, signal.number()) {
-            _ if is_helper => {}
-            true if is_shell(pid, name) => self.savers.push(process),
-            false if is_shell(pid, name) => self.shells.push(process),
-            false if name == "sleep" => self.sleepers.push(process),
-            _ if launches(tree, pid, 0) => self.launchers.push(process),
-            true => {
-                self.savers.push(process);
-                saver = Some(pid);
-            }
-            false => {}
-        }
-        tree.children(pid).for_each(|child| self.visit(tree, child, saver, signal, depth + 1));
-    }
-}
-
 /// Whether it is a launcher of ranks, or a wrapper that would pass the signal on to one.
 fn launches(tree: &Tree, pid: u32, depth: usize) -> bool {
     let own = variables(pid, &LAUNCHED);
@@ -95,34 +63,79 @@ impl Savers {
     /// Signals those among the children of `parent` that `is_the_jobs`, and their descendants. If none handles the
     /// signal, all get it.
     pub fn signal(parent: u32, is_the_jobs: impl Fn(u32) -> bool, signal: Signal) -> Self {
-        let (tree, mut choice) = (Tree::scan(), Choice::default());
+        let (tree, mut savers) = (Tree::scan(), Self { signal: Some(signal), ..Self::default() });
         let tops: Vec<_> = tree
             .children(parent)
             .filter(|(child, name)| is_the_jobs(child.pid) && !INDEPENDENT.contains(name))
             .collect();
-        tops.iter().for_each(|top| choice.visit(&tree, *top, None, signal, 0));
-        let have_handlers = !choice.savers.is_empty();
-        if !have_handlers {
-            choice.savers = tops
-                .iter()
-                .flat_map(|(top, _)| [*top].into_iter().chain(tree.descendants(top.pid, &INDEPENDENT)))
-                .collect();
-            (choice.shells, choice.sleepers) = Default::default();
+        tops.iter().for_each(|top| savers.visit(&tree, *top, None, signal, 0));
+        (savers.have_handlers, savers.held_a_shell) =
+            (!savers.processes.is_empty(), !savers.shells.is_empty());
+        if !savers.have_handlers {
+            let family = |top: ProcessId| [top].into_iter().chain(tree.descendants(top.pid, &INDEPENDENT));
+            savers.processes = tops.iter().flat_map(|(top, _)| family(*top)).collect();
         }
-        signal.send_to(&choice.shells);
-        signal.send_to(&choice.savers);
-        signal.send_to(&choice.sleepers);
-        Self { processes: choice.savers, have_handlers, launchers: choice.launchers, gone_since: None }
+        crate::signal::freeze(&savers.shells);
+        signal.send_to(&savers.processes);
+        signal.send_to(&savers.sleepers);
+        savers
     }
 
-    /// Whether whatever is left of the job may be ended.
-    pub fn have_finished(&mut self) -> bool {
-        self.are_gone()
-            && (self.gone_since.get_or_insert_with(Instant::now).elapsed() > LAUNCHERS_END_WITHIN
-                || !self.launchers.iter().any(ProcessId::is_alive))
+    /// `saver` is the nearest ancestor that saves. Its children are its helpers, unless they are ranks of their own.
+    fn visit(
+        &mut self,
+        tree: &Tree,
+        (process, name): (ProcessId, &str),
+        saver: Option<u32>,
+        signal: Signal,
+        depth: usize,
+    ) {
+        if depth > DEEPEST || INDEPENDENT.contains(&name) {
+            return;
+        }
+        let (pid, known) = (process.pid, self.processes.len());
+        let is_helper = saver.is_some_and(|saver| variables(pid, &RANKED) == variables(saver, &RANKED));
+        let (is_shell, catches) = (!is_helper && is_shell(pid, name), inspect::catches(pid, signal.number()));
+        let is_launcher = !is_helper && !is_shell && launches(tree, pid, 0);
+        let saves = catches && !(is_helper || is_shell || is_launcher);
+        self.launchers.extend(is_launcher.then_some(process));
+        self.processes.extend(saves.then_some(process));
+        tree.children(pid)
+            .for_each(|child| self.visit(tree, child, saves.then_some(pid).or(saver), signal, depth + 1));
+        if is_shell && self.processes.len() > known {
+            self.shells.push(process);
+        } else if is_shell && catches {
+            self.processes.push(process);
+            self.sleepers
+                .extend(tree.children(pid).filter(|(_, name)| *name == "sleep").map(|(sleeper, _)| sleeper));
+        }
     }
 
+    /// Whether those that were signalled last have exited.
     pub fn are_gone(&self) -> bool {
         !self.processes.iter().any(ProcessId::is_alive)
+    }
+
+    /// Gives the next shell its turn when that has come. Returns whether whatever is left of the job may be ended.
+    pub fn have_finished(&mut self) -> bool {
+        while self.are_gone() {
+            let is_patient =
+                self.gone_since.get_or_insert_with(Instant::now).elapsed() < LAUNCHERS_END_WITHIN;
+            // One with a stopped shell below it would wait in vain.
+            if is_patient
+                && self.launchers.iter().any(|launcher| {
+                    launcher.is_alive()
+                        && self.shells.first().is_none_or(|shell| shell.start <= launcher.start)
+                })
+            {
+                return false;
+            }
+            let Some(signal) = self.signal.filter(|_| !self.shells.is_empty()) else { return true };
+            self.processes = vec![self.shells.remove(0)];
+            // One without a trap may ignore the signal, and go on.
+            let has_trap = inspect::catches(self.processes[0].pid, signal.number());
+            if has_trap { signal } else { Signal::KILL }.send_to(&self.processes);
+        }
+        false
     }
 }

@@ -227,7 +227,11 @@ impl<'a> Supervisor<'a> {
                 (Ok(Control::Move), Phase::Running(_)) => {
                     let savers =
                         self.savers.insert(Savers::signal(self.own.pid, |_| true, self.order.signal));
-                    self.stop = (!savers.have_handlers).then_some(Stop::Unhandled);
+                    self.stop = Some(match savers {
+                        Savers { have_handlers: false, .. } => Stop::Unhandled,
+                        Savers { held_a_shell: true, .. } => Stop::HandledBelow,
+                        _ => Stop::Handled,
+                    });
                     (self.cause, self.phase) =
                         (Cause::Moved, Phase::Stopping(Instant::now() + self.order.grace.as_duration()));
                 }

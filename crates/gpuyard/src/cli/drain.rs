@@ -18,26 +18,33 @@ pub struct Drain {
 }
 
 impl Drain {
-    pub fn execute(self) -> anyhow::Result<ExitCode> {
+    pub fn execute(mut self) -> anyhow::Result<ExitCode> {
+        self.gpus.sort();
+        self.gpus.dedup();
         let mut client = super::client()?;
         let moves = client.drain(self.gpus.clone(), self.undo)?;
-        let names = list(&self.gpus, 16);
+        let names = list(&self.gpus, usize::MAX).replace(' ', "");
         if self.undo {
-            return output::line(format!("GPU {names} takes jobs again")).map(|()| ExitCode::SUCCESS);
+            return output::line(format!("jobs may start on GPU {names} again")).map(|()| ExitCode::SUCCESS);
         }
         let is_drained = |gpus: &[u32]| gpus.iter().any(|index| self.gpus.contains(index));
         let status = super::r#move::report(moves.into_iter().filter(|view| is_drained(&view.from)))?;
         for job in client.list(false)?.iter().filter(|job| is_drained(&job.gpus)) {
-            let fate = match job.request.means {
-                Means::Never => "runs on there until it ends, since it was not started with --move",
-                _ => "is still there, and is moved as soon as it can be",
+            let fate = match job.moves.last().and_then(|view| view.problem.as_ref()) {
+                _ if job.request.means == Means::Never => {
+                    "runs on there until it ends, since it was not started with --move".to_owned()
+                }
+                Some(problem) => {
+                    format!("is still there, and is tried again later; its last move failed: {problem}")
+                }
+                None => {
+                    "is still there, and is moved once it can be; `gpuyard move` says what stands in the way"
+                        .to_owned()
+                }
             };
             output::notice(&format!("job {} {fate}", job.id));
         }
-        output::line(format!(
-            "GPU {names} takes no jobs until `gpuyard drain --undo {}`",
-            list(&self.gpus, usize::MAX).replace(' ', "")
-        ))?;
+        output::line(format!("no job starts on GPU {names} until `gpuyard drain --undo {names}`"))?;
         Ok(status)
     }
 }

@@ -35,6 +35,7 @@ pub fn report(moves: impl IntoIterator<Item = MoveView>) -> anyhow::Result<ExitC
             output::notice(&sentence);
             status = ExitCode::FAILURE;
         }
+        view.warning.iter().for_each(|warning| output::notice(&format!("job {}: {warning}", view.job)));
     }
     Ok(status)
 }

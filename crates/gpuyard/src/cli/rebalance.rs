@@ -7,8 +7,7 @@ use gpuyard_core::text::list;
 use super::output;
 use super::table::{self, cell, optional};
 
-const NOTHING: &str =
-    "no move is worth making; only jobs started with --move restart or --move live are considered";
+const NOTHING: &str = "no move is worth making: none would even out the load or let a waiting job start (only jobs started with --move can move)";
 
 #[derive(clap::Args)]
 #[command(

@@ -155,6 +155,8 @@ fn flags(request: &RequestView, priority: i32) -> String {
         ("after", joined(list(&request.after, usize::MAX))),
         ("retries", (request.retries > 0).then(|| request.retries.to_string())),
         ("move", (request.means != Means::Never).then(|| request.means.to_string())),
+        ("signal", request.signal.map(|signal| signal.to_string())),
+        ("grace", request.grace_ms.map(|grace| grace.to_string())),
         ("priority", (priority != 0).then(|| priority.to_string())),
     ];
     flags

@@ -81,8 +81,11 @@ pub fn gpus(job: &JobView) -> Option<String> {
 
 /// How long it has run, or has waited if it still does, to the second.
 pub fn elapsed(job: &JobView) -> Option<Millis> {
-    let since = job.started_ms.or((job.state == JobState::Queued).then_some(job.submitted_ms))?;
-    Some(figures::whole_seconds(job.ended_ms.unwrap_or_else(gpuyard_agent::now) - since))
+    let since = job.started_ms.or((job.state == JobState::Queued).then_some(job.submitted_ms));
+    let latest = since.map(|since| job.ended_ms.unwrap_or_else(gpuyard_agent::now) - since);
+    let earlier =
+        Some(job.earlier_runs_ms).filter(|time| *time > Millis::ZERO && job.state != JobState::Queued);
+    latest.into_iter().chain(earlier).reduce(|latest, earlier| latest + earlier).map(figures::whole_seconds)
 }
 
 /// The command as one would type it into a shell.

@@ -2,7 +2,7 @@ use std::process::Stdio;
 
 use serde_json::json;
 
-use crate::rig::{Process, Rig, assert_has, is_alive, signal, text, until};
+use crate::rig::{Process, Rig, assert_has, is_alive, signal, succeed, text, until};
 use crate::trainees::RESTART;
 
 /// Saves on USR1 once `go` exists, and starts using its GPU once `start` does.
@@ -15,6 +15,10 @@ fn slow_job(rig: &Rig) -> u64 {
     until("it is on its GPU", || rig.log(id).contains("on "));
     std::fs::remove_file(rig.path("start")).unwrap();
     id
+}
+
+fn submit_bash(rig: &Rig, script: &str) -> u64 {
+    succeed(rig.command(&format!("submit {RESTART} -- bash -c")).arg(script)).trim().parse().unwrap()
 }
 
 fn ask(rig: &Rig, words: &str) -> Process {
@@ -183,21 +187,25 @@ fn one_that_had_finished_is_not_restarted_and_one_that_does_not_save_is_warned()
     ] {
         let id = rig.submit_script(&format!("{RESTART} --grace 200ms"), script);
         until("it is up", || rig.log(id) == "up\n");
-        rig.ok(&format!("move {id}"));
+        assert_has(text(&rig.output(&format!("move {id}")).stderr), warning);
         assert_has(rig.job(id)["warnings"][0].as_str().unwrap(), warning);
         rig.ok(&format!("cancel {id}"));
     }
 }
 
 #[test]
-fn a_shell_does_not_go_on_as_if_the_job_had_finished() {
+fn a_shell_neither_goes_on_nor_cleans_up_nor_breaks_a_pipe_before_the_save() {
     let rig = Rig::new(2);
-    let id = rig.submit_script(RESTART, "testjob --train steps-1 | cat; touch finished");
+    let id = submit_bash(
+        &rig,
+        "trap 'ls steps-1.saved > cleaned' EXIT; testjob --train steps-1 | while read line; do echo $line; done; touch finished",
+    );
     rig.progresses(id);
     rig.ok(&format!("move {id} --to 1"));
     rig.progresses(id);
     assert!(!rig.path("finished").exists());
-    assert_eq!(rig.read("steps-1.saved").parse::<u64>().map(|step| step > 0), Ok(true));
+    assert_eq!(rig.read("cleaned"), "steps-1.saved\n");
+    rig.has_lost_no_work(id);
 }
 
 #[test]
@@ -263,4 +271,18 @@ fn a_foreground_job_that_is_interrupted_while_it_saves_has_not_succeeded() {
     rig.write("go", "");
     run.exit_code();
     assert_eq!(rig.reaches(1, "cancelled")["restarts"], 0);
+}
+
+#[test]
+fn a_job_whose_shim_is_killed_while_it_saves_is_ended_and_reported_lost() {
+    let rig = Rig::new(2);
+    rig.write("start", "");
+    let id = rig.submit_script(&format!("{RESTART} --grace 1m"), format!("echo $PPID > shim; {SLOW}"));
+    until("it is on its GPU", || rig.log(id).contains("on "));
+    let mut client = ask(&rig, &format!("move {id}"));
+    signal(rig.pids("shim", 1)[0], "KILL");
+    rig.write("go", "");
+    assert_eq!(client.exit_code(), Some(1));
+    assert_has(rig.reaches(id, "lost")["reason"].as_str().unwrap(), "its shim was killed");
+    rig.has_booked(&[&[], &[]]);
 }

@@ -154,13 +154,7 @@ impl Daemon {
             return;
         };
         let target = Grant { ram: source.ram, ram_baseline: source.ram_baseline, ..grant };
-        let view = self.move_view(
-            id,
-            &source,
-            Some(&target),
-            Purpose::Resumption,
-            "there is room for it".to_owned(),
-        );
+        let view = self.resumption_view(id, &target);
         let flight = Flight {
             ticket: crate::os::random(),
             view,

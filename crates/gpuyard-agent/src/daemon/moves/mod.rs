@@ -4,6 +4,7 @@
 mod live;
 mod restart;
 mod rounds;
+mod suspension;
 mod wishes;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -26,7 +27,6 @@ use crate::monitor::MoveTally;
 use crate::mover::Report;
 use crate::view::{MoveOutcome, MoveView};
 
-const MOVES_KEPT_WITH_JOB: usize = 16;
 const MOVES_KEPT_FOR_CLIENTS: usize = 256;
 
 #[derive(Default)]
@@ -186,6 +186,8 @@ impl Daemon {
             took_ms: None,
             outcome: None,
             problem: None,
+            warning: None,
+            exit_code: None,
         }
     }
 
@@ -277,8 +279,7 @@ impl Daemon {
         let (took, succeeded) = (crate::now() - view.began_ms, outcome.is_ok());
         view.outcome = Some(if succeeded { MoveOutcome::Succeeded } else { MoveOutcome::Failed });
         (view.took_ms, view.problem) = (Some(took), outcome.err());
-        job.moves.drain(..job.moves.len().saturating_sub(MOVES_KEPT_WITH_JOB - 1));
-        job.moves.push((ticket, view.clone()));
+        job.note_move(ticket, view.clone());
         self.journal.changed(id);
         logbook.into_iter().for_each(|path| self.journal.discard_after_commit(path));
 
@@ -315,50 +316,16 @@ impl Daemon {
             (_, Some(problem)) => Err(problem.clone()),
             _ if is_cancelled => Err("the job was cancelled".to_owned()),
             _ if has_succeeded => Err("the job had finished".to_owned()),
-            _ => Err(risk.flatten().map_or("the job ended meanwhile".to_owned(), |trouble| {
-                format!("{trouble}, and the job ended")
-            })),
+            _ => Err(match risk.clone() {
+                Some(Some(trouble)) => format!("{trouble}, and the job ended"),
+                Some(None) => "it died while the driver had its GPU memory".to_owned(),
+                None => "the job ended meanwhile".to_owned(),
+            }),
         });
         let view = outcome.and_then(|outcome| self.record_flight(id, outcome));
         self.end_suspension(id);
         let view = view.filter(|_| may_be_lost && !has_succeeded && !is_cancelled)?;
         Some(format!("it was lost in a live move: {}", view.problem?))
-    }
-
-    fn suspend_as(&mut self, id: JobId, suspension: Suspension) {
-        self.scheduler.requeue(id);
-        if let Some(job) = self.jobs.get_mut(&id) {
-            (job.state, job.suspension, job.devices) =
-                (JobState::Suspended, Some(Box::new(suspension)), Vec::new());
-        }
-        self.journal.changed(id);
-        self.queue_suspended(id);
-    }
-
-    /// Tells the scheduler whether a suspended job wants GPUs, and which.
-    fn queue_suspended(&mut self, id: JobId) {
-        let Some(job) = self.jobs.get(&id).filter(|job| job.state == JobState::Suspended) else { return };
-        let is_parked = job.is_asleep() || self.moves.naps.contains_key(&id);
-        if let Some(needs) = self.needs_to_resume(job) {
-            self.scheduler.admit(id, needs);
-        }
-        self.scheduler.set_parked(id, is_parked);
-    }
-
-    pub(super) fn end_suspension(&mut self, id: JobId) {
-        if let Some(job) = self.jobs.get_mut(&id)
-            && job.suspension.take().is_some_and(|suspension| suspension.image.is_some())
-        {
-            self.moves.naps.remove(&id);
-            job.needs.clone().into_iter().for_each(|needs| self.scheduler.admit(id, needs));
-            self.scheduler.set_parked(id, false);
-        }
-    }
-
-    /// Its `run` is back, which wakes it unless it is suspended.
-    pub(super) fn unpark(&mut self, id: JobId) {
-        self.scheduler.set_parked(id, false);
-        self.queue_suspended(id);
     }
 
     /// Tells the shim all that it should know. It takes each order once, however often it comes.
@@ -402,13 +369,5 @@ impl Daemon {
             }
             _ => format!("{reason}; it is tried again soon"),
         })
-    }
-}
-
-impl Flight {
-    /// One that was preempted comes back by itself, and so does one whose move was cut short.
-    fn suspension(&self, image: Option<crate::mover::Image>, trouble: Option<String>) -> Suspension {
-        let wakes = self.target.is_some() || self.view.purpose != Purpose::Request;
-        Suspension { reason: trouble.unwrap_or_else(|| self.view.reason.clone()), wakes, image }
     }
 }

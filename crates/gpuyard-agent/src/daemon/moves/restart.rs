@@ -22,9 +22,6 @@ impl Daemon {
     pub(super) fn advance_restart(&mut self, id: JobId, was_new: bool) {
         match (self.flight(id).map(|flight| flight.stage), self.watches.get(&id).map(|watch| &watch.link)) {
             (_, Some(Link::Vacated(_))) | (Some(Stage::Arriving), _) => self.sensor.want(),
-            (Some(Stage::Leaving), Some(Link::Orphaned(_))) => {
-                self.turn_back(id, "its shim was killed".to_owned())
-            }
             _ if was_new => self.brief_shim(id),
             _ => {}
         }
@@ -49,14 +46,25 @@ impl Daemon {
             flight.target.is_none().then(|| flight.suspension(None, None)),
             job.options.signal.unwrap_or(Signal::TERM),
         );
-        if outcome.stop == Some(Stop::Overstayed) {
-            job.warn(format!(
+        let warning = match outcome.stop {
+            Some(Stop::Overstayed) => Some(format!(
                 "a move killed it {} after {sent}, perhaps before it had saved; give it a longer --grace",
                 job.grace
-            ));
-        } else if outcome.stop == Some(Stop::Unhandled) {
-            job.warn(format!("it didn't handle {sent}, so a move lost whatever it had not saved"));
-        }
+            )),
+            Some(Stop::Unhandled) => {
+                Some(format!("it didn't handle {sent}, so a move lost whatever it had not saved"))
+            }
+            Some(Stop::Handled) if outcome.exit_code == 128 + sent.number() => {
+                Some(format!("it died of {sent}, so a move may have lost what it had not saved"))
+            }
+            Some(Stop::Handled) => {
+                flight.view.exit_code = Some(outcome.exit_code);
+                None
+            }
+            Some(Stop::HandledBelow) | None => None,
+        };
+        flight.view.warning = flight.view.warning.take().or(warning.clone());
+        warning.into_iter().for_each(|warning| _ = job.warn(warning));
         job.log_bytes = outcome.log_bytes;
         job.totals.close(&outcome.totals);
         match suspension {

@@ -7,6 +7,7 @@ use gpuyard_core::ledger::Owner;
 use gpuyard_core::rebalance::{Movable, Occasion, Plan, Purpose};
 use gpuyard_core::request::Needs;
 use gpuyard_core::units::{Bytes, Millis};
+use gpuyard_probe::inspect;
 
 use crate::claims::Folder;
 use crate::daemon::attempts::Link;
@@ -33,11 +34,22 @@ impl Daemon {
         let (Some(grant), Some(needs), Some(watch), JobState::Running) =
             (self.scheduler.grant_of(id), &job.needs, self.watches.get(&id), job.state)
         else {
-            return Err(format!("it is {}", job.state));
+            return Err(format!(
+                "it {} {}",
+                if job.state == JobState::Succeeded || job.state == JobState::Failed { "has" } else { "is" },
+                job.state
+            ));
         };
         let Some(gpu) = grant.devices().next() else { return Err("it has no GPU".to_owned()) };
         if job.cancelling.is_some() {
             return Err("it is being cancelled".to_owned());
+        }
+        if job
+            .client
+            .as_ref()
+            .is_some_and(|(client, _)| client.is_visible() && inspect::is_stopped(client.pid))
+        {
+            return Err("its `gpuyard run` is stopped; resume it with `fg`".to_owned());
         }
         if !matches!(watch.link, Link::Pipe(_)) || !watch.whereabouts.is_complete {
             return Err("its shim can't be reached".to_owned());
@@ -112,6 +124,19 @@ impl Daemon {
         }
         for (plan, step) in plans.iter().flat_map(|plan| plan.steps.iter().map(move |step| (plan, step))) {
             let is_at_cap = self.moves.active().count() >= self.config.current.moves.max_in_flight;
+            // A live job may yet be refused, and then a restart beside it would have been for nothing.
+            let is_live = |id| movable.iter().any(|job| job.job == id && job.means == Means::Live);
+            if !is_live(step.job)
+                && plan.steps.iter().any(|other| {
+                    is_live(other.job)
+                        && other
+                            .target
+                            .as_ref()
+                            .is_none_or(|target| self.scheduler.has_room(other.job, target))
+                })
+            {
+                continue;
+            }
             // A target may be one that an earlier step has yet to free.
             let has_room =
                 step.target.as_ref().is_none_or(|target| self.scheduler.has_room(step.job, target));

@@ -215,8 +215,11 @@ impl Daemon {
                 .map(|account| account.key.clone())
                 .filter(|key| !own.has(key))
                 .collect();
-        } else if indexes.iter().collect::<BTreeSet<_>>().len() != own.bookings.len() {
-            return Err(format!("it has {}, so --to must name as many", count(own.bookings.len(), "GPU")));
+        } else if [indexes.len(), indexes.iter().collect::<BTreeSet<_>>().len()] != [own.bookings.len(); 2] {
+            return Err(format!(
+                "it has {}, so --to must name as many, each once",
+                count(own.bookings.len(), "GPU")
+            ));
         } else if own.devices().all(|key| keys.contains(key)) {
             return Ok(own);
         }
@@ -330,10 +333,7 @@ impl Daemon {
                 self.sensor.want();
                 return Ok(None);
             }
-            (JobState::Running, _) => format!(
-                "job {id} is running on GPU {}",
-                list(job.devices.iter().map(|device| device.label), 16)
-            ),
+            (JobState::Running, _) => format!("job {id} is running already"),
             (state, _) => format!("job {id} is {state}"),
         };
         connection.send(&Reply::Notice(notice));
