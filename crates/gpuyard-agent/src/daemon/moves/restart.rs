@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gpuyard_core::job::{JobId, Means};
-use gpuyard_core::ledger::Owner;
+use gpuyard_core::ledger::{Booking, Owner};
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::{Bytes, Millis};
 
@@ -103,14 +103,30 @@ impl Daemon {
         self.moves.underway.keys().filter_map(stopped).collect()
     }
 
+    /// In a container the ledger takes a stranger's memory for that of the job which is booked there. But a stopped job has none.
+    fn can_start_on(&self, id: JobId, place: &Grant) -> bool {
+        let is_free = |booking: &Booking| {
+            let memory = self
+                .sensor
+                .inventory
+                .as_ref()
+                .and_then(|inventory| inventory.device(&booking.device)?.memory);
+            memory.filter(|memory| !memory.unified).is_none_or(|memory| match booking.whole {
+                true => memory.used() <= self.config.current.gpus.idle_memory,
+                false => memory.free >= booking.bytes,
+            })
+        };
+        self.scheduler.has_room(id, place) && place.bookings.iter().all(is_free)
+    }
+
     /// Starts a stopped job on its target, or else where it was, or else queues it.
     pub(super) fn land(&mut self, id: JobId, stopped: Millis, folder: Option<&Folder>) {
         let Some(flight) = self.flight(id).cloned() else { return };
         let onward = flight
             .target
             .clone()
-            .filter(|target| flight.stage == Stage::Leaving && self.scheduler.has_room(id, target));
-        let back = Some(flight.source.clone()).filter(|source| self.scheduler.has_room(id, source));
+            .filter(|target| flight.stage == Stage::Leaving && self.can_start_on(id, target));
+        let back = Some(flight.source.clone()).filter(|source| self.can_start_on(id, source));
         let problem =
             flight.view.problem.clone().unwrap_or_else(|| "its target was taken meanwhile".to_owned());
         self.count_restart(id, stopped);
