@@ -105,10 +105,10 @@ def live_by_hand(node: Node) -> Callable[[int], object]:
     gpus = json.loads((node.folder / "driver/node.json").read_text())["gpus"]
     uuids = [uuid.UUID(gpu["uuid"].removeprefix("GPU-")).bytes for gpu in gpus]
     pairs = ctypes.create_string_buffer(b"".join(map(bytes.__add__, uuids, [uuids[1], uuids[0], *uuids[2:]])))
-    swap = (ctypes.c_uint64 * 8)(ctypes.addressof(pairs), GPUS)
     cuda.cuInit(0)
 
     def move(_: int) -> None:
+        swap = (ctypes.c_uint64 * 8)(ctypes.addressof(pairs), GPUS)
         for call in ("Lock", "Checkpoint", "Restore", "Unlock"):
             if code := getattr(cuda, f"cuCheckpointProcess{call}")(pid, swap if call == "Restore" else None):
                 raise SystemExit(f"{call} gave {code}")

@@ -255,3 +255,20 @@ fn a_job_whose_suspended_process_dies_is_booked_again() {
     rig.reaches(id, "running");
     rig.has_booked(&[&[id]]);
 }
+
+#[test]
+fn a_suspension_and_a_resumption_are_finished_after_both_are_killed_in_any_call() {
+    let (rig, id) = with_job(1);
+    for (out, back) in [("lock", "restore"), ("checkpoint", "unlock")] {
+        for (call, verb, state) in [(out, "suspend", "suspended"), (back, "resume", "running")] {
+            let mut client = rig.hang_in(call, &format!("{verb} {id}"));
+            kill_movers(&rig);
+            rig.kill_daemon();
+            rig.heal();
+            assert_eq!(client.exit_code(), Some(0), "{call}: {}", rig.job(id));
+            assert_eq!(rig.job(id)["state"], state);
+            rig.has_booked(&[&[id][..usize::from(state == "running")]]);
+        }
+        rig.progresses(id);
+    }
+}
