@@ -140,3 +140,13 @@ def test_it_can_be_suspended_and_goes_with_its_terminal(user, pane):
     pane.tmux("kill-server")
     until(lambda: subprocess.run(["pgrep", "-g", str(pid), "-r", "RSDT"]).returncode == 1, "it has gone")
     assert "needs a terminal" in user.run("top").stderr
+
+
+def test_moves_and_suspensions_show(user, pane):
+    job = user.submit("--move", "restart", "--", "sh", "-c", "trap exit TERM; echo up; sleep 600 & wait")
+    until(lambda: user.ok("logs", job), "it is up")
+    pane.open_top()
+    user.ok("move", job)
+    pane.shows(r"moved from GPU \d to GPU \d")
+    user.ok("suspend", job)
+    pane.shows("suspended: ")
