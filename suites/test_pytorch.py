@@ -50,3 +50,29 @@ def test_cancel_ends_ranks_that_have_sessions_of_their_own(user, torch_bin):
     jobs, _ = start_two_torchruns(user, torch_bin)
     user.ok("cancel", *jobs)
     assert subprocess.run(["pgrep", "-f", str(TRAIN)]).returncode == 1
+
+
+POINT = """import os, sys, time
+began = time.monotonic()
+import torch
+rate, seed = float(sys.argv[1]), int(sys.argv[2])
+assert os.path.exists("mended") or (rate, seed) not in [(0.1, 2), (0.01, 4)], "planted"
+torch.manual_seed(seed)
+model, inputs = torch.nn.Linear(4, 1), torch.randn(64, 4)
+for _ in range(20):
+    loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+    for part, slope in zip(model.parameters(), torch.autograd.grad(loss, list(model.parameters()))):
+        part.data -= rate * slope
+print(began, time.monotonic(), loss.item())"""
+
+
+def test_a_sweep_keeps_to_its_limit_and_its_failures_are_rerun_with_one_command(user, torch_bin):
+    sweep = ["--group", "lr", "--max-running", 3, "--each", "lr=0.1,0.03,0.01", "--each", "seed=1,2,3,4"]
+    jobs = user.ok("submit", *sweep, "--", torch_bin / "python", "-c", POINT, "{lr}", "{seed}").split()
+    assert len(jobs) == 12 and user.run("wait", "--group", "lr").returncode == 1
+    (user.home / "mended").touch()
+    assert user.ok("rerun", "--group", "lr") == "2 jobs queued again: 2, 12\n"
+    user.ok("wait", "--group", "lr")
+    runs = [[float(word) for word in user.ok("logs", job).splitlines()[-1].split()] for job in jobs]
+    assert max(sum(began <= moment < ended for began, ended, _ in runs) for moment, _, _ in runs) == 3
+    assert len({loss for _, _, loss in runs}) == 12

@@ -18,7 +18,9 @@ use crate::invocation::{self, Command, Context};
 use crate::lines::{self, Inbox};
 use crate::monitor::Roster;
 use crate::os;
-use crate::protocol::{Envelope, LARGEST_REQUEST, Mode, Options, Reply, Request, Submission, VERSION, Wish};
+use crate::protocol::{
+    Change, Envelope, LARGEST_REQUEST, Mode, Options, Point, Reply, Request, Submission, VERSION, Wish,
+};
 use crate::role::Role;
 use crate::view::{GpuView, JobView, Look, MoveView, PlanView, StatusView};
 
@@ -66,7 +68,7 @@ impl Connection {
         if line.len() as u64 > LARGEST_REQUEST.0 {
             let size = Bytes(line.len() as u64);
             return Err(Error::Refused(format!(
-                "the command and environment take {size}, and the limit is {LARGEST_REQUEST}"
+                "the commands and environment take {size}, and the limit is {LARGEST_REQUEST}"
             )));
         }
         _ = io::Write::write_all(&mut &self.stream, &line);
@@ -213,7 +215,7 @@ impl Client {
     pub(crate) fn call(&mut self, request: &Request) -> Result<Reply> {
         let timeout = (!matches!(
             request,
-            Request::Wait(_)
+            Request::Watch(_)
                 | Request::Cancel(_)
                 | Request::Move { .. }
                 | Request::Drain { .. }
@@ -239,18 +241,44 @@ impl Client {
         options: Options,
         command: Command,
         mode: Mode,
+        more: Vec<Point>,
     ) -> Result<JobId> {
         let options = Options { parent: std::env::var(crate::attempt::MARKER).ok(), ..options };
-        let submission = Submission { token: os::random() as i64, request, options, command, mode };
+        let submission = Submission { token: os::random() as i64, request, options, command, mode, more };
         match self.call(&Request::Submit(Box::new(submission)))? {
             Reply::Submitted(id) => Ok(id),
             _ => Err(unexpected()),
         }
     }
 
-    /// Returns once the job is on disk.
-    pub fn submit(&mut self, request: request::Request, options: Options, command: Command) -> Result<JobId> {
-        self.submit_as(request, options, command, Mode::Detached(Context::capture()))
+    /// Returns the ids of the job and of `more`, once all are on disk.
+    pub fn submit(
+        &mut self,
+        request: request::Request,
+        options: Options,
+        command: Command,
+        more: Vec<Point>,
+    ) -> Result<Vec<JobId>> {
+        let further = more.len() as u64;
+        let last = self.submit_as(request, options, command, Mode::Detached(Context::capture()), more)?;
+        Ok((last.0.saturating_sub(further)..=last.0).map(JobId).collect())
+    }
+
+    fn ids(&mut self, request: &Request) -> Result<Vec<JobId>> {
+        match self.call(request)? {
+            Reply::Ids(ids) => Ok(ids),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// With `all`, those that have ended too. A group that has never had a job is an error.
+    pub fn members(&mut self, group: &str, all: bool) -> Result<Vec<JobId>> {
+        self.ids(&Request::Members { group: group.to_owned(), all })
+    }
+
+    /// Returns those that it changed.
+    pub fn amend(&mut self, jobs: Vec<JobId>, change: Change, strict: bool) -> Result<Vec<JobId>> {
+        self.ids(&Request::Amend { jobs, change, strict })
     }
 
     fn jobs(&mut self, request: &Request) -> Result<(Vec<JobView>, bool)> {
@@ -260,11 +288,14 @@ impl Client {
         }
     }
 
-    pub fn list(&mut self, all: bool) -> Result<Vec<JobView>> {
+    pub fn list(&mut self, all: bool, group: Option<&str>) -> Result<Vec<JobView>> {
         let mut jobs: Vec<JobView> = Vec::new();
         loop {
-            let (page, more) =
-                self.jobs(&Request::List { all, after: jobs.last().map_or(JobId(0), |job| job.id) })?;
+            let (page, more) = self.jobs(&Request::List {
+                all,
+                after: jobs.last().map_or(JobId(0), |job| job.id),
+                group: group.map(str::to_owned),
+            })?;
             jobs.extend(page);
             if !more {
                 return Ok(jobs);
@@ -277,8 +308,21 @@ impl Client {
     }
 
     /// Returns once all have ended, with the first of those that did not succeed, and whether there are more.
-    pub fn wait(&mut self, ids: Vec<JobId>) -> Result<(Vec<JobView>, bool)> {
-        self.jobs(&Request::Wait(ids))
+    /// Meanwhile `progress` is told how many are left.
+    pub fn wait(&mut self, ids: Vec<JobId>, mut progress: impl FnMut(usize)) -> Result<(Vec<JobView>, bool)> {
+        let request = Request::Watch(ids);
+        let mut heard = Heard::HungUp;
+        loop {
+            heard = match heard {
+                Heard::Reply(Reply::Jobs { jobs, more }) => return Ok((jobs, more)),
+                Heard::Reply(Reply::Left(count)) => {
+                    progress(count);
+                    self.listen(None)?
+                }
+                Heard::Reply(_) => return Err(unexpected()),
+                Heard::HungUp | Heard::Nothing => Heard::Reply(self.call(&request)?),
+            };
+        }
     }
 
     /// Waits up to `timeout`, and returns whether the job has ended. Until it has, make no other request.

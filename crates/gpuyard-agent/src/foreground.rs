@@ -78,7 +78,7 @@ pub fn run(
 ) -> Result<Ending> {
     let own = ProcessId::current().ok_or(io::ErrorKind::NotFound).doing("read /proc/self/stat")?;
     // Until here a signal simply ends this process, and the daemon drops the job with the connection.
-    let job = client.submit_as(request, options, command.clone(), Mode::Foreground(own))?;
+    let job = client.submit_as(request, options, command.clone(), Mode::Foreground(own), Vec::new())?;
     let signals = os::catch(relayed()).doing("catch signals")?;
     let mut run = Foreground { client, job, command, signals, progress, keyed_interrupt: false };
     loop {

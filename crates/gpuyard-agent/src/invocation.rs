@@ -59,6 +59,12 @@ impl Command {
         Ok(Self { argv: argv.into_iter().map(Raw::from).collect(), cwd: cwd.into() })
     }
 
+    /// The same for a line of shell.
+    pub fn name_of_line(line: &str) -> String {
+        let words = line.split_whitespace().skip_while(|word| word.contains('=')).map(Raw::from);
+        Self { argv: words.collect(), cwd: Raw::from("") }.default_name()
+    }
+
     /// The script's name if an interpreter runs one, else the program's.
     pub(crate) fn default_name(&self) -> String {
         let is_script = |word: &&Raw| {

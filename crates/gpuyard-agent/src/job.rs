@@ -62,12 +62,15 @@ pub struct Job {
     /// The last few that are over, each with its ticket.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub moves: Vec<(u64, MoveView)>,
-    /// Those of its restarts that were for moves, and use up no retry.
+    /// Those of its restarts that use up no retry: for a move, or from before it was rerun.
     #[serde(default)]
-    pub restarts_for_moves: u32,
-    /// How long it ran before those.
+    pub free_restarts: u32,
+    /// How long it ran before it was last restarted for a move.
     #[serde(default)]
     pub time_spent: Millis,
+    /// It is not to start until it is released.
+    #[serde(default)]
+    pub is_held: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -122,8 +125,9 @@ impl Job {
             flight: None,
             suspension: None,
             moves: Vec::new(),
-            restarts_for_moves: 0,
+            free_restarts: 0,
             time_spent: Millis::ZERO,
+            is_held: false,
         }
     }
 
@@ -157,7 +161,7 @@ impl Job {
     }
 
     pub fn has_retries_left(&self) -> bool {
-        self.restarts - self.restarts_for_moves < self.options.retries && self.cancelling.is_none()
+        self.restarts - self.free_restarts < self.options.retries && self.cancelling.is_none()
     }
 
     /// It left the number of GPUs to us, and there are none for it.

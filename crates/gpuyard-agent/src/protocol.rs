@@ -10,15 +10,15 @@ use gpuyard_probe::process::ProcessId;
 use serde::{Deserialize, Serialize};
 
 use crate::attempt::Order;
-use crate::invocation::{Command, Context};
+use crate::invocation::{Command, Context, Raw};
 use crate::monitor::Roster;
 use crate::signal::Signal;
 use crate::view::{GpuView, JobView, Look, MoveView, PlanView, StatusView};
 
 /// Raised when a change would make an older daemon misread a request.
-pub(crate) const VERSION: u32 = 1;
-/// Twice what Linux usually allows a command's arguments and environment together.
-pub(crate) const LARGEST_REQUEST: Bytes = Bytes::mib(4);
+pub(crate) const VERSION: u32 = 2;
+/// Room for the largest sweep, at 300 bytes a job.
+pub const LARGEST_REQUEST: Bytes = Bytes::mib(32);
 pub(crate) const LONGEST_NAME: usize = 256;
 
 #[derive(Serialize, Deserialize)]
@@ -42,10 +42,25 @@ pub(crate) enum Request {
     List {
         all: bool,
         after: JobId,
+        #[serde(default)]
+        group: Option<String>,
+    },
+    /// The jobs of a group.
+    Members {
+        group: String,
+        all: bool,
+    },
+    /// With `strict`, one that can't be changed so is an error, and nothing is changed.
+    Amend {
+        jobs: Vec<JobId>,
+        change: Change,
+        strict: bool,
     },
     Show(JobId),
     /// Answered when all have ended.
     Wait(Vec<JobId>),
+    /// The same, with word of how many are left.
+    Watch(Vec<JobId>),
     Cancel(Vec<JobId>),
     /// Answered when that is verified, or has failed.
     Move {
@@ -70,6 +85,19 @@ pub(crate) enum Request {
     Stop,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    Hold,
+    Release,
+    Priority(i32),
+    Rerun,
+}
+
+/// How one job of a sweep differs from the others.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Point(pub Option<String>, pub Vec<Raw>);
+
 /// What a user wants done with a job.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -92,6 +120,10 @@ pub struct Options {
     pub grace: Option<Millis>,
     pub uuids: bool,
     pub means: Means,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_running: Option<usize>,
     /// The attempt that submitted it, if a job did.
     pub parent: Option<String>,
 }
@@ -104,6 +136,9 @@ pub(crate) struct Submission {
     pub options: Options,
     pub command: Command,
     pub mode: Mode,
+    /// The names and arguments of further jobs, which are accepted with it or not at all.
+    #[serde(default)]
+    pub more: Vec<Point>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -120,7 +155,11 @@ pub(crate) enum Mode {
 pub(crate) enum Reply {
     Notice(String),
     Refused(String),
+    /// The last of a sweep, whose ids are in a row.
     Submitted(JobId),
+    Ids(Vec<JobId>),
+    /// How many of those that are watched have yet to end.
+    Left(usize),
     Jobs {
         jobs: Vec<JobView>,
         more: bool,

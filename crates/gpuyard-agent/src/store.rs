@@ -1,6 +1,7 @@
 //! The job database. A commit that has returned survives a crash or a power cut.
 
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use gpuyard_core::job::JobId;
 use gpuyard_core::units::Bytes;
@@ -14,7 +15,8 @@ use crate::invocation::{Command, Context};
 use crate::job::Job;
 
 /// Step N takes the schema from version N to N + 1. Released steps never change.
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = [
+    "
     CREATE TABLE contexts (id INTEGER PRIMARY KEY, context TEXT NOT NULL);
     CREATE TABLE jobs (
         id INTEGER PRIMARY KEY,
@@ -27,21 +29,26 @@ const MIGRATIONS: [&str; 1] = ["
     );
     CREATE INDEX live_jobs ON jobs (id) WHERE ended ISNULL;
     CREATE INDEX logged_jobs ON jobs (ended, log_bytes) WHERE log_bytes > 0;
-"];
+",
+    "
+    ALTER TABLE jobs ADD COLUMN group_name TEXT;
+    CREATE INDEX grouped_jobs ON jobs (group_name, id) WHERE group_name NOTNULL;
+",
+];
 
 /// What is stored once, when a job is submitted.
 pub struct Arrival {
     pub id: JobId,
     pub token: i64,
     pub command: Command,
-    pub context: Option<Context>,
+    pub context: Option<Rc<Context>>,
 }
 
 pub struct Store {
     connection: Connection,
     path: PathBuf,
     /// Jobs from one shell have the same environment, and share its row.
-    last_context: Option<(i64, Context)>,
+    last_context: Option<(i64, Rc<Context>)>,
 }
 
 struct Json<T>(T);
@@ -139,6 +146,13 @@ impl Store {
             .collect())
     }
 
+    /// With `all`, those that have ended too.
+    pub fn members(&self, group: &str, all: bool, after: JobId, most: usize) -> Result<Vec<JobId>> {
+        let query =
+            "SELECT id FROM jobs WHERE group_name = ? AND id > ? AND (? OR ended ISNULL) ORDER BY id LIMIT ?";
+        Ok(self.rows(query, params![group, after.0, all, most])?.into_iter().map(JobId).collect())
+    }
+
     /// Needed only after a broken connection, so it scans rather than make every submission update an index.
     pub fn id_with_token(&self, token: i64) -> Result<Option<JobId>> {
         Ok(self.row("SELECT id FROM jobs WHERE token = ? ORDER BY id DESC LIMIT 1", [token])?.map(JobId))
@@ -183,13 +197,13 @@ impl Store {
                 {
                     let id = transaction
                         .prepare_cached("INSERT INTO contexts (context) VALUES (?)")?
-                        .insert([json(context)?])?;
+                        .insert([json(&**context)?])?;
                     shared = Some((id, context.clone()));
                 }
                 let context = arrival.context.as_ref().and(shared.as_ref()).map(|(id, _)| id);
                 transaction
-                    .prepare_cached("INSERT INTO jobs (id, token, ended, context, record, command) VALUES (?, ?, ?, ?, ?, ?)")?
-                    .execute(params![job.id.0, arrival.token, ended, context, record, json(&arrival.command)?])?;
+                    .prepare_cached("INSERT INTO jobs (id, token, ended, context, record, command, group_name) VALUES (?, ?, ?, ?, ?, ?, ?)")?
+                    .execute(params![job.id.0, arrival.token, ended, context, record, json(&arrival.command)?, job.options.group])?;
             }
             transaction.commit()
         };
@@ -244,6 +258,20 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_database_of_format_1_opens_with_its_jobs() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("old");
+        let insert =
+            "INSERT INTO jobs (id, token, record, command) VALUES (7, 0, '', ''); PRAGMA user_version = 1";
+        Connection::open(&path).unwrap().execute_batch(&format!("{}{insert}", MIGRATIONS[0])).unwrap();
+        let store = Store::open(&path).unwrap();
+        assert_eq!(
+            (store.last_id().unwrap(), store.members("any", true, JobId(0), 1).unwrap()),
+            (JobId(7), vec![])
+        );
+    }
 
     #[test]
     fn a_newer_or_damaged_database_is_refused_and_left_alone() {

@@ -36,6 +36,10 @@ pub struct JobView {
     pub cwd: String,
     pub foreground: bool,
     pub priority: i32,
+    #[serde(default)]
+    pub group: Option<String>,
+    #[serde(default)]
+    pub held: bool,
     pub request: RequestView,
     pub restarts: u32,
     /// Its last few, oldest first. One that is under way has no outcome.

@@ -14,6 +14,7 @@ pub mod request;
 pub mod scheduler;
 pub mod sensors;
 pub mod simulation;
+pub mod sweep;
 pub mod text;
 pub mod units;
 pub mod visibility;

@@ -77,11 +77,29 @@ impl Daemon {
             Pending::Show(job) => {
                 Some(Reply::Jobs { jobs: vec![self.job_view(*job, positions)?], more: false })
             }
-            Pending::List { all, after } => Some(self.page(*all, *after, positions)?),
-            Pending::Ends { jobs, open } => {
+            Pending::List { all, after, group } => {
+                Some(self.page(*all, *after, group.as_deref(), positions)?)
+            }
+            Pending::Members { group, all } => {
+                Some(Reply::Ids(self.members(group, *all, JobId(0), i64::MAX as usize)?))
+            }
+            Pending::Amended(jobs) => {
+                self.journal
+                    .problem()
+                    .into_iter()
+                    .for_each(|problem| connection.send(&Reply::Notice(problem)));
+                Some(Reply::Ids(std::mem::take(jobs)))
+            }
+            Pending::Ends { jobs, open, told } => {
                 let has_ended = |job: &JobId| self.jobs.get(job).is_none_or(|job| job.state.is_final());
                 *open -= jobs[..*open].iter().rev().take_while(|job| has_ended(job)).count();
                 if *open > 0 {
+                    if let Some(told) = told.as_mut().filter(|told| ticked || **told == usize::MAX) {
+                        let left = jobs[..*open].iter().filter(|job| !has_ended(job)).count();
+                        if std::mem::replace(told, left) != left {
+                            connection.send(&Reply::Left(left));
+                        }
+                    }
                     return Ok(None);
                 }
                 self.journal
@@ -112,8 +130,25 @@ impl Daemon {
         })
     }
 
-    fn page(&self, all: bool, after: JobId, positions: &Positions) -> Result<Reply, String> {
-        let ids = if all {
+    fn members(&self, group: &str, all: bool, after: JobId, most: usize) -> Result<Vec<JobId>, String> {
+        let find =
+            |all, after, most| self.store.members(group, all, after, most).map_err(|error| error.to_string());
+        if find(true, JobId(0), 1)?.is_empty() {
+            return Err(format!("there is no group {group:?}; `gpuyard ps --all` lists the jobs"));
+        }
+        find(all, after, most)
+    }
+
+    fn page(
+        &self,
+        all: bool,
+        after: JobId,
+        group: Option<&str>,
+        positions: &Positions,
+    ) -> Result<Reply, String> {
+        let ids = if let Some(group) = group {
+            self.members(group, all, after, PAGE_JOBS + 1)?
+        } else if all {
             self.store.ids_after(after, PAGE_JOBS + 1).map_err(|error| error.to_string())?
         } else {
             let later = self.jobs.range(after..).filter(|(id, job)| **id > after && !job.state.is_final());

@@ -30,7 +30,14 @@ pub enum Pending {
     List {
         all: bool,
         after: JobId,
+        group: Option<String>,
     },
+    Members {
+        group: String,
+        all: bool,
+    },
+    /// Those that were changed.
+    Amended(Vec<JobId>),
     Show(JobId),
     Look,
     Roster,
@@ -39,6 +46,8 @@ pub enum Pending {
     Ends {
         jobs: Vec<JobId>,
         open: usize,
+        /// How many the client knows to be left, if it wants to.
+        told: Option<usize>,
     },
     Gpus {
         viewpoint: Viewpoint,

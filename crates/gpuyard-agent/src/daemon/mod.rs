@@ -3,6 +3,7 @@
 //! Each turn takes in events, lets the scheduler plan, commits every change in one transaction, and only then
 //! acknowledges submissions and starts jobs. Nothing in it waits for the driver, a job or a client.
 
+mod amendments;
 mod answers;
 mod attempts;
 mod connections;

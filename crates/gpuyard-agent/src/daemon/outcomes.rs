@@ -180,7 +180,7 @@ impl Daemon {
         for (id, state, reason) in [(id, state, reason)].into_iter().chain(doomed) {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             (job.state, job.reason, job.ended) = (state, reason, job.ended.or(Some(crate::now())));
-            job.suspension = None;
+            (job.suspension, job.is_held) = (None, false);
             self.moves.forget(id);
             self.unadmitted.remove(&id);
             self.unattended.remove(&id);

@@ -70,12 +70,14 @@ impl Daemon {
                 let move_told = self.find(job)?.moves.last().map(|(ticket, _)| *ticket);
                 Pending::Follow(Follower { job, ready: true, told: None, warnings_told: 0, move_told })
             }
-            Request::List { all, after } => Pending::List { all, after },
-            Request::Show(job) => Pending::Show(job),
-            Request::Wait(jobs) => {
-                jobs.iter().try_for_each(|job| self.find(*job).map(drop))?;
-                Pending::Ends { open: jobs.len(), jobs }
+            Request::List { all, after, group } => Pending::List { all, after, group },
+            Request::Members { group, all } => Pending::Members { group, all },
+            Request::Amend { jobs, change, strict } => {
+                Pending::Amended(self.amend(jobs, change, strict, envelope.again)?)
             }
+            Request::Show(job) => Pending::Show(job),
+            Request::Wait(jobs) => self.await_ends(jobs, None)?,
+            Request::Watch(jobs) => self.await_ends(jobs, Some(usize::MAX))?,
             Request::Cancel(jobs) => self.cancel_all(connection, jobs, envelope.again)?,
             Request::Move { job, wish, ticket } => {
                 Pending::Petition(self.receive_wish(job, wish, ticket, envelope.again)?)
@@ -113,6 +115,11 @@ impl Daemon {
         Ok(())
     }
 
+    fn await_ends(&self, jobs: Vec<JobId>, told: Option<usize>) -> Result<Pending, String> {
+        jobs.iter().try_for_each(|job| self.find(*job).map(drop))?;
+        Ok(Pending::Ends { open: jobs.len(), jobs, told })
+    }
+
     /// A mistyped id cancels nothing.
     fn cancel_all(
         &mut self,
@@ -128,7 +135,7 @@ impl Daemon {
         // Later jobs go first, so that one that depends on another is cancelled in its own right.
         jobs.sort();
         jobs.iter().rev().for_each(|job| self.cancel(*job, "its owner asked for that"));
-        Ok(Pending::Ends { open: jobs.len(), jobs })
+        Ok(Pending::Ends { open: jobs.len(), jobs, told: None })
     }
 
     /// Drops what a client says of its device access when that is the same as ours.

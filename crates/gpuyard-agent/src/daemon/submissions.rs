@@ -1,5 +1,6 @@
 //! Accepting jobs, or saying why not.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::Vendor;
@@ -12,8 +13,9 @@ use super::connections::{Connection, Pending};
 use super::outcomes::never_succeeded;
 use crate::OWN_FAILURE;
 use crate::home::SPACE_TO_KEEP;
+use crate::invocation::Command;
 use crate::job::Job;
-use crate::protocol::{LONGEST_NAME, Mode, Reply, Submission};
+use crate::protocol::{LONGEST_NAME, Mode, Point, Reply, Submission};
 use crate::store::Arrival;
 
 /// After this, a job is accepted unchecked, and judged once the driver answers.
@@ -68,8 +70,14 @@ impl Daemon {
     }
 
     fn accept(&mut self, connection: &mut Connection, submission: Submission) -> Result<(), String> {
-        let Submission { token, request, options, command, mode } = submission;
+        let Submission { token, request, mut options, command, mode, more } = submission;
         let limits = &self.config.current.queue;
+        if !more.is_empty() && self.jobs.len() + more.len() >= limits.max_jobs {
+            return Err(format!(
+                "the queue has room for {} more jobs, so none of the sweep was accepted; wait, split it, or raise queue.max_jobs",
+                limits.max_jobs.saturating_sub(self.jobs.len())
+            ));
+        }
         if self.jobs.len() >= limits.max_jobs {
             return Err(format!(
                 "the queue is full, with {} jobs; wait, cancel some, or raise queue.max_jobs",
@@ -102,32 +110,42 @@ impl Daemon {
                 failed_dependency.or((state.is_final() && state != JobState::Succeeded).then_some(*awaited));
         }
 
-        self.last_id.0 += 1;
-        let id = self.last_id;
         let (client, context) = match mode {
             Mode::Foreground(client) => (Some((client, self.boot_id.clone())), None),
-            Mode::Detached(context) => (None, Some(context)),
+            Mode::Detached(context) => (None, Some(Rc::new(context))),
         };
-        let affinity =
-            affinity_key(options.name.clone().unwrap_or_else(|| command.default_name()).into_bytes());
-        let job = Job { affinity, ..Job::new(id, request, options, client, needs, grace) };
-        if let Some(notice) = job.cpu_notice() {
+        let first = JobId(self.last_id.0 + 1);
+        if !more.is_empty() {
+            options.group.get_or_insert_with(|| format!("sweep-{first}"));
+        }
+        let model = Job::new(first, request, options, client, needs, grace);
+        if let Some(notice) = model.cpu_notice() {
             connection.send(&Reply::Notice(notice.to_owned()));
         } else if let (Some(fault), None, true) =
-            (&self.sensor.fault, &job.client, job.request.gpus != Some(0))
+            (&self.sensor.fault, &model.client, model.request.gpus != Some(0))
         {
             connection.send(&Reply::Notice(format!("the job waits, because {fault}")));
         }
+        for Point(name, argv) in [Point(model.options.name.clone(), command.argv)].into_iter().chain(more) {
+            self.last_id.0 += 1;
+            let (id, command) = (self.last_id, Command { argv, cwd: command.cwd.clone() });
+            let affinity = affinity_key(name.clone().unwrap_or_else(|| command.default_name()).into_bytes());
+            let mut job = Job { id, affinity, ..model.clone() };
+            job.options.name = name;
+            self.journal.arrived(Arrival { id, token, command, context: context.clone() });
+            self.enlist(job);
+            failed_dependency
+                .into_iter()
+                .for_each(|awaited| self.finish(id, JobState::Cancelled, Some(never_succeeded(awaited))));
+        }
         (connection.pending, connection.owns) =
-            (Some(Pending::Commit(id)), job.client.is_some().then_some(id));
-        self.journal.arrived(Arrival { id, token, command, context });
-        self.enlist(job);
-        if let Some(awaited) = failed_dependency {
-            if connection.owns.is_none() {
-                connection
-                    .send(&Reply::Notice(format!("job {id} is cancelled: {}", never_succeeded(awaited))));
-            }
-            self.finish(id, JobState::Cancelled, Some(never_succeeded(awaited)));
+            (Some(Pending::Commit(self.last_id)), model.client.is_some().then_some(first));
+        if let Some(awaited) = failed_dependency.filter(|_| connection.owns.is_none()) {
+            let others = if self.last_id == first { "" } else { ", like the rest of its sweep" };
+            connection.send(&Reply::Notice(format!(
+                "job {first} is cancelled{others}: {}",
+                never_succeeded(awaited)
+            )));
         }
         Ok(())
     }
@@ -154,7 +172,12 @@ impl Daemon {
             needs: job.needs.clone(),
             after: &job.options.after,
             affinity: job.affinity,
+            group: job.options.group.as_deref(),
+            most_running: job.options.max_running,
         });
+        if job.is_held {
+            self.scheduler.set_parked(job.id, true);
+        }
         self.unadmitted.extend(job.needs.is_none().then_some(job.id));
         self.jobs.insert(job.id, job);
     }
@@ -194,11 +217,17 @@ impl Daemon {
 }
 
 fn check_limits(submission: &Submission) -> Result<(), String> {
-    let Submission { request, options, command, .. } = submission;
-    let problem = if command.argv.is_empty() {
+    let Submission { request, options, command, more, mode, .. } = submission;
+    let mut names =
+        [&options.name, &options.group].into_iter().chain(more.iter().map(|point| &point.0)).flatten();
+    let problem = if command.argv.is_empty() || more.iter().any(|point| point.1.is_empty()) {
         "the command is empty".to_owned()
-    } else if options.name.as_ref().is_some_and(|name| name.len() > LONGEST_NAME) {
-        format!("--name is limited to {LONGEST_NAME} bytes")
+    } else if names.any(|name| name.len() > LONGEST_NAME) {
+        format!("--name, like --group, is limited to {LONGEST_NAME} bytes")
+    } else if !more.is_empty() && matches!(mode, Mode::Foreground(_)) {
+        "a sweep can't run in the foreground".to_owned()
+    } else if options.max_running.is_some() && options.group.is_none() && more.is_empty() {
+        "--max-running limits a group; name one with --group".to_owned()
     } else if options.after.len() > MOST_DEPENDENCIES {
         format!("--after is limited to {MOST_DEPENDENCIES} jobs")
     } else if let Some(signal) =

@@ -62,8 +62,10 @@ impl Daemon {
             placement: job.placement.clone().filter(|_| !job.devices.is_empty()),
             exit_code: job.exit_code,
             position: wait.as_ref().and_then(|_| positions.of(id, &self.scheduler)),
-            reason: self
-                .describe_move(id)
+            reason: job
+                .is_held
+                .then(|| format!("it is held; `gpuyard release {id}` lets it start"))
+                .or_else(|| self.describe_move(id))
                 .or_else(|| wait.map(|wait| self.describe_wait(&wait)))
                 .or_else(|| job.reason.clone()),
             warnings: job.warnings.clone(),
@@ -71,6 +73,8 @@ impl Daemon {
             cwd: command.cwd.lossy(),
             foreground: job.client.is_some(),
             priority: job.options.priority,
+            group: job.options.group.clone(),
+            held: job.is_held,
             request: RequestView {
                 gpus: job.needs.as_ref().map(|needs| needs.gpus).or(job.request.gpus),
                 mem_bytes: job.request.mem,

@@ -17,6 +17,8 @@ pub enum Wait {
     /// These must succeed first.
     Dependencies(Vec<JobId>),
     Parked,
+    /// This many of its group may run at once, and as many run or are ahead of it.
+    Group(usize),
     /// The queue is strict, and this job, which is ahead, can't start.
     Behind(JobId),
     /// The driver has given no reading that can be trusted.
@@ -151,6 +153,7 @@ impl fmt::Display for Wait {
                 out,
                 "job {job} is ahead of it and can't start yet, and no job may pass another (queue.policy is fifo)"
             ),
+            Self::Group(most) => write!(out, "{most} of its group may run at once (--max-running)"),
             Self::Driver => out.write_str("the GPU driver has not answered yet"),
             Self::Starting => out.write_str("about to start"),
             Self::Gpus { needs, ready, obstacles } => {

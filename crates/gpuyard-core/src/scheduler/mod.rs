@@ -10,6 +10,7 @@
 
 mod cluster;
 mod explain;
+mod groups;
 mod moves;
 mod pass;
 mod pool;
@@ -25,6 +26,7 @@ use serde::{Deserialize, Serialize};
 
 use self::cluster::Cluster;
 pub use self::explain::{Obstacle, Wait};
+use self::groups::Group;
 pub use self::moves::Moves;
 pub use self::pool::Shortage;
 use self::queue::{Queue, Rank};
@@ -101,11 +103,22 @@ pub struct Submission<'a> {
     pub after: &'a [JobId],
     /// Under the affinity policy, jobs with one key go to the same GPU.
     pub affinity: u64,
+    pub group: Option<&'a str>,
+    /// How many of its group may run at once, from now on.
+    pub most_running: Option<usize>,
 }
 
 impl Submission<'_> {
     pub fn new(job: JobId, needs: Needs) -> Self {
-        Self { job, priority: 0, needs: Some(needs), after: &[], affinity: 0 }
+        Self {
+            job,
+            priority: 0,
+            needs: Some(needs),
+            after: &[],
+            affinity: 0,
+            group: None,
+            most_running: None,
+        }
     }
 }
 
@@ -127,6 +140,7 @@ struct Entry {
     after: BTreeSet<JobId>,
     parked: bool,
     affinity: u64,
+    group: Option<String>,
     /// It is overdue when this many GPUs have been given out.
     due_at: u64,
     /// When its last move is over.
@@ -142,6 +156,7 @@ pub struct Scheduler {
     /// GPU jobs that have ended, oldest first and each with its node, until [`Scheduler::release`].
     leaving: Vec<(usize, JobId)>,
     queue: Queue,
+    groups: BTreeMap<String, Group>,
     settings: Settings,
     /// The nodes as the last pass left them, reservations included.
     cluster: Cluster,
@@ -189,7 +204,9 @@ impl Scheduler {
         self.enqueue(rank.job);
     }
 
-    fn enter(&mut self, Submission { job, priority, needs, after, affinity }: Submission) -> Rank {
+    fn enter(&mut self, submission: Submission) -> Rank {
+        let Submission { job, priority, needs, after, affinity, group, most_running } = submission;
+        group.into_iter().for_each(|name| self.join_group(name, most_running));
         let after: BTreeSet<_> =
             after.iter().copied().filter(|other| self.entries.contains_key(other)).collect();
         for other in &after {
@@ -207,6 +224,7 @@ impl Scheduler {
                 after,
                 parked: false,
                 affinity,
+                group: group.map(str::to_owned),
                 due_at,
                 settled_at: Millis::ZERO,
                 worth_moves_at: None,
@@ -225,6 +243,11 @@ impl Scheduler {
         self.change(job, |entry| entry.parked = parked);
     }
 
+    /// For a job that runs, it counts from its next wait.
+    pub fn set_priority(&mut self, job: JobId, priority: i32) {
+        self.change(job, |entry| entry.rank = Rank::new(priority, job));
+    }
+
     /// Notes that a running job has submitted another, and so may be waiting for it. Reserving behind such a job
     /// could keep that other one out, and so wait for ever.
     pub fn note_parent(&mut self, job: JobId) {
@@ -239,6 +262,7 @@ impl Scheduler {
         if let Some(entry) = self.entries.get(&job) {
             self.cluster.move_in(entry.rank, grant);
         }
+        self.regroup(job, false);
         self.considered = None;
     }
 
@@ -263,7 +287,9 @@ impl Scheduler {
         while let Some((job, cause)) = ending.pop() {
             self.dequeue(job);
             self.vacate(job);
+            self.regroup(job, false);
             let Some(entry) = self.entries.remove(&job) else { continue };
+            entry.group.iter().for_each(|name| self.leave_group(name));
             for other in &entry.after {
                 self.dependents.get_mut(other).map(|dependents| dependents.remove(&job));
             }
@@ -331,10 +357,14 @@ impl Scheduler {
     /// Why a job waits; `None` if it runs or is unknown.
     pub fn explain(&self, job: JobId, now: Millis) -> Option<Wait> {
         let entry = self.entries.get(&job).filter(|_| !self.cluster.runs(job))?;
+        let group = entry.group.as_ref().and_then(|name| self.groups.get(name));
         let barrier = self.barrier.filter(|barrier| *barrier < entry.rank && self.considered.is_some());
         Some(match &entry.needs {
             _ if !entry.after.is_empty() => Wait::Dependencies(entry.after.iter().copied().collect()),
             _ if entry.parked => Wait::Parked,
+            _ if let Some(group) = group.filter(|group| group.held_back.contains(&entry.rank)) => {
+                Wait::Group(group.most.unwrap_or_default())
+            }
             Some(needs) if needs.gpus == 0 || !self.driver_down => match barrier {
                 Some(barrier) => Wait::Behind(barrier.job),
                 None => {
@@ -378,9 +408,23 @@ impl Scheduler {
     }
 
     fn enqueue(&mut self, job: JobId) {
-        if let Some(Entry { rank, needs: Some(needs), after, parked: false, .. }) = self.entries.get(&job)
-            && after.is_empty()
-            && !self.cluster.runs(job)
+        let Some(entry) = self.entries.get(&job) else { return };
+        let is_ready =
+            entry.needs.is_some() && !entry.parked && entry.after.is_empty() && !self.cluster.runs(job);
+        match entry.group {
+            Some(_) => self.regroup(job, is_ready),
+            None if is_ready => self.insert_in_queue(job),
+            None => {}
+        }
+    }
+
+    fn dequeue(&mut self, job: JobId) {
+        self.remove_from_queue(job);
+        self.regroup(job, false);
+    }
+
+    fn insert_in_queue(&mut self, job: JobId) {
+        if let Some(Entry { rank, needs: Some(needs), .. }) = self.entries.get(&job)
             && self.queue.insert(needs, *rank)
             && Some(*rank) <= self.considered
         {
@@ -388,7 +432,7 @@ impl Scheduler {
         }
     }
 
-    fn dequeue(&mut self, job: JobId) {
+    fn remove_from_queue(&mut self, job: JobId) {
         if let Some(Entry { rank, needs: Some(needs), .. }) = self.entries.get(&job)
             && self.queue.remove(needs, *rank)
         {

@@ -116,7 +116,9 @@ impl Scheduler {
         self.kept.take_if(|(job, _)| *job == rank.job);
         // It isn't moved before it has had time to start.
         self.unsettle(rank.job, now);
-        self.start(rank, place)
+        let start = self.start(rank, place);
+        self.regroup(rank.job, false);
+        start
     }
 
     /// Gives a job one chance to start, without queueing it. The last action starts it; with none, it is forgotten.

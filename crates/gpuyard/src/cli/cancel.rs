@@ -1,16 +1,18 @@
 use std::process::ExitCode;
 
-use gpuyard_core::job::JobId;
+use super::selection::Selection;
 
 #[derive(clap::Args)]
 pub struct Cancel {
-    #[arg(required = true, value_name = "ID")]
-    ids: Vec<JobId>,
+    #[command(flatten)]
+    jobs: Selection,
 }
 
 impl Cancel {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        super::client()?.cancel(self.ids)?;
+        let mut client = super::client()?;
+        let ids = self.jobs.resolve(&mut client, false)?;
+        client.cancel(ids)?;
         Ok(ExitCode::SUCCESS)
     }
 }

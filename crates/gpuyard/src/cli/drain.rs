@@ -29,7 +29,7 @@ impl Drain {
         }
         let is_drained = |gpus: &[u32]| gpus.iter().any(|index| self.gpus.contains(index));
         let status = super::r#move::report(moves.into_iter().filter(|view| is_drained(&view.from)))?;
-        for job in client.list(false)?.iter().filter(|job| is_drained(&job.gpus)) {
+        for job in client.list(false, None)?.iter().filter(|job| is_drained(&job.gpus)) {
             let fate = match job.moves.last().and_then(|view| view.problem.as_ref()) {
                 _ if job.request.means == Means::Never => {
                     "runs on there until it ends, since it was not started with --move".to_owned()

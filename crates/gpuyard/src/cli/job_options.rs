@@ -55,12 +55,15 @@ pub struct JobOptions {
     /// Put UUIDs in CUDA_VISIBLE_DEVICES, not numbers
     #[arg(long)]
     uuids: bool,
-    /// The program and its arguments, which no shell reads again
-    #[arg(required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
+    /// Put it in a group, which ps, wait, cancel and others take as a whole
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    group: Option<String>,
+    /// Let only this many of its group run at once
+    #[arg(long, value_name = "N", value_parser = positive::<usize>, allow_negative_numbers = true)]
+    max_running: Option<usize>,
 }
 
-fn priority(text: &str) -> Result<i32, &'static str> {
+pub fn priority(text: &str) -> Result<i32, &'static str> {
     text.trim().parse().map_err(|_| "it must be a whole number, such as 10 or -1")
 }
 
@@ -74,7 +77,7 @@ pub fn positive<T: FromStr<Err: Display> + Default + PartialEq>(text: &str) -> R
 }
 
 impl JobOptions {
-    pub fn resolve(self) -> gpuyard_agent::Result<(Request, Options, Command)> {
+    pub fn resolve(self, command: Vec<OsString>) -> gpuyard_agent::Result<(Request, Options, Command)> {
         let Self {
             gpus,
             mem,
@@ -90,12 +93,25 @@ impl JobOptions {
             grace,
             uuids,
             means,
-            command,
+            group,
+            max_running,
         } = self;
         let request = Request { gpus, mem, models, cpus, ram, time, viewpoint: invocation::viewpoint() };
         Ok((
             request,
-            Options { name, priority, after, retries, signal, grace, uuids, means, parent: None },
+            Options {
+                name,
+                priority,
+                after,
+                retries,
+                signal,
+                grace,
+                uuids,
+                means,
+                group,
+                max_running,
+                parent: None,
+            },
             Command::here(command)?,
         ))
     }

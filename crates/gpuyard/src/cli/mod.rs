@@ -1,5 +1,6 @@
 //! The command line: a file for each verb. Results go to standard output, and all else to standard error.
 
+mod amend;
 mod cancel;
 mod daemon;
 mod demo;
@@ -21,10 +22,12 @@ mod rebalance;
 mod report;
 mod resume;
 mod run;
+mod selection;
 mod show;
 mod simulate;
 mod submit;
 mod suspend;
+mod sweep;
 mod table;
 mod top;
 mod wait;
@@ -34,7 +37,9 @@ use std::process::ExitCode;
 use clap::Parser;
 use gpuyard_agent::OWN_FAILURE;
 use gpuyard_agent::client::Client;
+use gpuyard_agent::protocol::Change;
 
+use self::selection::Selection;
 pub use self::top::run_helper;
 
 const EXAMPLES: &str = "\
@@ -50,7 +55,7 @@ Examples:
 enum Verb {
     /// Wait for GPUs, run a command in the foreground, and exit with its status
     Run(run::Run),
-    /// Queue a command, and print its job id
+    /// Queue a command or a sweep, and print the job ids
     Submit(submit::Submit),
     /// List jobs
     Ps(ps::Ps),
@@ -62,6 +67,14 @@ enum Verb {
     Wait(wait::Wait),
     /// End jobs, and return once all their processes are gone
     Cancel(cancel::Cancel),
+    /// Keep queued jobs from starting
+    Hold(Selection),
+    /// Let held jobs start
+    Release(Selection),
+    /// Change jobs' priority
+    Priority(amend::Priority),
+    /// Queue failed jobs again, under their ids
+    Rerun(Selection),
     /// Move a running job to other GPUs, and return once it is seen there
     Move(r#move::Move),
     /// Take a job off its GPUs, keeping its progress
@@ -127,6 +140,10 @@ fn execute(verb: Verb) -> anyhow::Result<ExitCode> {
         Verb::Logs(verb) => verb.execute(),
         Verb::Wait(verb) => verb.execute(),
         Verb::Cancel(verb) => verb.execute(),
+        Verb::Hold(jobs) => amend::execute(&jobs, Change::Hold),
+        Verb::Release(jobs) => amend::execute(&jobs, Change::Release),
+        Verb::Priority(verb) => amend::execute(&verb.jobs, Change::Priority(verb.to)),
+        Verb::Rerun(jobs) => amend::execute(&jobs, Change::Rerun),
         Verb::Move(verb) => verb.execute(),
         Verb::Suspend(verb) => verb.execute(),
         Verb::Resume(verb) => verb.execute(),

@@ -1,3 +1,4 @@
+use std::ffi::OsString;
 use std::io::{IsTerminal, stderr};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -20,11 +21,14 @@ const LINE_INTERVAL: Duration = Duration::from_secs(60);
 pub struct Run {
     #[command(flatten)]
     job: JobOptions,
+    /// The program and its arguments, which no shell reads again
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
 }
 
 impl Run {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let (request, options, command) = self.job.resolve()?;
+        let (request, options, command) = self.job.resolve(self.command)?;
         let mut narrator = Narrator::default();
         let mut client = super::client()?;
         let ending =

@@ -39,6 +39,7 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
     let mut fields = vec![
         ("job", Some(cell(job.id))),
         ("name", Some(cell(&job.name))),
+        ("group", job.group.as_ref().map(cell)),
         ("user", Some(cell(&job.user))),
         ("state", Some(table::state(job.state))),
         ("reason", job.reason.as_ref().map(cell)),

@@ -1,18 +1,32 @@
-use std::path::Path;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use gpuyard_agent::invocation::{Raw, is_on_path};
+use gpuyard_agent::protocol::Point;
+use gpuyard_core::sweep::Axis;
+use gpuyard_core::text::list;
 
 use super::job_options::JobOptions;
-use super::output;
+use super::{output, sweep};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  id=$(gpuyard submit --gpus 2 --time 8h -- torchrun --nproc-per-node 2 train.py)\n  gpuyard logs -f $id"
+    after_help = "Examples:\n  id=$(gpuyard submit --gpus 2 --time 8h -- torchrun --nproc-per-node 2 train.py)\n  gpuyard logs -f $id\n  \
+    gpuyard submit --group lr --max-running 3 --each lr=1e-3,3e-4 --each seed=1,2 -- python train.py --lr {lr} --seed {seed}"
 )]
 pub struct Submit {
     #[command(flatten)]
     job: JobOptions,
+    /// Queue each line of this file as a shell command, all or none; - is standard input
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["command", "each"])]
+    from: Option<PathBuf>,
+    /// Queue a job for each value, with it in place of {NAME} in the command and --name; several give every combination
+    #[arg(long, value_name = "NAME=VALUE,…")]
+    each: Vec<Axis>,
+    /// The program and its arguments, which no shell reads again
+    #[arg(required_unless_present = "from", trailing_var_arg = true)]
+    command: Vec<OsString>,
 }
 
 fn exists(program: &Path) -> bool {
@@ -24,18 +38,38 @@ fn exists(program: &Path) -> bool {
 
 impl Submit {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let (request, options, command) = self.job.resolve()?;
+        let (request, mut options, mut command) = self.job.resolve(self.command)?;
+        let mut points = match &self.from {
+            Some(path) => sweep::from_file(path, options.name.as_deref())?,
+            None if self.each.is_empty() => Vec::new(),
+            None => sweep::from_grid(&self.each, &command.argv, options.name.as_deref())?,
+        };
+        if !points.is_empty() {
+            Point(options.name, command.argv) = points.remove(0);
+        }
+        // A sweep of one gets no group unless it names one, and needs no limit.
+        if points.is_empty() && options.group.is_none() && (self.from.is_some() || !self.each.is_empty()) {
+            options.max_running = None;
+        }
+        let group = options.group.clone();
         // It may still appear before the job starts, so this is no reason to refuse.
         let missing = command
             .argv
             .first()
             .filter(|program| options.after.is_empty() && !exists(program.as_path()))
             .map(Raw::lossy);
-        let id = super::client()?.submit(request, options, command)?;
-        if let Some(program) = missing {
+        let ids = super::client()?.submit(request, options, command, points)?;
+        if let Some((program, id)) = missing.zip(ids.first()) {
             output::notice(&format!("there is no command {program:?} now, so job {id} will probably fail"));
         }
-        output::line(id)?;
+        if let [first, .., _] = ids[..] {
+            output::notice(&format!(
+                "queued {} jobs as group {}",
+                ids.len(),
+                group.unwrap_or_else(|| format!("sweep-{first}"))
+            ));
+        }
+        output::line(list(&ids, usize::MAX).replace(", ", "\n"))?;
         Ok(ExitCode::SUCCESS)
     }
 }

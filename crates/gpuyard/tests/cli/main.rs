@@ -23,5 +23,6 @@ mod queue;
 mod rebalancing;
 mod rig;
 mod simulate;
+mod sweeps;
 mod trainees;
 mod usage;

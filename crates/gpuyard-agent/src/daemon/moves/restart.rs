@@ -90,7 +90,7 @@ impl Daemon {
         if let Some(job) = self.jobs.get_mut(&id) {
             job.time_spent += stopped - job.started.take().unwrap_or(stopped);
             job.restarts += 1;
-            job.restarts_for_moves += 1;
+            job.free_restarts += 1;
         }
     }
 

@@ -60,9 +60,9 @@ impl Daemon {
         }
     }
 
-    /// Its `run` is back, which wakes it unless it is suspended.
+    /// Its `run` is back, which wakes it unless it is held or suspended.
     pub(in crate::daemon) fn unpark(&mut self, id: JobId) {
-        self.scheduler.set_parked(id, false);
+        self.scheduler.set_parked(id, self.jobs.get(&id).is_some_and(|job| job.is_held));
         self.queue_suspended(id);
     }
 }

@@ -1,0 +1,37 @@
+//! `hold`, `release`, `priority` and `rerun`.
+
+use std::process::ExitCode;
+
+use gpuyard_agent::protocol::Change;
+use gpuyard_core::text::{count, list};
+
+use super::selection::Selection;
+use super::{job_options, output};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  gpuyard priority --to 10 --group lr")]
+pub struct Priority {
+    /// Higher goes first
+    #[arg(long, value_name = "N", value_parser = job_options::priority, allow_negative_numbers = true)]
+    pub to: i32,
+    #[command(flatten)]
+    pub jobs: Selection,
+}
+
+/// Of a group, those that it doesn't apply to are passed over.
+pub fn execute(jobs: &Selection, change: Change) -> anyhow::Result<ExitCode> {
+    let mut client = super::client()?;
+    let ids = jobs.resolve(&mut client, change == Change::Rerun)?;
+    let changed = client.amend(ids, change, jobs.group.is_none())?;
+    let (done, wanted) = match change {
+        Change::Hold => ("held", "is queued"),
+        Change::Release => ("released", "is held"),
+        Change::Priority(_) => ("changed", "has yet to end"),
+        Change::Rerun => ("queued again", "has failed and can be rerun"),
+    };
+    match changed.len() {
+        0 => output::notice(&format!("none of those jobs {wanted}")),
+        number => output::line(format!("{} {done}: {}", count(number, "job"), list(&changed, 12)))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,21 @@
+//! The jobs that a verb acts on: some ids, or a group.
+
+use gpuyard_agent::client::Client;
+use gpuyard_core::job::JobId;
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct Selection {
+    #[arg(value_name = "ID")]
+    ids: Vec<JobId>,
+    /// Every job of this group
+    #[arg(long, value_name = "NAME")]
+    pub group: Option<String>,
+}
+
+impl Selection {
+    /// Those of a group that have ended are left out unless `all`.
+    pub fn resolve(&self, client: &mut Client, all: bool) -> gpuyard_agent::Result<Vec<JobId>> {
+        self.group.as_ref().map_or_else(|| Ok(self.ids.clone()), |group| client.members(group, all))
+    }
+}

@@ -1,0 +1,124 @@
+use serde_json::{Value, json};
+
+use crate::rig::{Rig, assert_has, succeed, text, until};
+
+fn states(rig: &Rig, group: &str) -> Vec<String> {
+    let jobs = rig.json(&format!("ps --all --group {group}"));
+    jobs.as_array().unwrap().iter().map(|job| job["state"].as_str().unwrap().to_owned()).collect()
+}
+
+fn running(rig: &Rig) -> Vec<Value> {
+    let jobs = rig.json("ps");
+    jobs.as_array()
+        .unwrap()
+        .iter()
+        .filter(|job| job["state"] == "running")
+        .map(|job| job["id"].clone())
+        .collect()
+}
+
+#[test]
+fn a_file_is_queued_line_by_line_however_it_was_saved() {
+    let rig = Rig::new(2);
+    rig.write("sweep", "\u{feff}# two\r\n\r\nX=1 printenv X\r\n  echo b | tr b c\r\n");
+    assert_eq!(rig.ok("submit --from sweep --group mine"), "1\n2\n");
+    let output = rig
+        .command("submit --from -")
+        .stdin(std::fs::File::open(rig.path("sweep")).unwrap())
+        .output()
+        .unwrap();
+    assert_has(text(&output.stderr), "queued 2 jobs as group sweep-3");
+    rig.ok("wait --group mine");
+    rig.ok("wait --group sweep-3");
+    assert_eq!([1, 2, 4].map(|id| rig.log(id)), ["1\n", "c\n", "c\n"]);
+    assert_eq!((&rig.job(1)["name"], &rig.job(1)["group"]), (&json!("printenv"), &json!("mine")));
+}
+
+#[test]
+fn each_fills_arguments_and_names_with_no_shell() {
+    let rig = Rig::new(2);
+    let mut command = rig.command("submit --group g --name run-{seed} --each seed=1,2 --each");
+    assert_eq!(
+        succeed(command.args(["lr=a b,$(touch x)", "--", "printf", "%s|", "{lr}", "s{seed}"])),
+        "1\n2\n3\n4\n"
+    );
+    rig.ok("wait --group g");
+    assert_eq!([1, 4].map(|id| rig.log(id)), ["a b|s1|", "$(touch x)|s2|"]);
+    assert_eq!(rig.job(3)["name"], "run-2");
+}
+
+#[test]
+fn a_bad_sweep_queues_nothing() {
+    let rig = Rig::new(1);
+    rig.configure("[queue]\nmax_jobs = 3");
+    rig.write("long", "true\ntrue \\\n");
+    for (words, code, reason) in [
+        ("--each a=1,2 -- echo {a} {b}", 1, "--each has no {b}"),
+        ("--each a=1,2,3,4 -- echo {a}", 1, "room for 3 more"),
+        ("--each a=1,2 --gpus 9 -- echo {a}", 1, "can never be met"),
+        ("--each a -- echo {a}", 2, "such as lr="),
+        ("--from absent", 1, "nothing was queued from absent"),
+        ("--from /dev/zero", 1, "limited to 32M"),
+        ("--from long", 1, "line 2 ends in a backslash"),
+        ("--from long -- true", 2, "cannot be used with"),
+        ("--max-running 2 -- true", 1, "name one with --group"),
+        ("--group g --max-running 0 -- true", 2, "more than zero"),
+    ] {
+        assert_has(rig.fails(&format!("submit {words}"), code), reason);
+    }
+    assert_eq!(rig.json("ps --all"), json!([]));
+    for verb in ["ps", "wait", "cancel", "hold", "rerun"] {
+        assert_has(rig.fails(&format!("{verb} --group typo"), 1), "there is no group");
+    }
+}
+
+#[test]
+fn a_group_keeps_to_its_limit_across_daemons_and_is_steered_as_a_whole() {
+    let rig = Rig::new(4);
+    rig.ok("submit --group g --max-running 2 --each n=0,1,2,3,4,5,6,7,8,9 -- sleep 60{n}");
+    until("two run", || running(&rig) == [1, 2]);
+    rig.waits_for(3, "2 of its group may run at once");
+    let other = rig.hold("");
+    rig.reaches(other, "running");
+    let listing = rig.ok("ps");
+    assert_eq!(listing.lines().count(), 3, "{listing}");
+    assert_has(listing, "2 running, 8 queued");
+    assert_eq!(rig.ok("ps --group g").lines().count(), 11);
+
+    rig.ok("priority --to 5 9");
+    rig.ok("cancel 1");
+    until("the raised one runs", || running(&rig) == [2, 9, other]);
+    rig.kill_daemon();
+    assert_has(rig.ok("hold --group g"), "7 jobs held");
+    rig.ok("cancel 2");
+    rig.kill_daemon();
+    rig.waits_for(3, "gpuyard release 3");
+    assert_has(rig.fails("hold 9", 1), "isn't queued");
+    assert_eq!(running(&rig), [9, other]);
+    rig.ok("release --group g");
+    until("one more runs", || running(&rig) == [3, 9, other]);
+
+    assert_eq!(text(&rig.output("cancel --group g").stderr), "");
+    assert_eq!((states(&rig, "g"), running(&rig)), (vec!["cancelled".to_owned(); 10], vec![json!(other)]));
+}
+
+#[test]
+fn the_failed_ones_are_rerun_under_their_ids() {
+    let rig = Rig::new(2);
+    rig.write("sweep", "true\necho $GPUYARD_RESTART_COUNT; test -e mended\ntrue\n");
+    rig.ok("submit --from sweep --group g --retries 1");
+    let dependent = rig.submit("--after 2 -- true");
+    assert_has(rig.fails("wait --group g", 1), "gpuyard rerun --group g");
+    assert_has(rig.fails(&format!("rerun {dependent}"), 1), "after job 2");
+    assert_has(rig.fails("rerun 1 2", 1), "job 1 hasn't failed");
+    rig.ok("daemon stop");
+    assert_eq!(rig.ok("rerun --group g"), "1 job queued again: 2\n");
+    rig.fails("wait --group g", 1);
+    rig.write("mended", "");
+    rig.ok(&format!("rerun 2 {dependent}"));
+    rig.ok(&format!("wait {dependent}"));
+    assert_eq!(
+        (states(&rig, "g"), rig.log(2)),
+        (vec!["succeeded".to_owned(); 3], "0\n1\n2\n3\n4\n".to_owned())
+    );
+}
