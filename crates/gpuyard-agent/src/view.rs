@@ -7,7 +7,7 @@ use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::metrics::usage::Totals;
 use gpuyard_core::phases::Training;
 use gpuyard_core::rebalance::Purpose;
-use gpuyard_core::text::list;
+use gpuyard_core::text::packed;
 use gpuyard_core::units::{Bytes, Millis};
 use serde::{Deserialize, Serialize};
 
@@ -119,7 +119,7 @@ pub enum MoveOutcome {
 
 impl fmt::Display for MoveView {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let gpus = |indexes: &[u32]| format!("GPU {}", list(indexes, usize::MAX).replace(' ', ""));
+        let gpus = |indexes: &[u32]| format!("GPU {}", packed(indexes));
         let (doing, done, place) = match (self.from.is_empty(), self.to.is_empty()) {
             (true, _) => ("resuming", "resumed", format!("on {}", gpus(&self.to))),
             (_, true) => ("suspending", "suspended", format!("from {}", gpus(&self.from))),

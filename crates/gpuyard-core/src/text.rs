@@ -17,6 +17,11 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>, most: usize) -> Stri
     }
 }
 
+/// Every item with only a comma between them, so that they make one word.
+pub fn packed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+}
+
 /// The choice that `text` names, whatever its case and with `_` for `-`.
 pub fn one_of<T: Display + Copy>(text: &str, choices: &[T]) -> Result<T, String> {
     let name = text.trim().to_ascii_lowercase().replace('_', "-");

@@ -43,6 +43,11 @@ pub struct Room {
     pub displaced: Vec<(JobId, Option<Grant>)>,
 }
 
+/// What a running job needs of another seat: it has its CPUs and RAM already.
+fn gpus_alone(needs: &Needs) -> Needs {
+    Needs { cpus: MilliCpus::ZERO, ram: Bytes::ZERO, duration: None, ..needs.clone() }
+}
+
 impl Scheduler {
     pub fn grant_of(&self, job: JobId) -> Option<&Grant> {
         self.cluster.resident(job).map(|resident| &resident.grant)
@@ -67,7 +72,7 @@ impl Scheduler {
 
     /// The best GPUs for a running job if it left its own, which they may be. It keeps its CPUs and RAM.
     pub fn seat_for(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Grant> {
-        let needs = Needs { cpus: MilliCpus::ZERO, ram: Bytes::ZERO, duration: None, ..needs.clone() };
+        let needs = gpus_alone(needs);
         let old = self.cluster.move_out(job)?;
         let found = self
             .cluster
@@ -80,7 +85,7 @@ impl Scheduler {
 
     /// Why [`Scheduler::seat_for`] finds none.
     pub fn obstacles(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Wait> {
-        let needs = Needs { cpus: MilliCpus::ZERO, ram: Bytes::ZERO, duration: None, ..needs.clone() };
+        let needs = gpus_alone(needs);
         self.imagine(|scheduler| {
             let node = scheduler.cluster.move_out(job)?.grant.node;
             Some(scheduler.cluster.pools()[node].explain(Rank::new(i32::MIN, JobId(u64::MAX)), &needs, now))

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use gpuyard_core::job::Means;
-use gpuyard_core::text::list;
+use gpuyard_core::text::packed;
 
 use super::output;
 
@@ -23,7 +23,7 @@ impl Drain {
         self.gpus.dedup();
         let mut client = super::client()?;
         let moves = client.drain(self.gpus.clone(), self.undo)?;
-        let names = list(&self.gpus, usize::MAX).replace(' ', "");
+        let names = packed(&self.gpus);
         if self.undo {
             return output::line(format!("jobs may start on GPU {names} again")).map(|()| ExitCode::SUCCESS);
         }

@@ -3,7 +3,7 @@
 use gpuyard_core::inventory::DeviceLabel;
 use gpuyard_core::metrics::GpuMetrics;
 use gpuyard_core::metrics::usage::{Consumer, Totals};
-use gpuyard_core::text::list;
+use gpuyard_core::text::{list, packed};
 use gpuyard_core::units::{Bytes, Millis};
 
 const BLOCKS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -80,8 +80,7 @@ pub fn trouble(gpu: &GpuMetrics) -> Option<(String, bool)> {
 
 /// "0,1", or "2:1" for a MIG instance.
 pub fn places(who: &Consumer) -> Option<String> {
-    Some(list(who.gpus.iter().map(|on| on.label()), usize::MAX).replace(' ', ""))
-        .filter(|text| !text.is_empty())
+    Some(packed(who.gpus.iter().map(|on| on.label()))).filter(|text| !text.is_empty())
 }
 
 /// "container 0123456789ab", and the like.

@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 use comfy_table::Cell;
 use gpuyard_agent::view::{PlanView, StepView};
-use gpuyard_core::text::list;
+use gpuyard_core::text::packed;
 
 use super::output;
 use super::table::{self, cell, optional};
@@ -50,7 +50,7 @@ impl Rebalance {
 /// A plan's gain is that of all its steps together, and stands on the first.
 fn rows(plan: &PlanView) -> impl Iterator<Item = Vec<Cell>> {
     let gpus = |indexes: &[u32]| {
-        if indexes.is_empty() { "suspend".to_owned() } else { list(indexes, usize::MAX).replace(' ', "") }
+        if indexes.is_empty() { "suspend".to_owned() } else { packed(indexes) }
     };
     plan.steps.iter().enumerate().map(move |(position, StepView { job, means, from, to, cost_seconds })| {
         let (gain, why) = match position {

@@ -4,7 +4,7 @@ use comfy_table::{Attribute, Cell, Color, ColumnConstraint, ContentArrangement, 
 use gpuyard_agent::view::JobView;
 use gpuyard_core::inventory::DeviceLabel;
 use gpuyard_core::job::JobState;
-use gpuyard_core::text::printable;
+use gpuyard_core::text::{packed, printable};
 use gpuyard_core::units::Millis;
 
 use super::{figures, output};
@@ -74,9 +74,8 @@ pub fn state(state: JobState) -> Cell {
 
 /// "0,1", or "2:1" for a MIG instance.
 pub fn gpus(job: &JobView) -> Option<String> {
-    let labels: Vec<_> =
-        job.gpus.iter().map(|index| DeviceLabel { index: *index, mig: job.mig_slot }.to_string()).collect();
-    (!labels.is_empty()).then(|| labels.join(","))
+    let labels = job.gpus.iter().map(|index| DeviceLabel { index: *index, mig: job.mig_slot });
+    (!job.gpus.is_empty()).then(|| packed(labels))
 }
 
 /// How long it has run, or has waited if it still does, to the second.

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::ledger::Owner;
-use gpuyard_core::rebalance::{Movable, Occasion, Plan, Purpose};
+use gpuyard_core::rebalance::{Movable, Occasion, Plan, Purpose, Step};
 use gpuyard_core::request::Needs;
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_probe::inspect;
@@ -124,23 +124,17 @@ impl Daemon {
         }
         for (plan, step) in plans.iter().flat_map(|plan| plan.steps.iter().map(move |step| (plan, step))) {
             let is_at_cap = self.moves.active().count() >= self.config.current.moves.max_in_flight;
+            // A target may be one that an earlier step has yet to free.
+            let has_room = |step: &Step| {
+                step.target.as_ref().is_none_or(|target| self.scheduler.has_room(step.job, target))
+            };
             // A live job may yet be refused, and then a restart beside it would have been for nothing.
             let is_live = |id| movable.iter().any(|job| job.job == id && job.means == Means::Live);
-            if !is_live(step.job)
-                && plan.steps.iter().any(|other| {
-                    is_live(other.job)
-                        && other
-                            .target
-                            .as_ref()
-                            .is_none_or(|target| self.scheduler.has_room(other.job, target))
-                })
-            {
+            if !is_live(step.job) && plan.steps.iter().any(|other| is_live(other.job) && has_room(other)) {
                 continue;
             }
-            // A target may be one that an earlier step has yet to free.
-            let has_room =
-                step.target.as_ref().is_none_or(|target| self.scheduler.has_room(step.job, target));
-            if let Some(job) = movable.iter().find(|job| job.job == step.job && has_room && !is_at_cap)
+            let may_begin = has_room(step) && !is_at_cap;
+            if let Some(job) = movable.iter().find(|job| job.job == step.job && may_begin)
                 && let Err(reason) = self.begin_move(
                     job,
                     step.target.clone(),

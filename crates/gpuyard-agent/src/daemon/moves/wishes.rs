@@ -257,6 +257,11 @@ impl Daemon {
         Ok(())
     }
 
+    fn check_not_stuck(&self, job: JobId) -> Result<(), String> {
+        let stuck = self.moves.underway.get(&job).and_then(|progress| progress.stuck.as_ref());
+        stuck.map_or(Ok(()), |stuck| Err(format!("job {job} is still moving: {stuck}")))
+    }
+
     /// `None` while the client must wait on.
     pub(in crate::daemon) fn answer_petition(
         &mut self,
@@ -266,11 +271,7 @@ impl Daemon {
         let fault = self.sensor.fault.as_ref().map(ToString::to_string);
         match *petition {
             Petition::Flying { job, ticket } => {
-                if let Some(stuck) =
-                    self.moves.underway.get(&job).and_then(|progress| progress.stuck.as_ref())
-                {
-                    return Err(format!("job {job} is still moving: {stuck}"));
-                }
+                self.check_not_stuck(job)?;
                 fault
                     .into_iter()
                     .for_each(|fault| connection.tell_once(format!("the move is held up, because {fault}")));
@@ -316,10 +317,7 @@ impl Daemon {
         let is_decided = self.sensor.fault.is_some() || self.sensor.has_answered_since(since);
         let wait = self.scheduler.explain(id, crate::now());
         let notice = match (job.state, wait) {
-            (JobState::Moving, _) => {
-                let stuck = self.moves.underway.get(&id).and_then(|progress| progress.stuck.as_ref());
-                return stuck.map_or(Ok(None), |stuck| Err(format!("job {id} is still moving: {stuck}")));
-            }
+            (JobState::Moving, _) => return self.check_not_stuck(id).map(|()| None),
             (JobState::Suspended, Some(wait))
                 if is_decided
                     && !(wait == Wait::Parked
