@@ -184,6 +184,39 @@ def jobs_per_second(queue: Queue, count: int) -> float:
     return rate
 
 
+def sweep_jobs_per_second(queue: Queue, count: int) -> float:
+    """As above, but all in one `submit`."""
+    marks = Path(tempfile.mkdtemp(dir=queue.folder))
+    points = "n=" + ",".join(map(str, range(count)))
+    begun = time.perf_counter()
+    output(queue.environment, *queue.submit[:-1], "--each", points, "--", "/usr/bin/touch", f"{marks}/{{n}}")
+    wait_until(lambda: len(os.listdir(marks)) == count)
+    rate = count / (time.perf_counter() - begun)
+    wait_until(queue.is_idle)
+    return rate
+
+
+def sweeps(jobs: int, length: int) -> None:
+    with gpuyard("gpuyard") as gpu, gpuyard("gpuyard", "--gpus", "0") as cpu, task_spooler() as tsp:
+
+        def spooled() -> float:
+            # It slows down as its list of finished jobs grows.
+            output(tsp.environment, "tsp", "-C")
+            return jobs_per_second(tsp, jobs)
+
+        rates = [[sweep_jobs_per_second(gpu, length), sweep_jobs_per_second(cpu, length), spooled()] for _ in range(3)]
+        print("\n| | gpuyard, a GPU each | gpuyard, `--gpus 0` | task-spooler |\n|---|---:|---:|---:|")
+        row("No-op jobs a second, in a sweep", [statistics.median(column) for column in zip(*rates, strict=True)], 0)
+
+
+def sweep_seconds(length: int) -> float:
+    with gpuyard("gpuyard") as queue:
+        (queue.folder / "sweep").write_text("".join(f"sleep 1h {number}\n" for number in range(length)))
+        begun = time.perf_counter()
+        output(queue.environment, *queue.submit[:-1], "--from", str(queue.folder / "sweep"))
+        return time.perf_counter() - begun
+
+
 def memory_mib(pids: list[int], *fields: str) -> float:
     lines = [line for pid in pids for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()]
     return sum(int(line.split()[1]) for line in lines if line.split(":")[0] in fields) / 1024
@@ -290,6 +323,8 @@ def main() -> None:
     busy, stolen = (now - then for now, then in zip(busy_and_stolen_ticks(), before, strict=True))
     footprint(idle_seconds)
     long_queue(queued, rounds)
+    row(f"Queueing a sweep of {queued:,}, median (s)", [statistics.median(map(sweep_seconds, [queued] * 3))], 2)
+    sweeps(jobs, queued)
     print(f"\nA hypervisor took {stolen / busy:.0%} of the CPU time that the comparison wanted.")
 
 

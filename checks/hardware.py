@@ -242,8 +242,7 @@ class Checks:
         return "; ".join(said)
 
     def phases_are_timed_on_the_gpu(self) -> str:
-        if subprocess.run([sys.executable, "-c", "import torch; torch.ones(1).cuda()"], capture_output=True).returncode:
-            raise Unavailable("this Python has no PyTorch that can use the GPU")
+        require_pytorch()
         script, found = str(Path(__file__).with_name("training.py")), []
         path = Path(self.environment["GPUYARD_HOME"], "report.json")
         plain_loss = subprocess.check_output([sys.executable, script, "waits"], text=True).split()[0]
@@ -261,10 +260,27 @@ class Checks:
             found.append(f"{mode}: the host waited {host:.2f}s, the GPU {measured:.2f}s (by the script, {idle:.2f}s)")
         return "; ".join(found)
 
+    def pytorch_is_kept_to_its_booking(self) -> str:
+        require_pytorch()
+        script = """import torch
+kept = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+print("fits", flush=True)
+torch.empty(2 << 30, dtype=torch.uint8, device="cuda")"""
+        job = self.gpuyard("submit", "--mem", "2G", "--retries", "2", "--", sys.executable, "-c", script).strip()
+        self.gpuyard("wait", job)
+        seen = self.ask("show", job)
+        expect(self.gpuyard("logs", job).split().count("fits") == 3, f"it should fit at the third try: {seen}")
+        return "; ".join(seen["warnings"])
+
     def clean_up(self) -> None:
         for job in self.ask("ps"):
             self.gpuyard("cancel", str(job["id"]))
         self.gpuyard("daemon", "stop")
+
+
+def require_pytorch() -> None:
+    if subprocess.run([sys.executable, "-c", "import torch; torch.ones(1).cuda()"], capture_output=True).returncode:
+        raise Unavailable("this Python has no PyTorch that can use the GPU")
 
 
 def cpu_seconds(pid: int) -> float:
@@ -305,6 +321,7 @@ def main() -> int:
             checks.job_is_suspended_and_resumed,
             checks.job_is_moved_live,
             checks.phases_are_timed_on_the_gpu,
+            checks.pytorch_is_kept_to_its_booking,
         ]
         for step in steps:
             try:

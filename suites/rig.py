@@ -51,12 +51,16 @@ class Node:
         inside = subprocess.check_output(["pgrep", "-P", str(holder.pid)], text=True).strip()
         return ["nsenter", "--target", inside, *(flag for flag in flags if flag != "--mount-proc")]
 
-    def clean_up(self):
-        for user in self.users:
+    def clean_up_users(self):
+        while self.users:
+            user = self.users.pop()
             with contextlib.suppress(AssertionError):
                 if ids := [job["id"] for job in user.json("ps")]:
                     user.ok("cancel", *ids)
             user.run("daemon", "stop")
+
+    def clean_up(self):
+        self.clean_up_users()
         for process in self.processes:
             process.kill()
             process.wait()

@@ -136,3 +136,24 @@ torch.zeros, torch._C._cuda_synchronize = lambda *_, **__: print("launch"), lamb
 torch.cuda.synchronize()"""
     user.ok("doctor")
     assert user.ok("run", "--move", means, "--", torch_bin / "python", "-c", script).split() == calls.split()
+
+
+def test_a_job_that_stops_taking_steps_is_told_of_once(user):
+    (user.home / ".config/gpuyard").mkdir(parents=True)
+    (user.home / ".config/gpuyard/config.toml").write_text('[notify]\nstall_after = "2s"')
+    notify = ["--notify-on", "stall,end", "--notify", 'echo "$GPUYARD_EVENT $GPUYARD_REASON" >> heard']
+    job, heard = user.submit(*notify, "--", sys.executable, "-c", MARKED + "time.sleep(600)", 7), user.home / "heard"
+    until(heard.exists, "it has stalled")
+    user.ok("cancel", job)
+    until(lambda: "end" in heard.read_text(), "it has ended")
+    assert heard.read_text().splitlines()[:-1] == ["stall it has taken no step for 2s, after step 7"]
+
+
+def test_under_run_a_python_that_dies_for_lack_of_gpu_memory_is_retried_with_more(user):
+    script = """import os
+if int(os.environ["GPUYARD_MEM_BYTES"]) < 12 << 30:
+    raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")"""
+    result = user.run("run", "--mem", "8G", "--retries", 1, "--", sys.executable, "-c", script)
+    assert result.returncode == 0 and "the next books 12G" in result.stderr, result
+    failed = user.run("run", "--mem", "8G", "--", sys.executable, "-c", script)
+    assert failed.returncode == 1 and "ran out of memory, having booked 8G" in failed.stderr

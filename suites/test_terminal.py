@@ -147,3 +147,33 @@ def test_tables_fit_and_colour_follows_no_color(user, columns):
         assert max(len(re.sub("[実験]", "..", line)) for line in plain.splitlines()) <= columns, plain
         assert "\x1b[" in terminal.ask(f"gpuyard {command}")
         assert "\x1b" not in terminal.ask(f"gpuyard {command} | cat")
+
+
+def test_a_shell_holds_its_gpu_until_it_exits(user, terminal):
+    (user.home / ".bashrc").write_text("PS1='inner> '")
+    terminal.type("SHELL=/bin/bash gpuyard shell --pin 3", "inner> ")
+    assert user.node.description()["gpus"][3]["uuid"][4:] in terminal.type("testjob", "inner> ")
+    terminal.shell.sendintr()
+    terminal.shell.expect_exact("inner> ")
+    terminal.type("sleep 600 & echo $! > pid", "inner> ")
+    waiting = user.submit("--pin", 3, "--", "true")
+    until(lambda: "job 1" in (user.json("show", waiting)["reason"] or ""), "the GPU is held")
+    assert "holds no GPU" in terminal.ask("exit 0")
+    user.ok("wait", 1, waiting)
+    assert state_of(int((user.home / "pid").read_text())) is None
+
+    terminal.type("SHELL=/bin/bash gpuyard shell --grace 1h", "inner> ")
+    user.ok("cancel", 3)
+    terminal.prompt()
+    assert terminal.ask("echo back") == "back"
+
+
+def test_waiting_for_a_group_shows_progress_and_an_estimate(user, terminal):
+    user.ok("submit", "--group", "g", "--each", "n=1,2,3", "--", "testjob", "--until", "./{n}")
+    terminal.type("gpuyard wait --group g", "0 of 3 ended")
+    (user.home / "1").touch()
+    terminal.shell.expect(r"1 of 3 ended, about \w+ left")
+    for name in "23":
+        (user.home / name).touch()
+    terminal.prompt()
+    assert terminal.ask("echo $?") == "0"

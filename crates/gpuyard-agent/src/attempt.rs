@@ -23,13 +23,16 @@ use gpuyard_probe::process::ProcessId;
 use rustix::fs::{CWD, Mode};
 use serde::{Deserialize, Serialize};
 
+use crate::container::Registration;
 use crate::error::{Doing, Result};
 use crate::invocation::Raw;
 use crate::lines;
+use crate::shim::Allowance;
 use crate::signal::Signal;
 
 const FORMAT: u32 = 1;
 const LARGEST_RECORD: u64 = 64 << 10;
+const GUESTS: &str = "guests";
 /// Every process of an attempt has this variable, set to its token.
 pub const MARKER: &str = "GPUYARD_ATTEMPT";
 
@@ -40,6 +43,8 @@ pub struct Order {
     pub token: String,
     pub claim: Option<Raw>,
     pub devices: Vec<DeviceLabel>,
+    #[serde(default)]
+    pub uuids: Vec<String>,
     /// `None` on a machine without GPUs, where the variable is left alone.
     pub visible_devices: Option<String>,
     pub vendor: Vendor,
@@ -50,6 +55,8 @@ pub struct Order {
     pub near_cpus: Option<(Vec<u32>, MilliCpus)>,
     pub cpu_limit: Option<MilliCpus>,
     pub ram_limit: Option<Bytes>,
+    #[serde(default)]
+    pub allowance: Option<Allowance>,
     pub wants_cgroup: bool,
     #[serde(default)]
     pub hook: crate::hook::Mode,
@@ -127,6 +134,9 @@ impl std::fmt::Display for RamShortage {
 pub struct Whereabouts {
     pub shim: Option<ProcessId>,
     pub cgroup: Option<JobCgroup>,
+    /// Processes that are the job's, with their descendants, though no shim started them: a container's first, or an adopted one.
+    #[serde(default)]
+    pub guests: Vec<ProcessId>,
     /// The job has started, so there is no more to learn.
     pub is_complete: bool,
 }
@@ -134,7 +144,7 @@ pub struct Whereabouts {
 impl Whereabouts {
     /// The pids that its processes descend from; `None` if they are in a pid namespace that we can't see.
     pub fn roots(&self) -> Option<Vec<u32>> {
-        self.shim.map_or(Some(Vec::new()), |shim| shim.is_visible().then(|| vec![shim.pid]))
+        self.shim.iter().chain(&self.guests).map(|root| root.is_visible().then_some(root.pid)).collect()
     }
 }
 
@@ -207,6 +217,8 @@ pub enum Control {
     Abandon,
     /// Whether its time counts towards its limit.
     Clock(bool),
+    /// From the job itself: a container is about to start.
+    Contain(Registration),
 }
 
 #[derive(Debug, PartialEq)]
@@ -255,6 +267,25 @@ impl Files {
     pub fn remove(&self) {
         _ = fs::remove_file(&self.record);
         _ = fs::remove_file(&self.control);
+        _ = fs::remove_file(self.last_error());
+        _ = fs::remove_file(self.record.with_extension(GUESTS));
+    }
+
+    /// They come and go without limit, so they aren't in the record.
+    pub fn publish_guests(&self, guests: &[ProcessId]) -> Result<()> {
+        crate::home::replace(&self.record.with_extension(GUESTS), &lines::encode(&guests))
+    }
+
+    /// `None` for a job that has had no container.
+    pub fn guests(&self) -> Option<Vec<ProcessId>> {
+        serde_json::from_slice(
+            &gpuyard_probe::read_up_to(&self.record.with_extension(GUESTS), LARGEST_RECORD as usize).ok()?,
+        )
+        .ok()
+    }
+
+    pub fn last_error(&self) -> PathBuf {
+        self.record.with_extension("error")
     }
 
     /// Leaves the attempt [`Status::Abandoned`] unless its end was recorded.
@@ -281,7 +312,7 @@ impl Files {
     }
 
     pub fn whereabouts(&self) -> Whereabouts {
-        let mut found = Whereabouts::default();
+        let mut found = Whereabouts { guests: self.guests().unwrap_or_default(), ..Whereabouts::default() };
         for line in parse(&File::open(&self.record).and_then(|file| read(&file)).unwrap_or_default()) {
             match line {
                 Line::Started { shim, .. } => found.shim = Some(shim),

@@ -39,6 +39,9 @@ struct Claim {
     #[serde(default)]
     name: Option<String>,
     bookings: Vec<Booking>,
+    /// The job's processes that don't descend from its shim.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    guests: Vec<ProcessId>,
 }
 
 /// The open folder. Files are reached through it, since its owner could swap its path for a link.
@@ -113,10 +116,11 @@ impl Folder {
             }
             return None;
         }
-        let Claim { job, name, bookings, .. } = serde_json::from_str(claim?).ok()?;
+        let Claim { job, name, bookings, guests, .. } = serde_json::from_str(claim?).ok()?;
         let name = name.filter(|name| name.len() <= LONGEST_NAME);
         let user = users.entry(found.uid()).or_insert_with(|| host::user_name(found.uid())).clone();
-        let roots = shim.map_or(Some(Vec::new()), |shim| shim.is_alive().then(|| vec![shim.pid]));
+        let guests = guests.into_iter().filter(ProcessId::is_alive);
+        let roots = shim.into_iter().chain(guests).map(|root| root.is_alive().then_some(root.pid)).collect();
         Some(Tenant { token: token.to_owned(), owner: Owner::Claim { user, job, name }, bookings, roots })
     }
 
@@ -143,6 +147,7 @@ impl Folder {
                         job,
                         name: Some(job_name.to_owned()),
                         bookings: bookings.to_vec(),
+                        guests: Vec::new(),
                     };
                     let written = file
                         .set_permissions(Permissions::from_mode(0o644))
@@ -176,15 +181,15 @@ impl Published {
     }
 
     /// Changes its bookings, in one write. The shim must have added its line already.
-    pub fn amend(&self, bookings: &[Booking]) -> io::Result<()> {
+    pub fn amend(&self, bookings: &[Booking], guests: &[ProcessId]) -> io::Result<()> {
         let mut old = vec![0; LARGEST_CLAIM as usize];
         let length = self.file.read_at(&mut old, 0)?;
         let mut old_lines = old[..length].split_inclusive(|byte| *byte == b'\n');
         let claim: Claim = serde_json::from_slice(old_lines.next().unwrap_or_default())?;
-        if claim.bookings == bookings {
+        if claim.bookings == bookings && claim.guests == guests {
             return Ok(());
         }
-        let mut new = lines::encode(&Claim { bookings: bookings.to_vec(), ..claim });
+        let mut new = lines::encode(&Claim { bookings: bookings.to_vec(), guests: guests.to_vec(), ..claim });
         new.extend(old_lines.next().unwrap_or_default());
         new.resize(new.len().max(length), b'\n');
         self.file.write_all_at(&new, 0)

@@ -264,6 +264,16 @@ impl Client {
         Ok((last.0.saturating_sub(further)..=last.0).map(JobId).collect())
     }
 
+    /// Books GPUs for a process that runs already.
+    pub fn adopt(&mut self, pid: u32, request: request::Request, options: Options) -> Result<JobId> {
+        let found = ProcessId::of(pid).filter(ProcessId::is_alive).zip(Command::of_process(pid));
+        let (process, command) = found.ok_or_else(|| {
+            Error::Refused(format!("there is no process {pid}; `gpuyard gpus` lists those on the GPUs"))
+        })?;
+        let mode = Mode::Adopted(process, Context::for_notifications(&options));
+        self.submit_as(request, options, command, mode, Vec::new())
+    }
+
     fn ids(&mut self, request: &Request) -> Result<Vec<JobId>> {
         match self.call(request)? {
             Reply::Ids(ids) => Ok(ids),

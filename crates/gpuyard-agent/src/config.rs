@@ -12,6 +12,7 @@ use gpuyard_core::ledger::Tolerance;
 use gpuyard_core::placement::Policy;
 use gpuyard_core::rebalance;
 use gpuyard_core::scheduler::{QueuePolicy, Settings};
+use gpuyard_core::selector::{MOST_SELECTORS, Selector};
 use gpuyard_core::text::decode;
 use gpuyard_core::units::{Bytes, Millis};
 use serde::de::Error as _;
@@ -30,6 +31,7 @@ pub struct Config {
     pub queue: Queue,
     pub jobs: Jobs,
     pub moves: Moves,
+    pub notify: Notify,
     pub logs: Logs,
     pub metrics: Metrics,
     pub exporter: Exporter,
@@ -46,6 +48,8 @@ pub struct Gpus {
     pub driver_deadline: Millis,
     #[serde(deserialize_with = "absolute")]
     pub claims_dir: PathBuf,
+    #[serde(deserialize_with = "selectors")]
+    pub exclude: Vec<Selector>,
 }
 
 impl Gpus {
@@ -62,6 +66,7 @@ impl Default for Gpus {
             driver_deadline: Millis::seconds(5),
             // Not under TMPDIR, which differs between users, nor /dev/shm, which logind empties at logout.
             claims_dir: PathBuf::from("/tmp/gpuyard-claims"),
+            exclude: Vec::new(),
         }
     }
 }
@@ -185,6 +190,21 @@ impl Default for Moves {
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+pub struct Notify {
+    #[serde(deserialize_with = "deadline")]
+    pub deadline: Millis,
+    #[serde(deserialize_with = "quantity")]
+    pub stall_after: Millis,
+}
+
+impl Default for Notify {
+    fn default() -> Self {
+        Self { deadline: Millis::seconds(30), stall_after: Millis::seconds(600) }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Metrics {
     #[serde(deserialize_with = "quantity")]
     pub idle_after: Millis,
@@ -222,6 +242,18 @@ fn quantity<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Res
 
 fn some<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Result<Option<T>, D::Error> {
     quantity(from).map(Some)
+}
+
+fn selectors<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Selector>, D::Error> {
+    match toml::Value::deserialize(from)? {
+        toml::Value::Array(items) if items.len() <= MOST_SELECTORS => items
+            .into_iter()
+            .map(|item| quantity(item).map_err(|error: toml::de::Error| D::Error::custom(error.message())))
+            .collect(),
+        _ => Err(D::Error::custom(format!(
+            "it must be a list of at most {MOST_SELECTORS} GPUs, such as [0, 3]"
+        ))),
+    }
 }
 
 fn within<T: PartialOrd + Display, E: serde::de::Error>(value: T, range: RangeInclusive<T>) -> Result<T, E> {

@@ -18,7 +18,7 @@ use rustix::termios::{OptionalActions, Termios};
 use crate::attempt::{Cause, Order, Outcome, describe_leftovers};
 use crate::client::{Client, unexpected};
 use crate::error::{Doing, Error, Result};
-use crate::invocation::Command;
+use crate::invocation::{Command, Context};
 use crate::lines::{self, Inbox};
 use crate::os;
 use crate::protocol::{Mode, Options, Reply, Request};
@@ -78,7 +78,8 @@ pub fn run(
 ) -> Result<Ending> {
     let own = ProcessId::current().ok_or(io::ErrorKind::NotFound).doing("read /proc/self/stat")?;
     // Until here a signal simply ends this process, and the daemon drops the job with the connection.
-    let job = client.submit_as(request, options, command.clone(), Mode::Foreground(own), Vec::new())?;
+    let mode = Mode::Foreground(own, Context::for_notifications(&options));
+    let job = client.submit_as(request, options, command.clone(), mode, Vec::new())?;
     let signals = os::catch(relayed()).doing("catch signals")?;
     let mut run = Foreground { client, job, command, signals, progress, keyed_interrupt: false };
     loop {
@@ -253,6 +254,21 @@ impl Foreground<'_> {
             Cause::Exited if let Some(shortage) = outcome.ram_shortage => {
                 let part = if outcome.exit_code == 0 { "a process of " } else { "" };
                 Some(format!("{part}job {} was {shortage}", self.job))
+            }
+            Cause::Exited if outcome.out_of_memory => {
+                let told = Client::new(|_| ()).and_then(|mut client| {
+                    client
+                        .wait(vec![self.job], |_| ())?
+                        .0
+                        .pop()
+                        .and_then(|job| job.reason)
+                        .ok_or_else(unexpected)
+                });
+                Some(format!(
+                    "job {}: {}",
+                    self.job,
+                    told.unwrap_or_else(|_| "the GPU ran out of memory".to_owned())
+                ))
             }
             // A shell would have said so.
             Cause::Exited => outcome

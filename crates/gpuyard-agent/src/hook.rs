@@ -28,6 +28,7 @@ sources!(
     "_gpuyard/__init__.py",
     "_gpuyard/cpu.py",
     "_gpuyard/device.py",
+    "_gpuyard/limits.py",
     "_gpuyard/pytorch.py",
     "_gpuyard/recorder.py",
     "_gpuyard/ring.py"

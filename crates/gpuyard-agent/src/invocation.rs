@@ -10,6 +10,7 @@ use rustix::fs::Mode;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing, Result};
+use crate::protocol::Options;
 
 /// The mask that gpuyard gave a job, and those that its submitter had.
 pub(crate) const GIVEN_MASK: &str = "GPUYARD_VISIBLE_DEVICES";
@@ -59,6 +60,14 @@ impl Command {
         Ok(Self { argv: argv.into_iter().map(Raw::from).collect(), cwd: cwd.into() })
     }
 
+    /// That of a running process.
+    pub(crate) fn of_process(pid: u32) -> Option<Self> {
+        let line = std::fs::read(format!("/proc/{pid}/cmdline")).ok().filter(|line| !line.is_empty())?;
+        let words = line.strip_suffix(&[0]).unwrap_or(&line).split(|byte| *byte == 0);
+        let cwd = std::fs::read_link(format!("/proc/{pid}/cwd")).unwrap_or_else(|_| "/".into());
+        Some(Self { argv: words.map(|word| OsStr::from_bytes(word).into()).collect(), cwd: cwd.into() })
+    }
+
     /// The same for a line of shell.
     pub fn name_of_line(line: &str) -> String {
         let words = line.split_whitespace().skip_while(|word| word.contains('=')).map(Raw::from);
@@ -101,6 +110,14 @@ pub struct Attributes {
 }
 
 impl Context {
+    pub(crate) fn pairs(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
+        self.variables.iter().map(|(name, value)| (name.as_os_str(), value.as_os_str()))
+    }
+
+    pub(crate) fn for_notifications(options: &Options) -> Option<Self> {
+        options.subscriptions().next().map(|_| Self::capture())
+    }
+
     pub fn capture() -> Self {
         let umask = rustix::process::umask(Mode::empty());
         rustix::process::umask(umask);

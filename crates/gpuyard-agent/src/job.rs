@@ -71,6 +71,9 @@ pub struct Job {
     /// It is not to start until it is released.
     #[serde(default)]
     pub is_held: bool,
+    /// The process that it is, if gpuyard did not start that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adopted: Option<ProcessId>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -128,6 +131,7 @@ impl Job {
             free_restarts: 0,
             time_spent: Millis::ZERO,
             is_held: false,
+            adopted: None,
         }
     }
 

@@ -1,7 +1,9 @@
 //! Messages as lines of JSON, the one framing that all our sockets and pipes use.
 
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
 
+use rustix::fs::MemfdFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -14,6 +16,15 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
 
 pub fn send(mut sink: impl Write, message: &impl Serialize) -> io::Result<()> {
     sink.write_all(&encode(message))
+}
+
+/// A file for a child to read the message from, so that no environment touches a disk or `ps`.
+/// Unless it `is_input`, which a child gets anyway, every child inherits it.
+pub fn in_memory(message: &impl Serialize, is_input: bool) -> io::Result<File> {
+    let flags = if is_input { MemfdFlags::CLOEXEC } else { MemfdFlags::empty() };
+    let mut file = File::from(rustix::fs::memfd_create("gpuyard-message", flags)?);
+    send(&file, message)?;
+    file.rewind().map(|()| file)
 }
 
 /// Bytes received and not yet understood.

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
@@ -161,6 +161,18 @@ pub fn readable<const N: usize>(files: [Option<BorrowedFd>; N], timeout: Option<
     );
     let mut answers = polled.iter().map(|file| !file.revents().is_empty());
     files.map(|file| file.is_some() && answers.next().unwrap_or(false))
+}
+
+/// How a process that is not our child has ended, as `wait` would put it. Linux tells from 6.15, once its parent has collected it.
+pub fn wait_status(pidfd: BorrowedFd) -> Option<i32> {
+    let wanted = u64::from(libc::PIDFD_INFO_EXIT);
+    // SAFETY: the struct is plain data, and is the one that this request fills.
+    unsafe {
+        let mut info: libc::pidfd_info = std::mem::zeroed();
+        info.mask = wanted;
+        (libc::ioctl(pidfd.as_raw_fd(), libc::PIDFD_GET_INFO, &mut info) == 0 && info.mask & wanted != 0)
+            .then_some(info.exit_code)
+    }
 }
 
 pub struct Peer {

@@ -12,11 +12,12 @@ use serde::{Deserialize, Serialize};
 use crate::attempt::Order;
 use crate::invocation::{Command, Context, Raw};
 use crate::monitor::Roster;
+use crate::notify::Subscription;
 use crate::signal::Signal;
 use crate::view::{GpuView, JobView, Look, MoveView, PlanView, StatusView};
 
 /// Raised when a change would make an older daemon misread a request.
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 /// Room for the largest sweep, at 300 bytes a job.
 pub const LARGEST_REQUEST: Bytes = Bytes::mib(32);
 pub(crate) const LONGEST_NAME: usize = 256;
@@ -124,8 +125,19 @@ pub struct Options {
     pub group: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_running: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notify: Option<Box<Subscription>>,
+    /// Run for its group's first start and last end.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notify_group: Option<Box<Subscription>>,
     /// The attempt that submitted it, if a job did.
     pub parent: Option<String>,
+}
+
+impl Options {
+    pub(crate) fn subscriptions(&self) -> impl Iterator<Item = &Subscription> {
+        self.notify.iter().chain(&self.notify_group).map(|subscription| &**subscription)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -146,8 +158,10 @@ pub(crate) struct Submission {
 pub(crate) enum Mode {
     /// The daemon starts it, with this context.
     Detached(Context),
-    /// This client starts it, and its environment is never sent.
-    Foreground(ProcessId),
+    /// This client starts it, and its context is sent only for notifications to run in.
+    Foreground(ProcessId, Option<Context>),
+    /// It runs already. Likewise.
+    Adopted(ProcessId, Option<Context>),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -10,6 +10,7 @@ pub enum Role {
     Shim,
     Mover,
     Canary,
+    Notifier,
 }
 
 /// Process names that a job's shim leaves alone: a job may start a daemon, which belongs to the host.
@@ -24,6 +25,7 @@ impl Role {
             Self::Shim => "gpuyard-shim",
             Self::Mover => "gpuyard-mover",
             Self::Canary => "gpuyard-canary",
+            Self::Notifier => "gpuyard-notify",
         }
     }
 
@@ -48,7 +50,7 @@ impl Role {
 /// If this process was started as one of gpuyard's helpers, runs it and gives its status.
 pub fn run_helper() -> Option<ExitCode> {
     let called = std::env::args_os().next()?;
-    let role = [Role::Shim, Role::DriverReader, Role::Daemon, Role::Mover, Role::Canary]
+    let role = [Role::Shim, Role::DriverReader, Role::Daemon, Role::Mover, Role::Canary, Role::Notifier]
         .into_iter()
         .find(|role| called == role.name())?;
     role.show_in_process_list();
@@ -58,5 +60,6 @@ pub fn run_helper() -> Option<ExitCode> {
         Role::Shim => crate::shim::run(),
         Role::Mover => crate::mover::run(),
         Role::Canary => crate::mover::run_canary(),
+        Role::Notifier => crate::notify::run(),
     })
 }

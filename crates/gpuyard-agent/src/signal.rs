@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 pub struct Signal(Known);
 
 impl Signal {
+    pub const HUP: Self = Self(Known::SIGHUP);
     pub const TERM: Self = Self(Known::SIGTERM);
     pub const KILL: Self = Self(Known::SIGKILL);
 

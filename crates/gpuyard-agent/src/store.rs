@@ -153,6 +153,13 @@ impl Store {
         Ok(self.rows(query, params![group, after.0, all, most])?.into_iter().map(JobId).collect())
     }
 
+    /// How many jobs a group has had, and how many of those have succeeded.
+    pub fn tally(&self, group: &str) -> Result<(usize, usize)> {
+        let succeeded: Vec<bool> =
+            self.rows("SELECT record ->> 'state' = 'succeeded' FROM jobs WHERE group_name = ?", [group])?;
+        Ok((succeeded.len(), succeeded.iter().filter(|did| **did).count()))
+    }
+
     /// Needed only after a broken connection, so it scans rather than make every submission update an index.
     pub fn id_with_token(&self, token: i64) -> Result<Option<JobId>> {
         Ok(self.row("SELECT id FROM jobs WHERE token = ? ORDER BY id DESC LIMIT 1", [token])?.map(JobId))

@@ -7,6 +7,7 @@ use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::metrics::usage::Totals;
 use gpuyard_core::phases::Training;
 use gpuyard_core::rebalance::Purpose;
+use gpuyard_core::selector::Selector;
 use gpuyard_core::text::packed;
 use gpuyard_core::units::{Bytes, Millis};
 use serde::{Deserialize, Serialize};
@@ -40,6 +41,9 @@ pub struct JobView {
     pub group: Option<String>,
     #[serde(default)]
     pub held: bool,
+    /// It was running before `adopt` made a job of it.
+    #[serde(default)]
+    pub adopted: bool,
     pub request: RequestView,
     pub restarts: u32,
     /// Its last few, oldest first. One that is under way has no outcome.
@@ -74,6 +78,10 @@ pub struct RequestView {
     pub gpus: Option<u32>,
     pub mem_bytes: Option<Bytes>,
     pub models: Vec<String>,
+    #[serde(default)]
+    pub pin: Vec<Selector>,
+    #[serde(default)]
+    pub exclude: Vec<Selector>,
     pub cpus: Option<f64>,
     pub ram_bytes: Option<Bytes>,
     pub time_ms: Option<Millis>,
@@ -177,6 +185,9 @@ pub struct GpuView {
     pub problem: Option<String>,
     #[serde(default)]
     pub drained: bool,
+    /// The config keeps it out of the pool.
+    #[serde(default)]
+    pub excluded: bool,
     /// What is worth knowing, and keeps no job away.
     pub concerns: Vec<String>,
     /// How long it has been held while doing nothing.

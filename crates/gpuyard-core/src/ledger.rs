@@ -104,12 +104,17 @@ pub struct Account {
     pub taken: bool,
     /// It is being emptied, and gets no jobs.
     pub drained: bool,
+    /// The config keeps it out of the pool. Jobs that are on it stay.
+    pub withheld: bool,
 }
 
 impl Account {
     /// Why no job may start on it now.
     pub fn problem(&self) -> Option<String> {
-        self.device.problem().or_else(|| self.drained.then(|| "drained".to_owned()))
+        let closed = [(self.drained, "drained"), (self.withheld, "kept out of the pool (gpus.exclude)")];
+        self.device
+            .problem()
+            .or_else(|| closed.iter().find(|(applies, _)| *applies).map(|(_, why)| why.to_string()))
     }
 
     /// What is neither booked nor used.
@@ -180,6 +185,7 @@ impl Ledger {
                 outside,
                 taken: large || busy,
                 drained: false,
+                withheld: false,
             });
         }
         accounts

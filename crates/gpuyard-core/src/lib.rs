@@ -12,6 +12,7 @@ pub mod placement;
 pub mod rebalance;
 pub mod request;
 pub mod scheduler;
+pub mod selector;
 pub mod sensors;
 pub mod simulation;
 pub mod sweep;

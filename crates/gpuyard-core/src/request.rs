@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::inventory::{Device, DeviceKey, Health, Inventory};
+use crate::selector::{self, Selector};
 use crate::text::{count, list};
 use crate::units::{Bytes, MilliCpus, Millis};
 use crate::visibility::{MaskError, Viewpoint};
@@ -22,6 +23,11 @@ pub struct Request {
     pub ram: Option<Bytes>,
     pub time: Option<Millis>,
     pub viewpoint: Viewpoint,
+    /// The GPUs to choose among, if not all.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pin: Vec<Selector>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub exclude: Vec<Selector>,
 }
 
 /// A request resolved against this machine. Jobs with equal needs are interchangeable to the scheduler.
@@ -87,8 +93,12 @@ pub enum Refusal {
     Ram { asked: Bytes, has: Bytes },
     #[error("a request for {asked} can never be met: {has}")]
     Gpus { asked: String, has: String },
-    #[error("--mem and --model describe GPUs, so they can't go with --gpus 0")]
+    #[error("--mem, --model and --pin describe GPUs, so they can't go with --gpus 0")]
     Contradiction,
+    #[error("{0} {1}: that names no one GPU here; `gpuyard gpus` lists them")]
+    Unknown(&'static str, Selector),
+    #[error("a request for {0} can't be met while the config keeps GPUs out of the pool (gpus.exclude)")]
+    Withheld(String),
     #[error(transparent)]
     Mask(#[from] MaskError),
 }
@@ -116,21 +126,21 @@ impl Request {
             return Err(Refusal::Ram { asked: cpu_only.ram, has: host.ram });
         }
         if self.gpus == Some(0) {
-            let describes_gpus = self.mem.is_some() || !self.models.is_empty();
+            let describes_gpus = self.mem.is_some() || !self.models.is_empty() || !self.pin.is_empty();
             return if describes_gpus { Err(Refusal::Contradiction) } else { Ok(Some(cpu_only)) };
         }
         let Some(inventory) = inventory else { return Ok(None) };
 
         let allowed = if inventory.devices.is_empty() { None } else { self.viewpoint.allowed(inventory)? };
         let sees_none = inventory.devices.is_empty() || allowed.as_ref().is_some_and(BTreeSet::is_empty);
-        if sees_none && self.gpus.is_none() && self.models.is_empty() {
+        if sees_none && self.gpus.is_none() && self.models.is_empty() && self.pin.is_empty() {
             return Ok(Some(cpu_only));
         }
         let needs = Needs {
             gpus: self.gpus.unwrap_or(1),
             mem: self.mem,
             models: self.models.clone(),
-            allowed,
+            allowed: self.narrow(allowed, inventory)?,
             ..cpu_only
         };
         if inventory.devices.iter().filter(|device| needs.could_use(device, host)).count()
@@ -138,10 +148,29 @@ impl Request {
         {
             return Err(Refusal::Gpus {
                 asked: needs.describe_gpus(),
-                has: describe_offer(inventory, &needs),
+                has: describe_offer(inventory, &needs, !self.pin.is_empty() || !self.exclude.is_empty()),
             });
         }
         Ok(Some(needs))
+    }
+
+    fn narrow(
+        &self,
+        allowed: Option<BTreeSet<DeviceKey>>,
+        inventory: &Inventory,
+    ) -> Result<Option<BTreeSet<DeviceKey>>, Refusal> {
+        if self.pin.is_empty() && self.exclude.is_empty() {
+            return Ok(allowed);
+        }
+        for (flag, selectors) in [("--pin", &self.pin), ("--exclude", &self.exclude)] {
+            if let Some(unknown) = selector::first_unknown(selectors, inventory) {
+                return Err(Refusal::Unknown(flag, unknown.clone()));
+            }
+        }
+        let [pinned, excluded] = [&self.pin, &self.exclude].map(|named| selector::selected(named, inventory));
+        let mut allowed = allowed.unwrap_or_else(|| inventory.devices.iter().map(Device::key).collect());
+        allowed.retain(|key| (pinned.is_empty() || pinned.contains(key)) && !excluded.contains(key));
+        Ok(Some(allowed))
     }
 }
 
@@ -196,6 +225,36 @@ impl Needs {
         }
     }
 
+    /// Refuses what only `withheld` GPUs could give. Those aren't part of the needs, since they may come back.
+    pub fn check_pool(
+        &self,
+        host: &Host,
+        inventory: &Inventory,
+        withheld: &BTreeSet<DeviceKey>,
+    ) -> Result<(), Refusal> {
+        let is_usable = |device: &&Device| self.could_use(device, host) && !withheld.contains(&device.key());
+        let is_met = inventory.devices.iter().filter(is_usable).count() >= self.gpus as usize;
+        if is_met { Ok(()) } else { Err(Refusal::Withheld(self.describe_gpus())) }
+    }
+
+    /// The share to book after this one has run out: half as much again, or else the largest card that it could get.
+    /// `None` if there is no more to have.
+    pub fn larger_share(
+        &self,
+        peak: Option<Bytes>,
+        host: &Host,
+        inventory: &Inventory,
+        withheld: &BTreeSet<DeviceKey>,
+    ) -> Option<Bytes> {
+        let (booked, used) = (self.mem?, self.mem.max(peak)?);
+        let wanted = Bytes((used + Bytes(used.0 / 2)).0.checked_next_multiple_of(Bytes::mib(512).0)?);
+        let sizes = inventory.devices.iter().filter_map(|device| Some(device.memory?.capacity().min(wanted)));
+        let can_be_met = |mem: &Bytes| {
+            Self { mem: Some(*mem), ..self.clone() }.check_pool(host, inventory, withheld).is_ok()
+        };
+        sizes.filter(|mem| *mem > booked).filter(can_be_met).max()
+    }
+
     /// "2 whole A100 GPUs", "1 GPU with 20G".
     pub fn describe_gpus(&self) -> String {
         let whole = if self.mem.is_none() { "whole " } else { "" };
@@ -227,7 +286,7 @@ fn names_model(name: &str, model: &str) -> bool {
 }
 
 /// "this machine has 2 × NVIDIA H100 (79.6G)".
-fn describe_offer(inventory: &Inventory, needs: &Needs) -> String {
+fn describe_offer(inventory: &Inventory, needs: &Needs, is_narrowed: bool) -> String {
     let visible =
         |device: &&Device| needs.allowed.as_ref().is_none_or(|allowed| allowed.contains(&device.key()));
     let usable = |device: &&Device| device.takes_jobs() || device.health == Health::Forbidden;
@@ -247,7 +306,9 @@ fn describe_offer(inventory: &Inventory, needs: &Needs) -> String {
             None => kinds.push((kind, 1)),
         }
     }
-    let subject = if needs.allowed.is_some() {
+    let subject = if is_narrowed {
+        "--pin, --exclude and any CUDA_VISIBLE_DEVICES leave"
+    } else if needs.allowed.is_some() {
         "CUDA_VISIBLE_DEVICES and device permissions leave"
     } else {
         "this machine has"
@@ -311,6 +372,16 @@ mod tests {
             portion(87).unwrap_err(),
             "a request for 1 GPU with 87G can never be met: this machine has 1 × NVIDIA H100 (79.6G)"
         );
+    }
+
+    #[test]
+    fn a_share_grows_by_half_up_to_the_whole_card() {
+        let node = h100s(1);
+        let after = |gib, peak: Option<u64>| {
+            admit(mem(gib), &node).unwrap().larger_share(peak.map(Bytes::gib), &HOST, &node, &BTreeSet::new())
+        };
+        assert_eq!([after(20, Some(3)), after(20, Some(30))], [30, 45].map(|gib| Some(Bytes::gib(gib))));
+        assert_eq!([after(60, None), after(80, None)], [Some(Bytes::mib(81_059)), None]);
     }
 
     #[test]

@@ -178,7 +178,7 @@ impl Viewpoint {
     }
 }
 
-fn by_uuid_prefix<'a>(prefix: &str, inventory: &'a Inventory) -> Option<&'a Device> {
+pub(crate) fn by_uuid_prefix<'a>(prefix: &str, inventory: &'a Inventory) -> Option<&'a Device> {
     let starts =
         |uuid: &str| uuid.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix));
     let mut matches = inventory.devices.iter().filter(|device| device.uuid.as_deref().is_some_and(starts));

@@ -1,4 +1,4 @@
-//! What procfs says of a process that is to be moved.
+//! What procfs says of a process that is to be moved or adopted.
 
 use std::path::Path;
 
@@ -28,6 +28,11 @@ pub fn catches(pid: u32, signal: i32) -> bool {
         .into_iter()
         .filter_map(mask)
         .any(|mask| mask.checked_shr(signal as u32 - 1).is_some_and(|bits| bits & 1 == 1))
+}
+
+/// Its real uid.
+pub fn owner(pid: u32) -> Option<u32> {
+    status(pid, "Uid:")?.split_whitespace().next()?.parse().ok()
 }
 
 pub fn is_stopped(pid: u32) -> bool {

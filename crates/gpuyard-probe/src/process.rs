@@ -45,6 +45,15 @@ impl ProcessId {
         self.namespace == pid_namespace()
     }
 
+    /// How it ended, as `wait` would put it, while its parent has yet to collect it.
+    pub fn wait_status(&self) -> Option<i32> {
+        let line = record(format!("/proc/{}/stat", self.pid));
+        Stat::parse(&line).filter(|stat| stat.start == self.start && !runs(stat))?;
+        // Field 52 reads 0 to whoever may not trace the process, and so does its `wchan`, where a zombie's is 1.
+        let fields: Vec<&str> = line.rsplit_once(") ")?.1.split_whitespace().collect();
+        fields.get(52 - 3).filter(|_| fields.get(35 - 3) != Some(&"0"))?.parse().ok()
+    }
+
     /// False too for a process that we can't see.
     pub fn is_alive(&self) -> bool {
         self.is_visible() && stat(self.pid).is_some_and(|stat| stat.start == self.start && runs(&stat))

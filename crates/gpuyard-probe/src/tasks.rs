@@ -104,9 +104,10 @@ pub fn oom_kills() -> Option<u64> {
     field(&text("/proc/vmstat"), "oom_kill")
 }
 
-/// One job's processes: those in its cgroup, or else its shim's descendants.
+/// One job's processes: those in its cgroup, or else its shim's descendants; and its guests with theirs.
 pub struct Family {
-    pub shim: ProcessId,
+    pub shim: Option<ProcessId>,
+    guests: Vec<ProcessId>,
     cgroup: Option<(JobCgroup, Gauges)>,
     members: Vec<Member>,
     /// The shim's counts, which include every process that it has collected: clock ticks, and I/O.
@@ -119,16 +120,29 @@ struct Member {
     pid: u32,
     /// Not needed where the cgroup counts all that it would.
     stat: Option<Often>,
+    /// The cgroup, if there is one, counts it.
+    is_inside: bool,
     io: Often,
 }
 
 impl Family {
-    pub fn new(shim: ProcessId, cgroup: Option<&JobCgroup>) -> Self {
+    pub fn new(shim: Option<ProcessId>, cgroup: Option<&JobCgroup>) -> Self {
         let cgroup = cgroup.map(|cgroup| (cgroup.clone(), cgroup.gauges()));
-        Self { shim, cgroup, members: Vec::new(), collected: None, met: Instant::now(), searched: None }
+        Self {
+            shim,
+            guests: Vec::new(),
+            cgroup,
+            members: Vec::new(),
+            collected: None,
+            met: Instant::now(),
+            searched: None,
+        }
     }
 
-    pub fn read(&mut self, skipped: &[&str]) -> TaskCounters {
+    pub fn read(&mut self, guests: &[ProcessId], skipped: &[&str]) -> TaskCounters {
+        if self.guests != guests {
+            (self.guests, self.searched) = (guests.to_vec(), None);
+        }
         let (cpu_us, ram) =
             self.cgroup.as_mut().map_or((None, None), |(_, gauges)| (gauges.cpu_us(), gauges.ram()));
         // A new job is still starting its processes.
@@ -139,20 +153,25 @@ impl Family {
         let (mut ticks, mut flows, mut resident_sum) = self
             .collected
             .map_or((None, None, Bytes::ZERO), |(ticks, flows)| (Some(ticks), flows, Bytes::ZERO));
+        let (mut ticks_outside, mut resident_outside) = (0, Bytes::ZERO);
         for member in &self.members {
             if let Some(stat) = member.stat.as_ref().and_then(|file| Stat::parse(&file.read())) {
-                (ticks, resident_sum) =
-                    (ticks.map(|sum| sum + stat.cpu[0] + stat.cpu[1]), resident_sum + resident(&stat));
+                let (own_ticks, own_resident) = (stat.cpu[0] + stat.cpu[1], resident(&stat));
+                (ticks, resident_sum) = (ticks.map(|sum| sum + own_ticks), resident_sum + own_resident);
+                if !member.is_inside {
+                    (ticks_outside, resident_outside) =
+                        (ticks_outside + own_ticks, resident_outside + own_resident);
+                }
             }
             if let (Some(sum), Some(own)) = (&mut flows, parse_io(&member.io.read())) {
                 *sum = (sum.0 + own.0, sum.1 + own.1);
             }
         }
         TaskCounters {
-            cpu_us: cpu_us.or(ticks.map(microseconds)),
-            ram: ram.or(ticks.map(|_| resident_sum)),
+            cpu_us: cpu_us.map(|inside| inside + microseconds(ticks_outside)).or(ticks.map(microseconds)),
+            ram: ram.map(|inside| inside + resident_outside).or(ticks.map(|_| resident_sum)),
             io: flows,
-            cpu_jumped: has_changed && cpu_us.is_none(),
+            cpu_jumped: has_changed && (cpu_us.is_none() || !self.guests.is_empty()),
             io_jumped: has_changed,
         }
     }
@@ -163,20 +182,31 @@ impl Family {
 
     /// Returns whether the members have changed.
     fn search(&mut self, skipped: &[&str], needs_stat: bool) -> bool {
-        let shim = stat(self.shim.pid).filter(|shim| shim.start == self.shim.start);
-        self.collected = shim.map(|shim| (shim.cpu[1], io(self.shim.pid)));
-        let pids = match &self.cgroup {
-            Some((cgroup, _)) => cgroup.members(),
-            None if self.collected.is_some() => descendants(self.shim.pid, skipped),
-            None => Vec::new(),
+        self.collected = match self.shim {
+            Some(shim) => stat(shim.pid)
+                .filter(|found| found.start == shim.start)
+                .map(|found| (found.cpu[1], io(shim.pid))),
+            None => Some((0, Some(Default::default()))),
         };
+        let mut pids = match (&self.cgroup, self.shim) {
+            (Some((cgroup, _)), _) => cgroup.members(),
+            (None, Some(shim)) if self.collected.is_some() => descendants(shim.pid, skipped),
+            (None, _) => Vec::new(),
+        };
+        let inside = pids.len();
+        for guest in self.guests.iter().filter(|guest| guest.is_alive()) {
+            if !pids.contains(&guest.pid) {
+                pids.extend([guest.pid].into_iter().chain(descendants(guest.pid, skipped)));
+            }
+        }
         let has_changed = !self.pids().eq(pids.iter().copied());
         if has_changed {
             self.members.clear();
             let open = |pid: u32, file: &str| Often::new(format!("/proc/{pid}/{file}"));
-            self.members.extend(pids.into_iter().map(|pid| Member {
+            self.members.extend(pids.into_iter().enumerate().map(|(position, pid)| Member {
                 pid,
-                stat: needs_stat.then(|| open(pid, "stat")),
+                stat: (needs_stat || position >= inside).then(|| open(pid, "stat")),
+                is_inside: position < inside,
                 io: open(pid, "io"),
             }));
         }

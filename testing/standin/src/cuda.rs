@@ -43,8 +43,13 @@ thread_local! {
 
 /// The devices that this process sees, in CUDA's order: only those it can open, and fastest first by default.
 fn enumerate(node: &Node) -> Vec<Address> {
-    let opens =
-        |device: &Device| !device.gpu.errors.contains_key("handle") && !device.gpu.errors.contains_key("all");
+    let files = std::env::var("STANDIN_DEVICE_FILES").ok();
+    let opens = |device: &Device| {
+        let has_file = files.as_ref().is_none_or(|folder| {
+            std::fs::File::open(format!("{folder}/nvidia{}", device.address.gpu)).is_ok()
+        });
+        has_file && !device.gpu.errors.contains_key("handle") && !device.gpu.errors.contains_key("all")
+    };
     let mut gpus: Vec<_> =
         node.devices().filter(|device| device.instance.is_none() && opens(device)).collect();
     gpus.sort_by_key(|device| device.gpu.pci.bus_id.to_ascii_uppercase());

@@ -3,8 +3,9 @@
 use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use crate::folder;
@@ -41,11 +42,31 @@ pub fn on(device: &Device) -> Vec<Use> {
             continue;
         }
         let record = u128::from_le_bytes(record);
-        let pid = (record >> 96) as u32 + device.node.pid_offset;
+        let is_ours = entry.path().extension().is_some_and(|namespace| *namespace == *pid_namespace());
+        let pid = (!is_ours).then(|| locker(&file)).flatten().unwrap_or((record >> 96) as u32)
+            + device.node.pid_offset;
         uses.push(Use { pid, bytes: record as u64, utilization: (record >> 64) as u32, graphics: false });
     }
     uses.sort_by_key(|it| it.pid);
     uses
+}
+
+fn pid_namespace() -> &'static str {
+    static NUMBER: OnceLock<String> = OnceLock::new();
+    NUMBER.get_or_init(|| fs::metadata("/proc/self/ns/pid").map_or(0, |link| link.ino()).to_string())
+}
+
+/// The pid, as this process numbers it, of one in a container below.
+fn locker(file: &File) -> Option<u32> {
+    let ending = format!(":{}", file.metadata().ok()?.ino());
+    fs::read_to_string("/proc/locks").ok()?.lines().find_map(|line| {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [_, "FLOCK", _, "WRITE", pid, inode, ..] if inode.ends_with(&ending) => {
+                pid.parse().ok().filter(|pid| *pid > 0)
+            }
+            _ => None,
+        }
+    })
 }
 
 thread_local! {
@@ -110,7 +131,11 @@ pub struct Context {
 
 impl Context {
     pub fn create(device: &Device) -> io::Result<Self> {
-        let file = File::create_new(contexts(device).join(format!("{:016x}", fastrand::u64(..))))?;
+        let file = File::create_new(contexts(device).join(format!(
+            "{:016x}.{}",
+            fastrand::u64(..),
+            pid_namespace()
+        )))?;
         file.set_permissions(fs::Permissions::from_mode(0o644))?;
         file.lock()?;
         let context =

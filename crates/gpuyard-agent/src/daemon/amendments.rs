@@ -44,7 +44,14 @@ impl Daemon {
                     self.jobs.entry(id).and_modify(|job| job.options.priority = priority);
                     self.scheduler.set_priority(id, priority);
                 }
-                Change::Rerun => self.enlist(afresh(self.find(id)?.into_owned())),
+                Change::Rerun => {
+                    let mut job = afresh(self.find(id)?.into_owned());
+                    job.options.max_running = job.options.max_running.filter(|_| {
+                        job.options.group.as_ref().is_some_and(|name| self.scheduler.members_left(name) == 0)
+                    });
+                    self.share_with_group(&mut job.options);
+                    self.enlist(job);
+                }
             }
         }
         Ok(chosen)
@@ -62,6 +69,9 @@ impl Daemon {
             Change::Release if !job.is_held => Some("isn't held".to_owned()),
             Change::Priority(_) if state.is_final() => Some(format!("has ended ({state})")),
             Change::Rerun if !can_rerun => Some(format!("hasn't failed ({state}), so it isn't run again")),
+            Change::Rerun if job.adopted.is_some() => {
+                Some("was adopted, so its environment is unknown; submit it yourself".to_owned())
+            }
             Change::Rerun if job.client.is_some() => Some(
                 "was started by `gpuyard run`, which stores no environment; run it again yourself".to_owned(),
             ),

@@ -10,7 +10,9 @@ use gpuyard_core::metrics::usage::Consumer;
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::Millis;
 use gpuyard_core::visibility::Viewpoint;
+use gpuyard_probe::process::ProcessId;
 
+use super::notifications::Vigil;
 use super::orphans::Orphans;
 use super::poller::Source;
 use super::{Daemon, log};
@@ -20,8 +22,9 @@ use crate::error::{Doing, Result};
 use crate::hook::Mode;
 use crate::job::Attempt;
 use crate::mover::proof::Mask;
+use crate::notify::Event;
 use crate::os;
-use crate::shim::{Launch, Setting};
+use crate::shim::{Allowance, Launch, Setting};
 use crate::signal::Signal;
 
 /// A `run` that takes longer than this to start its shim has been stopped, and loses its turn.
@@ -35,6 +38,7 @@ pub struct Watch {
     pub whereabouts: Whereabouts,
     /// As of the last sample.
     pub usage: Option<Box<Consumer>>,
+    pub vigil: Vigil,
     /// Its job's, once that has been looked up.
     name: Option<String>,
 }
@@ -72,8 +76,15 @@ impl Watch {
             link,
             whereabouts: Whereabouts::default(),
             usage: None,
+            vigil: Vigil::default(),
             name: None,
         }
+    }
+
+    /// Over a process that no shim started.
+    pub fn over(self, process: ProcessId) -> Self {
+        let whereabouts = Whereabouts { guests: vec![process], is_complete: true, ..Whereabouts::default() };
+        Self { link: Link::Orphaned(Orphans::adopted(process)), whereabouts, ..self }
     }
 
     pub fn locate(&mut self) -> &Whereabouts {
@@ -126,11 +137,22 @@ impl Daemon {
             token: token.clone(),
             claim: None,
             devices: devices.iter().map(|device| device.label()).collect(),
+            uuids: devices
+                .iter()
+                .map(|device| device.uuid.clone().unwrap_or_else(|| device.index.to_string()))
+                .collect(),
             visible_devices,
             vendor: inventory.map(|inventory| inventory.vendor).unwrap_or_default(),
             outer: Viewpoint { minors: None, ..job.request.viewpoint.clone() },
             cpu_limit: job.request.cpus.filter(|cpus| cpus.0 > 0),
             ram_limit: job.request.ram.map(|_| grant.ram),
+            allowance: job.request.mem.and_then(|_| {
+                Some(Allowance {
+                    bytes: grant.bookings.iter().map(|booking| booking.bytes).min()?,
+                    of: devices.iter().filter_map(|device| Some(device.memory?.total)).max()?,
+                    whole: grant.bookings.iter().all(|booking| booking.whole),
+                })
+            }),
             wants_cgroup: self.config.current.jobs.cgroups,
             hook: match (self.config.current.jobs.hook, self.config.current.jobs.boost) {
                 (false, _) => Mode::Off,
@@ -179,7 +201,7 @@ impl Daemon {
             Err(error) => self.placement.note_claims_problem(error),
         }
         // The last daemon may have died between changing the one and the other.
-        if self.jobs.get(&id).is_some_and(|job| job.options.means != Means::Never) {
+        if self.jobs.get(&id).is_some_and(|job| job.options.means != Means::Never || job.adopted.is_some()) {
             self.amend_claim(id);
         }
     }
@@ -189,7 +211,10 @@ impl Daemon {
         let attempt = self.jobs.get(&id).and_then(|job| job.attempt.as_ref());
         if let (Some(watch), Some(attempt)) = (self.watches.get_mut(&id), attempt)
             && watch.locate().is_complete
-            && let Some(Err(error)) = watch.claim.as_ref().map(|claim| claim.amend(&attempt.grant.bookings))
+            && let Some(Err(error)) = watch
+                .claim
+                .as_ref()
+                .map(|claim| claim.amend(&attempt.grant.bookings, &watch.whereabouts.guests))
         {
             self.placement.note_claims_problem(format!("a claim can't be changed: {error}"));
         }
@@ -217,6 +242,10 @@ impl Daemon {
                 watch.link = Link::Offered { order, until: Instant::now() + OFFER_FOR };
             } else if let Err(error) = self.spawn_shim(id, *order) {
                 self.fail_to_start(id, error);
+                continue;
+            }
+            if self.jobs.get(&id).is_some_and(|job| job.flight.is_none()) {
+                self.announce(id, Event::Start, None);
             }
         }
     }
@@ -282,11 +311,24 @@ impl Daemon {
             }
             (Ok(Status::Abandoned { main }), _) => {
                 watch.locate();
-                watch.link = Link::Orphaned(Orphans::new(main));
+                watch.link =
+                    Link::Orphaned(Orphans::new(main.into_iter().chain(watch.whereabouts.guests.clone())));
                 self.check_orphans(id);
             }
             (Err(error), _) => log(error),
         }
+    }
+
+    /// Learns of the containers that jobs have started.
+    pub(super) fn poll_guests(&mut self) {
+        let mut changed = Vec::new();
+        for (id, watch) in &mut self.watches {
+            if let Some(guests) = watch.files.guests().filter(|guests| *guests != watch.whereabouts.guests) {
+                watch.whereabouts.guests = guests;
+                changed.push(*id);
+            }
+        }
+        changed.into_iter().for_each(|id| self.amend_claim(id));
     }
 
     pub(super) fn poll_attempts(&mut self) {

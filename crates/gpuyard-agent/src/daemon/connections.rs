@@ -23,6 +23,7 @@ pub enum Pending {
     /// To be admitted, once the driver has answered or `until` has passed.
     Submission {
         submission: Box<Submission>,
+        asked: Instant,
         until: Instant,
     },
     /// To be acknowledged after the commit.

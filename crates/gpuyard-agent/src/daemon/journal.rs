@@ -10,6 +10,7 @@ use super::connections::Pending;
 use super::{Daemon, TICK, log};
 use crate::attempt::Files;
 use crate::invocation::Command;
+use crate::notify::Event;
 use crate::protocol::Reply;
 use crate::store::Arrival;
 
@@ -21,6 +22,8 @@ pub struct Journal {
     arrivals: Vec<Arrival>,
     changed: BTreeSet<JobId>,
     changed_since: Option<Instant>,
+    /// Jobs whose ends are to be announced once they are on disk.
+    ended: Vec<JobId>,
     prepared: Vec<JobId>,
     /// Until the commit, these files are the only record of how their attempts ended.
     retired: Vec<Files>,
@@ -50,6 +53,11 @@ impl Journal {
     pub fn prepared(&mut self, job: JobId) {
         self.changed(job);
         self.prepared.push(job);
+    }
+
+    pub fn ended(&mut self, job: JobId) {
+        self.changed(job);
+        self.ended.push(job);
     }
 
     pub fn hurry(&mut self, job: JobId) {
@@ -100,6 +108,12 @@ impl Daemon {
                 (self.journal.failure, self.journal.changed_since) = (None, None);
                 self.journal.retired.drain(..).for_each(|files| files.remove());
                 self.journal.discarded.drain(..).for_each(|path| _ = std::fs::remove_file(path));
+                for id in std::mem::take(&mut self.journal.ended) {
+                    // It may have been rerun since.
+                    if self.jobs.get(&id).is_some_and(|job| job.state.is_final()) {
+                        self.announce(id, Event::End, None);
+                    }
+                }
                 for id in std::mem::take(&mut self.journal.changed) {
                     if let Some(job) = self.jobs.get(&id).filter(|job| job.state.is_final()) {
                         self.chores.job_ended(job.log_bytes);
@@ -124,10 +138,12 @@ impl Daemon {
             }
         }
         for arrival in arrivals {
+            self.retire_attempt(arrival.id);
             self.finish(arrival.id, JobState::Cancelled, None);
             self.jobs.remove(&arrival.id);
             self.journal.changed.remove(&arrival.id);
         }
+        self.groups.retain(|name, _| self.scheduler.members_left(name) > 0);
         for connection in self.connections.open.values_mut() {
             if connection.pending.take_if(|pending| matches!(pending, Pending::Commit(_))).is_some() {
                 connection.send(&Reply::Refused(format!("the job was not accepted: {cause}")));

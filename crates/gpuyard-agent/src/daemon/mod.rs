@@ -3,14 +3,17 @@
 //! Each turn takes in events, lets the scheduler plan, commits every change in one transaction, and only then
 //! acknowledges submissions and starts jobs. Nothing in it waits for the driver, a job or a client.
 
+mod adoption;
 mod amendments;
 mod answers;
 mod attempts;
 mod connections;
 mod faults;
+mod groups;
 mod housekeeping;
 mod journal;
 mod moves;
+mod notifications;
 mod observer;
 mod orphans;
 mod outcomes;
@@ -37,9 +40,11 @@ use rustix::process::WaitOptions;
 
 use self::attempts::Watch;
 use self::connections::Connections;
+use self::groups::Group;
 use self::housekeeping::Chores;
 use self::journal::Journal;
 use self::moves::Moves;
+use self::notifications::Notifications;
 use self::observer::Observer;
 use self::placement::Placement;
 use self::poller::{Poller, Source};
@@ -72,6 +77,9 @@ struct Daemon {
     moves: Moves,
     observer: Observer,
     chores: Chores,
+    notifications: Notifications,
+    /// Those that have jobs yet to end.
+    groups: BTreeMap<String, Group>,
     /// Jobs that are queued or running, or whose end is not yet on disk.
     jobs: BTreeMap<JobId, Job>,
     watches: BTreeMap<JobId, Watch>,
@@ -113,6 +121,7 @@ impl Daemon {
                     Source::Connection(id) => self.serve_connection(id),
                     Source::Shim(job) => self.check_attempt(job),
                     Source::Driver => self.sensor.receive(),
+                    Source::Notifier(id) => self.close_notification(id),
                     Source::Signals => self.take_signals(),
                 }
             }
@@ -134,6 +143,7 @@ impl Daemon {
         self.acknowledge();
         self.launch_prepared();
         self.advance_moves();
+        self.notify();
         self.answer(ticked);
         self.ask_driver();
         let is_idle = self.jobs.is_empty() && !self.observer.has_audience();
@@ -149,6 +159,7 @@ impl Daemon {
         self.next_tick = Instant::now() + IDLE_TICK;
         self.refresh_config();
         self.observe_host();
+        self.poll_guests();
         self.poll_attempts();
         self.check_unattended();
         self.keep_house();
@@ -183,6 +194,7 @@ impl Daemon {
         if self.config.refresh() {
             log(self.config.problem.as_deref().unwrap_or("the config has changed"));
             self.observe_host();
+            self.show_accounts(self.scheduler.accounts().cloned().collect());
             self.chores.prune_soon();
             self.observer.configure_exporter(&self.config.current.exporter);
         }

@@ -185,14 +185,28 @@ impl Daemon {
         let Some(snapshot) = self.observer.latest.get().map(|(_, snapshot)| snapshot).filter(is_new) else {
             return;
         };
+        let mut news = Vec::new();
         for (token, usage) in snapshot.tokens.iter().zip(&snapshot.jobs).filter(|(_, usage)| usage.own) {
             let found = usage.job.and_then(|id| self.jobs.get_mut(&id).zip(self.watches.get_mut(&id)));
             if let Some((job, watch)) =
                 found.filter(|(job, _)| job.attempt.as_ref().is_some_and(|attempt| attempt.token == *token))
             {
                 (*job.totals, watch.usage) = (usage.totals.clone(), Some(Box::new(usage.clone())));
+                // One that is moving or suspended is meant to stand still.
+                if job.state == JobState::Running {
+                    news.extend(
+                        watch
+                            .vigil
+                            .observe(usage, self.config.current.notify.stall_after)
+                            .into_iter()
+                            .map(|found| (job.id, found)),
+                    );
+                } else {
+                    watch.vigil = Default::default();
+                }
             }
         }
+        news.into_iter().for_each(|(id, (event, reason))| self.announce(id, event, Some(&reason)));
         self.observer.taken = Some(snapshot);
     }
 

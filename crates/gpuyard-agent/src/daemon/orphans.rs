@@ -1,14 +1,18 @@
-//! Jobs whose shim was killed. They run on and keep their GPUs; the daemon stands in to see them end or end them.
+//! Jobs without a shim: it was killed, or they were adopted. The daemon stands in to see them end, or end them.
 
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::Instant;
 
 use gpuyard_core::job::{JobId, Means};
 use gpuyard_probe::cgroup::JobCgroup;
 use gpuyard_probe::process::{ProcessId, Tree};
+use gpuyard_probe::tasks;
 
 use super::Daemon;
 use super::attempts::{Link, Watch};
-use crate::attempt::MARKER;
+use crate::attempt::{Cause, MARKER, Outcome};
 use crate::flight::Stage;
 use crate::role::INDEPENDENT;
 use crate::signal::Signal;
@@ -16,11 +20,29 @@ use crate::signal::Signal;
 pub struct Orphans {
     processes: Vec<ProcessId>,
     kill_at: Option<Instant>,
+    /// For an adopted process's exit status.
+    pidfd: Option<OwnedFd>,
 }
 
 impl Orphans {
-    pub fn new(main: Option<ProcessId>) -> Self {
-        Self { processes: main.into_iter().collect(), kill_at: None }
+    pub fn new(known: impl IntoIterator<Item = ProcessId>) -> Self {
+        Self { processes: known.into_iter().collect(), kill_at: None, pidfd: None }
+    }
+
+    pub fn adopted(process: ProcessId) -> Self {
+        let pid = rustix::process::Pid::from_raw(process.pid as i32);
+        let pidfd =
+            pid.and_then(|pid| rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()).ok());
+        Self { pidfd: pidfd.filter(|_| process.is_alive()), ..Self::new(Some(process)) }
+    }
+
+    /// `None` where the kernel doesn't say.
+    fn outcome(&self, adopted: ProcessId, cause: Cause) -> Option<Outcome> {
+        let status = ExitStatus::from_raw(
+            adopted.wait_status().or_else(|| crate::os::wait_status(self.pidfd.as_ref()?.as_fd()))?,
+        );
+        let exit_code = status.code().or(status.signal().map(|signal| 128 + signal))?;
+        Some(Outcome { signal: status.signal(), ..Outcome::new(exit_code, cause) })
     }
 
     pub fn pids(&self) -> Vec<u32> {
@@ -59,12 +81,35 @@ impl Daemon {
         let must_stop = is_moves_end
             || job.cancelling.is_some()
             || attempt.grant.until.is_some_and(|until| crate::now() + job.grace >= until);
+        if let Some(adopted) = job.adopted.filter(ProcessId::is_alive) {
+            // Once it has ended, nothing ties its children to it.
+            let family = tasks::descendants(adopted.pid, &INDEPENDENT).into_iter().filter_map(ProcessId::of);
+            orphans.processes.retain(ProcessId::is_alive);
+            orphans
+                .processes
+                .extend(family.filter(|process| !orphans.processes.contains(process)).collect::<Vec<_>>());
+        }
         // A search reads every process, so it waits until those already known are gone.
         if must_stop || !orphans.processes.iter().any(ProcessId::is_alive) {
             orphans.search(&attempt.token, whereabouts.cgroup.as_ref());
         }
         let signalled = orphans.kill_at.is_some() && !is_moves_end;
         match orphans.kill_at {
+            _ if let Some(adopted) = job.adopted.filter(|_| orphans.processes.is_empty()) => {
+                let cause = match (signalled, &job.cancelling) {
+                    (false, _) => Cause::Exited,
+                    (true, Some(_)) => Cause::Cancelled,
+                    (true, None) => Cause::TimeLimit,
+                };
+                return match orphans.outcome(adopted, cause) {
+                    Some(outcome) => self.conclude(id, outcome),
+                    None => self.lose(
+                        id,
+                        "it has ended, and its exit status is unknown, since it was adopted",
+                        signalled,
+                    ),
+                };
+            }
             _ if orphans.processes.is_empty() => {
                 whereabouts.cgroup.iter().for_each(crate::cgroup::remove);
                 return self.lose(id, "its shim was killed, so its exit status is unknown", signalled);
@@ -76,7 +121,9 @@ impl Daemon {
             Some(kill_at) if Instant::now() >= kill_at => Signal::KILL.send_to(&orphans.processes),
             _ => {}
         }
-        if job.warn("its shim was killed, so its further output and its exit status are lost".to_owned()) {
+        if job.adopted.is_none()
+            && job.warn("its shim was killed, so its further output and its exit status are lost".to_owned())
+        {
             self.journal.changed(id);
         }
     }

@@ -3,7 +3,7 @@
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::ledger::Owner;
 use gpuyard_core::text::list;
-use gpuyard_core::units::Millis;
+use gpuyard_core::units::{Bytes, Millis};
 
 use super::Daemon;
 use super::attempts::{Link, Watch};
@@ -97,7 +97,9 @@ impl Daemon {
             if outcome.cause == Cause::Lost { lost } else { format!("{lost} ({failure})") }
         });
         if (outcome.deserves_retry() || outcome.cause == Cause::Lost) && job.has_retries_left() {
-            return self.retry(id, &failure);
+            let larger = outcome.out_of_memory.then(|| self.enlarge_booking(id)).flatten();
+            let remedy = larger.map(|mem| format!("; the next books {mem}")).unwrap_or_default();
+            return self.retry(id, &(failure + &remedy));
         }
         (job.exit_code, job.ended) = (Some(outcome.exit_code), Some(outcome.ended));
         let (state, reason) = match outcome.cause {
@@ -118,6 +120,21 @@ impl Daemon {
             Cause::Exited | Cause::Interrupted(_) => (JobState::Failed, Some(failure)),
         };
         self.finish(id, state, reason);
+    }
+
+    /// `None` if it has all that a GPU has, or wasn't sharing one.
+    fn enlarge_booking(&mut self, id: JobId) -> Option<Bytes> {
+        let (withheld, job) = (self.withheld(), self.jobs.get_mut(&id)?);
+        let needs = job.needs.as_mut()?;
+        let larger = needs.larger_share(
+            job.totals.gpu_memory_peak_bytes,
+            &self.host,
+            self.sensor.inventory.as_ref()?,
+            &withheld,
+        )?;
+        (needs.mem, job.request.mem) = (Some(larger), Some(larger));
+        self.scheduler.admit(id, needs.clone());
+        Some(larger)
     }
 
     /// For a job that was stopped for a move of which there is no record.
@@ -144,7 +161,7 @@ impl Daemon {
             .map(|booking| format!(", having booked {}", booking.bytes));
         let beside = (!neighbours.is_empty()).then(|| format!(", beside {}", list(neighbours, 3)));
         format!(
-            "its output says that the GPU ran out of memory{}{}",
+            "it says that the GPU ran out of memory{}{}",
             booked.unwrap_or_default(),
             beside.unwrap_or_default()
         )
@@ -159,7 +176,7 @@ impl Daemon {
         let lost = self.ground(id, false);
         let reason = lost.as_deref().unwrap_or(reason);
         let Some(job) = self.retire_attempt(id) else { return };
-        job.log_bytes = job.client.is_none().then_some(log_bytes);
+        job.log_bytes = (job.client.is_none() && job.adopted.is_none()).then_some(log_bytes);
         match job.cancelling.clone() {
             Some(reason) => self.finish(id, JobState::Cancelled, Some(reason)),
             None if stopped_by_us => {
@@ -184,7 +201,7 @@ impl Daemon {
             self.moves.forget(id);
             self.unadmitted.remove(&id);
             self.unattended.remove(&id);
-            self.journal.changed(id);
+            self.journal.ended(id);
         }
     }
 

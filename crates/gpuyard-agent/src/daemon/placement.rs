@@ -1,13 +1,14 @@
 //! Feeding the scheduler: readings, other daemons' claims and the host, under the host-wide lock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use gpuyard_core::inventory::Device;
+use gpuyard_core::inventory::{Device, DeviceKey};
 use gpuyard_core::job::JobId;
 use gpuyard_core::ledger::{Account, Ledger, Owner, Tenant};
 use gpuyard_core::request::Host;
 use gpuyard_core::scheduler::{Action, Scheduler, Trust};
+use gpuyard_core::selector;
 use gpuyard_core::units::{Bytes, MilliCpus};
 use gpuyard_probe::counters::Counters;
 use gpuyard_probe::{DriverFault, host};
@@ -22,7 +23,7 @@ const LOCK_RETRY: Duration = Duration::from_millis(2);
 const CHECK_CLAIMS_EVERY: Duration = Duration::from_secs(5);
 const FEWEST_UNBOOKED: usize = 16;
 /// The scheduler's only node.
-const NODE: usize = 0;
+pub const NODE: usize = 0;
 
 #[derive(Default)]
 pub struct Placement {
@@ -208,12 +209,17 @@ impl Daemon {
         let (Owner::Job(id), Some(inventory)) = (&tenant.owner, &self.sensor.inventory) else { return };
         let devices = tenant.bookings.iter().filter_map(|booking| inventory.device(&booking.device));
         for warning in devices.filter_map(failure_of).collect::<Vec<_>>() {
-            if let Ok(mut job) = self.find(*id).map(std::borrow::Cow::into_owned)
-                && job.warn(warning)
-            {
-                self.jobs.insert(*id, job);
-                self.journal.changed(*id);
-            }
+            self.warn(*id, warning);
+        }
+    }
+
+    /// The job may have ended.
+    pub(super) fn warn(&mut self, id: JobId, warning: String) {
+        if let Ok(mut job) = self.find(id).map(std::borrow::Cow::into_owned)
+            && job.warn(warning)
+        {
+            self.jobs.insert(id, job);
+            self.journal.changed(id);
         }
     }
 
@@ -223,7 +229,7 @@ impl Daemon {
         opened.inspect_err(|error| self.placement.note_claims_problem(error)).ok()
     }
 
-    fn settle_accounts(&mut self, folder: Option<&Folder>) {
+    pub(super) fn settle_accounts(&mut self, folder: Option<&Folder>) {
         let running: Vec<JobId> = self.watches.keys().copied().collect();
         let is_due = self.placement.claims_checked.is_none_or(|then| then.elapsed() > CHECK_CLAIMS_EVERY);
         if is_due || self.placement.claims_problem.is_some() {
@@ -247,8 +253,28 @@ impl Daemon {
     }
 
     pub(super) fn show_accounts(&mut self, mut accounts: Vec<Account>) {
-        accounts.iter_mut().for_each(|account| account.drained = self.moves.drained.contains(&account.key));
+        let withheld = self.withheld();
+        for account in &mut accounts {
+            (account.drained, account.withheld) =
+                (self.moves.drained.contains(&account.key), withheld.contains(&account.key));
+        }
         self.scheduler.observe(NODE, accounts);
+    }
+
+    /// The GPUs that the config keeps out of the pool.
+    pub(super) fn withheld(&self) -> BTreeSet<DeviceKey> {
+        let excluded = &self.config.current.gpus.exclude;
+        self.sensor
+            .inventory
+            .as_ref()
+            .map(|inventory| selector::selected(excluded, inventory))
+            .unwrap_or_default()
+    }
+
+    pub(super) fn exclusion_problem(&self) -> Option<String> {
+        let unknown =
+            selector::first_unknown(&self.config.current.gpus.exclude, self.sensor.for_admission()?)?;
+        Some(format!("gpus.exclude has {unknown}, which names no one GPU here"))
     }
 
     /// Tells jobs' owners of a GPU that has failed under them, or that they use beyond what they were given.

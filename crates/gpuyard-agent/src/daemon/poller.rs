@@ -18,6 +18,7 @@ pub enum Source {
     Signals,
     Listener,
     Connection(u64),
+    Notifier(u64),
 }
 
 impl Source {
@@ -28,6 +29,7 @@ impl Source {
             Self::Signals => 2,
             Self::Listener => 3,
             Self::Connection(id) => id << 3 | 4,
+            Self::Notifier(id) => id << 3 | 5,
         })
     }
 
@@ -37,7 +39,8 @@ impl Source {
             1 => Self::Driver,
             2 => Self::Signals,
             3 => Self::Listener,
-            _ => Self::Connection(data >> 3),
+            4 => Self::Connection(data >> 3),
+            _ => Self::Notifier(data >> 3),
         }
     }
 }

@@ -170,6 +170,8 @@ impl Daemon {
             journal: Default::default(),
             moves: Default::default(),
             chores: Default::default(),
+            notifications: Default::default(),
+            groups: Default::default(),
             jobs: Default::default(),
             watches: Default::default(),
             unadmitted: Default::default(),
@@ -190,6 +192,7 @@ impl Daemon {
     /// The first tick looks at each attempt, and adopts it, records its end, or takes it back.
     fn restore(&mut self, job: crate::job::Job) {
         let (id, attempt, is_suspended) = (job.id, job.attempt.clone(), job.state == JobState::Suspended);
+        let adopted = job.adopted;
         self.unattended.extend(job.client.is_some().then_some(id));
         self.enlist(job);
         if let Some(attempt) = attempt {
@@ -198,7 +201,8 @@ impl Daemon {
             if attempt.boot_id != self.boot_id {
                 files.forget_unless_ended();
             }
-            self.watches.insert(id, Watch::new(files, &attempt.grant, Link::Polled));
+            let watch = Watch::new(files, &attempt.grant, Link::Polled);
+            self.watches.insert(id, adopted.into_iter().fold(watch, Watch::over));
             if !is_suspended {
                 self.scheduler.adopt(id, attempt.grant);
             }

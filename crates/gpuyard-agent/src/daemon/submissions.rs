@@ -6,7 +6,10 @@ use std::time::{Duration, Instant};
 use gpuyard_core::inventory::Vendor;
 use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::placement::spread::affinity_key;
+use gpuyard_core::request::{Needs, Refusal, Request};
 use gpuyard_core::scheduler;
+use gpuyard_core::selector::MOST_SELECTORS;
+use gpuyard_core::units::Millis;
 
 use super::Daemon;
 use super::connections::{Connection, Pending};
@@ -15,6 +18,7 @@ use crate::OWN_FAILURE;
 use crate::home::SPACE_TO_KEEP;
 use crate::invocation::Command;
 use crate::job::Job;
+use crate::notify::LONGEST_LINE;
 use crate::protocol::{LONGEST_NAME, Mode, Point, Reply, Submission};
 use crate::store::Arrival;
 
@@ -45,8 +49,11 @@ impl Daemon {
         check_limits(&submission)?;
         submission.request.viewpoint =
             self.relative_viewpoint(std::mem::take(&mut submission.request.viewpoint));
-        connection.pending =
-            Some(Pending::Submission { submission, until: Instant::now() + DRIVER_PATIENCE });
+        connection.pending = Some(Pending::Submission {
+            submission,
+            asked: Instant::now(),
+            until: Instant::now() + DRIVER_PATIENCE,
+        });
         Ok(())
     }
 
@@ -54,11 +61,14 @@ impl Daemon {
     pub(super) fn take_submissions(&mut self) {
         let mut connections = std::mem::take(&mut self.connections.open);
         for connection in connections.values_mut() {
-            let Some(Pending::Submission { submission, until }) = &connection.pending else { continue };
-            if !self.sensor.knows_the_machine()
-                && Instant::now() < *until
-                && submission.request.gpus != Some(0)
-            {
+            let Some(Pending::Submission { submission, asked, until }) = &connection.pending else {
+                continue;
+            };
+            let lacks_reading = match submission.mode {
+                Mode::Adopted(..) => !self.sensor.has_answered_since(*asked),
+                _ => !self.sensor.knows_the_machine() && submission.request.gpus != Some(0),
+            };
+            if lacks_reading && Instant::now() < *until {
                 self.sensor.want();
             } else if let Some(Pending::Submission { submission, .. }) = connection.pending.take()
                 && let Err(reason) = self.accept(connection, *submission)
@@ -70,7 +80,7 @@ impl Daemon {
     }
 
     fn accept(&mut self, connection: &mut Connection, submission: Submission) -> Result<(), String> {
-        let Submission { token, request, mut options, command, mode, more } = submission;
+        let Submission { token, mut request, mut options, command, mode, more } = submission;
         let limits = &self.config.current.queue;
         if !more.is_empty() && self.jobs.len() + more.len() >= limits.max_jobs {
             return Err(format!(
@@ -94,9 +104,13 @@ impl Daemon {
         if request.ram.is_some() {
             self.observe_host();
         }
-        let needs = request
-            .admit(&self.host, self.sensor.for_admission(), grace)
-            .map_err(|refusal| refusal.to_string())?;
+        let (needs, adoption) = match mode {
+            Mode::Adopted(process, _) => {
+                let (needs, grant) = self.plan_adoption(process, &mut request, grace)?;
+                (Some(needs), Some((process, grant)))
+            }
+            _ => (self.admit(&request, grace).map_err(|refusal| refusal.to_string())?, None),
+        };
         if options.means == Means::Live && needs.as_ref().is_none_or(|needs| needs.gpus > 0) {
             if request.gpus > Some(1) {
                 return Err("--move live is for jobs with one GPU, since the driver hangs on NCCL; use --move restart".to_owned());
@@ -111,13 +125,16 @@ impl Daemon {
         }
 
         let (client, context) = match mode {
-            Mode::Foreground(client) => (Some((client, self.boot_id.clone())), None),
-            Mode::Detached(context) => (None, Some(Rc::new(context))),
+            Mode::Foreground(client, context) => (Some((client, self.boot_id.clone())), context),
+            Mode::Adopted(_, context) => (None, context),
+            Mode::Detached(context) => (None, Some(context)),
         };
+        let context = context.map(Rc::new);
         let first = JobId(self.last_id.0 + 1);
         if !more.is_empty() {
             options.group.get_or_insert_with(|| format!("sweep-{first}"));
         }
+        self.share_with_group(&mut options);
         let model = Job::new(first, request, options, client, needs, grace);
         if let Some(notice) = model.cpu_notice() {
             connection.send(&Reply::Notice(notice.to_owned()));
@@ -138,6 +155,7 @@ impl Daemon {
                 .into_iter()
                 .for_each(|awaited| self.finish(id, JobState::Cancelled, Some(never_succeeded(awaited))));
         }
+        adoption.into_iter().for_each(|(process, grant)| self.adopt(first, process, grant));
         (connection.pending, connection.owns) =
             (Some(Pending::Commit(self.last_id)), model.client.is_some().then_some(first));
         if let Some(awaited) = failed_dependency.filter(|_| connection.owns.is_none()) {
@@ -148,6 +166,17 @@ impl Daemon {
             )));
         }
         Ok(())
+    }
+
+    fn admit(&self, request: &Request, grace: Millis) -> Result<Option<Needs>, Refusal> {
+        let inventory = self.sensor.for_admission();
+        let needs = request.admit(&self.host, inventory, grace)?;
+        if let Some((needs, inventory)) =
+            needs.as_ref().zip(inventory).filter(|_| !self.config.current.gpus.exclude.is_empty())
+        {
+            needs.check_pool(&self.host, inventory, &self.withheld())?;
+        }
+        Ok(needs)
     }
 
     /// Makes a new or restored job known to the scheduler.
@@ -166,6 +195,7 @@ impl Daemon {
         if let Some((parent, _)) = named.filter(is_running) {
             self.scheduler.note_parent(parent);
         }
+        self.join_group(&job);
         self.scheduler.submit(scheduler::Submission {
             job: job.id,
             priority: job.options.priority,
@@ -188,8 +218,9 @@ impl Daemon {
             return;
         }
         while let Some(id) = self.unadmitted.pop_first() {
-            let Some(job) = self.jobs.get_mut(&id) else { continue };
-            match job.request.admit(&self.host, self.sensor.for_admission(), job.grace) {
+            let verdict = self.jobs.get(&id).map(|job| self.admit(&job.request, job.grace));
+            let Some((job, verdict)) = self.jobs.get_mut(&id).zip(verdict) else { continue };
+            match verdict {
                 Ok(needs) => {
                     job.needs = needs.clone();
                     job.cpu_notice().map(|notice| job.warn(notice.to_owned()));
@@ -224,10 +255,25 @@ fn check_limits(submission: &Submission) -> Result<(), String> {
         "the command is empty".to_owned()
     } else if names.any(|name| name.len() > LONGEST_NAME) {
         format!("--name, like --group, is limited to {LONGEST_NAME} bytes")
-    } else if !more.is_empty() && matches!(mode, Mode::Foreground(_)) {
+    } else if !more.is_empty() && !matches!(mode, Mode::Detached(_)) {
         "a sweep can't run in the foreground".to_owned()
     } else if options.max_running.is_some() && options.group.is_none() && more.is_empty() {
         "--max-running limits a group; name one with --group".to_owned()
+    } else if options.notify_group.is_some() && options.group.is_none() && more.is_empty() {
+        "--notify-group is for a group; name one with --group, or use --notify".to_owned()
+    } else if options
+        .subscriptions()
+        .any(|subscription| subscription.line.len() > LONGEST_LINE || subscription.events.len() > 16)
+    {
+        format!(
+            "a notification's command is limited to {LONGEST_LINE} bytes, and its events to 16; put it in a script"
+        )
+    } else if request.pin.len().max(request.exclude.len()) > MOST_SELECTORS {
+        format!("--pin, like --exclude, is limited to {MOST_SELECTORS} GPUs")
+    } else if matches!(mode, Mode::Adopted(..))
+        && (options.retries > 0 || options.means != Means::Never || !options.after.is_empty())
+    {
+        "an adopted process can't be retried, moved or made to wait".to_owned()
     } else if options.after.len() > MOST_DEPENDENCIES {
         format!("--after is limited to {MOST_DEPENDENCIES} jobs")
     } else if let Some(signal) =

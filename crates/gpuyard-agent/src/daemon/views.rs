@@ -75,10 +75,13 @@ impl Daemon {
             priority: job.options.priority,
             group: job.options.group.clone(),
             held: job.is_held,
+            adopted: job.adopted.is_some(),
             request: RequestView {
                 gpus: job.needs.as_ref().map(|needs| needs.gpus).or(job.request.gpus),
                 mem_bytes: job.request.mem,
                 models: job.request.models.clone(),
+                pin: job.request.pin.clone(),
+                exclude: job.request.exclude.clone(),
                 cpus: job.request.cpus.map(|cpus| cpus.0 as f64 / 1000.0),
                 ram_bytes: job.request.ram,
                 time_ms: job.request.time,
@@ -203,6 +206,7 @@ impl Daemon {
             healthy: device.ailment().is_none() && driver_problem.is_none(),
             problem: account.problem().or(driver_problem),
             drained: account.drained,
+            excluded: account.withheld,
             concerns: gpuyard_core::sensors::concerns(
                 &device.sensors,
                 device.xids.as_deref().unwrap_or_default(),
@@ -263,6 +267,7 @@ impl Daemon {
     pub(super) fn status_view(&self) -> StatusView {
         let problems = [
             self.config.problem.clone(),
+            self.exclusion_problem(),
             self.sensor.fault.as_ref().map(ToString::to_string),
             self.journal.problem(),
             self.placement.stalled_by().map(str::to_owned),

@@ -77,22 +77,32 @@ impl Subjects {
                 ..Consumer::default()
             },
         };
+        let claimed: Vec<_> = tenant
+            .roots
+            .iter()
+            .flatten()
+            .filter(|_| entry.is_none())
+            .filter_map(|pid| ProcessId::of(*pid))
+            .collect();
+        let (shim, guests) = match (entry.map(|entry| &entry.whereabouts), &claimed[..]) {
+            (Some(found), _) if found.is_complete => {
+                (found.shim.filter(ProcessId::is_visible), &found.guests[..])
+            }
+            (None, [shim, guests @ ..]) if tasks::is_named(shim.pid, &INDEPENDENT) => (Some(*shim), guests),
+            (_, guests) => (None, guests),
+        };
         let meet = || {
-            let shim = match entry {
-                Some(entry) => {
-                    entry.whereabouts.shim.filter(|shim| entry.whereabouts.is_complete && shim.is_visible())
-                }
-                None => ProcessId::of(*tenant.roots.as_ref()?.first()?),
-            }?;
+            let first = shim.or(guests.first().copied())?;
             Some((
                 Family::new(shim, entry.and_then(|entry| entry.whereabouts.cgroup.as_ref())),
-                origin::of(shim.pid),
+                origin::of(first.pid),
             ))
         };
         let counters = earlier.families.remove(&tenant.token).or_else(meet).map(|(mut family, origin)| {
-            let counters = family.read(&INDEPENDENT);
+            let counters = family.read(guests, &INDEPENDENT);
             (known.origin, known.pids) = (origin.clone(), family.pids().take(MOST_PIDS).collect());
-            known.started_ms = Some(tasks::started(family.shim.start));
+            known.started_ms =
+                family.shim.or(guests.first().copied()).map(|first| tasks::started(first.start));
             self.families.insert(tenant.token.clone(), (family, origin));
             counters
         });

@@ -81,10 +81,10 @@ impl Bounds {
         is_over
     }
 
-    /// Kills all in its cgroup at once, unless a daemon or a shim that the job started could not leave that.
-    pub fn kill_cgroup(&self) {
+    /// Kills all in its cgroup at once, unless one that is to be `spared` is there, such as a daemon that could not leave it.
+    pub fn kill_cgroup(&self, spared: &[&str]) {
         let is_all_the_jobs =
-            |cgroup: &&JobCgroup| !cgroup.members().into_iter().any(|pid| tasks::is_named(pid, &INDEPENDENT));
+            |cgroup: &&JobCgroup| !cgroup.members().into_iter().any(|pid| tasks::is_named(pid, spared));
         self.cgroup.iter().filter(is_all_the_jobs).for_each(cgroup::kill);
     }
 

@@ -3,13 +3,16 @@
 //! It is a subreaper, so every process that the job starts stays its descendant. It keeps the time limit, copies
 //! output to the log, ends whatever the job leaves behind, and only then records the outcome.
 
+mod allowance;
 mod bounds;
+mod containers;
+mod last_words;
 mod relay;
 mod start;
 mod supervisor;
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, ExitCode, Stdio};
@@ -20,7 +23,9 @@ use gpuyard_probe::process::ProcessId;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
+pub use self::allowance::{Allowance, VARIABLES as ALLOWANCE_VARIABLES};
 use self::bounds::Bounds;
+use self::containers::Containers;
 use self::relay::Relay;
 pub use self::relay::{Report, relayed};
 use self::supervisor::Supervisor;
@@ -31,7 +36,7 @@ use crate::invocation::{Command, Context, Raw};
 use crate::role::Role;
 use crate::{OWN_FAILURE, claims, lines, logs, os};
 
-/// Everything that a shim needs. It comes in a memory file, so that no environment touches a disk or `ps`.
+/// Everything that a shim needs.
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
     pub order: Order,
@@ -57,10 +62,7 @@ impl Launch {
     /// `stdin` is the shim's own, and the job's only in the foreground.
     pub fn spawn(&self, stdin: Stdio) -> Result<Child> {
         let spawn = || {
-            let mut file =
-                File::from(rustix::fs::memfd_create("gpuyard-launch", rustix::fs::MemfdFlags::empty())?);
-            lines::send(&file, self)?;
-            file.rewind()?;
+            let file = lines::in_memory(self, false)?;
             let mut command = Role::Shim.command();
             command.args([format!("job-{}", self.order.job), file.as_raw_fd().to_string()]).stdin(stdin);
             if let Setting::Detached { .. } = self.setting {
@@ -137,15 +139,15 @@ fn attend(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> 
             mode: order.hook,
             cpu_weight: bounds.cgroup.as_ref().and_then(hook::cpu_weight),
         });
-    let mut outcome = match start::start(&order, command, context, doors, hook) {
+    let mut outcome = match start::start(&order, command, context.as_ref(), doors, hook, &attempts, own) {
         Ok(started) => {
             if !started.is_confined {
                 bounds.do_without_cgroup();
                 record.confined(None);
             }
             ProcessId::of(started.pid).into_iter().for_each(|main| record.spawned(main));
-            Supervisor::new(&order, own, started, signals, control, relay.as_mut(), log.as_mut())
-                .run(&mut bounds)
+            let inputs = (signals, control, Containers::new(&files, context.as_ref()));
+            Supervisor::new(&order, own, started, inputs, relay.as_mut(), log.as_mut()).run(&mut bounds)
         }
         Err(start::Failure { exit_code, reason }) => {
             log.iter_mut().for_each(|log| log.write(format!("gpuyard: {reason}\n").as_bytes()));
@@ -154,8 +156,7 @@ fn attend(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> 
     };
     bounds.close(own, &mut outcome);
     hook::store(&order.token, state, order.job);
-    outcome.out_of_memory = outcome.exit_code != 0
-        && log.as_ref().is_some_and(|log| says_out_of_memory(&log.last_words(32 << 10)));
+    outcome.out_of_memory = outcome.exit_code != 0 && last_words::say_out_of_memory(log.as_ref(), &files);
     outcome.log_bytes = log.map(|log| log.stored());
     // A copy-on-write disk that is full refuses even this. The outcome is worth waiting for space.
     while record
@@ -165,22 +166,4 @@ fn attend(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> 
         std::thread::sleep(Duration::from_secs(1));
     }
     Ok(Some(outcome))
-}
-
-/// How HIP, CUDA, PyTorch, CuPy, cuBLAS, JAX and TensorFlow put it.
-fn says_out_of_memory(output: &[u8]) -> bool {
-    const PHRASES: [&str; 10] = [
-        "hip out of memory",
-        "hiperroroutofmemory",
-        "cuda out of memory",
-        "cuda error: out of memory",
-        "cuda_error_out_of_memory",
-        "cudaerrormemoryallocation",
-        "cuda.memory.outofmemoryerror",
-        "cublas_status_alloc_failed",
-        "resource_exhausted: out of memory",
-        "oom when allocating tensor",
-    ];
-    let output = String::from_utf8_lossy(output).to_ascii_lowercase();
-    PHRASES.iter().any(|phrase| output.contains(phrase))
 }

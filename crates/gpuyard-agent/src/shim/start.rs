@@ -11,8 +11,11 @@ use std::sync::Arc;
 use gpuyard_core::inventory::Vendor;
 use gpuyard_core::units::MilliCpus;
 use gpuyard_core::visibility::{CUDA_MASK, HIP_MASK, ROCR_MASK};
+use gpuyard_probe::process::ProcessId;
 
-use crate::attempt::{MARKER, Order};
+use super::allowance;
+use crate::attempt::{Files, MARKER, Order};
+use crate::container::{self, BERTH, Berth};
 use crate::hook::Hook;
 use crate::invocation::{
     BOUND_CPUS, Command, Context, GIVEN_MASK, OUTER_MASK, Raw, allowed_cpus, is_on_path,
@@ -24,12 +27,16 @@ const PORTS: std::ops::Range<u16> = 20_000..29_400;
 /// `torch.distributed` reads the first, and `torchrun` only the second.
 const PORT_VARIABLES: [&str; 2] = ["MASTER_PORT", "PET_MASTER_PORT"];
 const GIVEN_PORT: &str = "GPUYARD_PORT";
+/// The file in which the hook notes the exception that a Python dies of.
+const LAST_ERROR: &str = "GPUYARD_LAST_ERROR";
 
 pub struct Started {
     pub pid: u32,
     pub output: Option<PipeReader>,
     /// It is in the cgroup that it was meant for.
     pub is_confined: bool,
+    /// Its command starts a container.
+    pub is_container: bool,
     _port: Option<UnixDatagram>,
 }
 
@@ -46,11 +53,14 @@ fn own_failure(reason: String) -> Failure {
 pub fn start(
     order: &Order,
     command: Command,
-    context: Option<Context>,
+    context: Option<&Context>,
     doors: Vec<File>,
     hook: Option<Hook>,
+    attempts: &Raw,
+    shim: ProcessId,
 ) -> Result<Started, Failure> {
-    let Some((program, arguments)) = command.argv.split_first() else {
+    let wrapped = container::wrap(&command.argv, shim).map_err(own_failure)?;
+    let Some((program, arguments)) = wrapped.as_ref().unwrap_or(&command.argv).split_first() else {
         return Err(own_failure("the command is empty".to_owned()));
     };
     let mut job = std::process::Command::new(program.as_os_str());
@@ -70,7 +80,7 @@ pub fn start(
             pipe.map_err(|error| own_failure(format!("can't make a pipe for its output: {error}")))?;
         output = Some(reader);
         job.stdin(Stdio::null()).stdout(stdout).stderr(stderr).env_clear();
-        job.envs(context.variables.iter().map(|(name, value)| (name.as_os_str(), value.as_os_str())));
+        job.envs(context.pairs());
     }
     let submitters = |wanted: &str| match &context {
         Some(context) => context
@@ -84,6 +94,19 @@ pub fn start(
     hook.inspect(|hook| {
         hook.apply(&mut job, |name| submitters(name).map(|value| value.as_os_str().to_owned()))
     });
+    allowance::apply(order.allowance, &mut job, submitters);
+    job.env_remove(LAST_ERROR).envs(
+        context.is_none().then(|| (LAST_ERROR, Files::new(attempts.as_path(), &order.token).last_error())),
+    );
+    let berth = Berth {
+        attempts: Some(attempts.clone()),
+        vendor: order.vendor,
+        uuids: order.uuids.clone(),
+        prefers_uuids: order.visible_devices.as_ref().is_some_and(|mask| mask.contains('-')),
+        cpus: order.cpu_limit,
+        ram: order.ram_limit,
+    };
+    job.env(BERTH, serde_json::to_string(&berth).unwrap_or_default());
     // A port that an outer job was given is not the user's choice.
     let user_chose_port = PORT_VARIABLES
         .iter()
@@ -113,14 +136,20 @@ pub fn start(
     let bound = near_cpus(order, &allowed);
     let note = bound.as_ref().and_then(|bound| serde_json::to_string(&[bound, &allowed]).ok());
     job.env_remove(BOUND_CPUS).envs(note.map(|note| (BOUND_CPUS, note)));
-    os::prepare_job(&mut job, context.map(|context| context.attributes), bound.unwrap_or(allowed));
+    os::prepare_job(&mut job, context.map(|context| context.attributes.clone()), bound.unwrap_or(allowed));
     let doors = Arc::new(doors);
     os::confine(&mut job, Arc::downgrade(&doors));
     let first_try = job.spawn();
     let is_confined = !first_try.as_ref().is_err_and(|error| error.raw_os_error() == Some(os::NOT_ADMITTED));
     drop(doors);
     match if is_confined { first_try } else { job.spawn() } {
-        Ok(child) => Ok(Started { pid: child.id(), output, is_confined, _port: port.map(|(_, hold)| hold) }),
+        Ok(child) => Ok(Started {
+            pid: child.id(),
+            output,
+            is_confined,
+            is_container: wrapped.is_some(),
+            _port: port.map(|(_, hold)| hold),
+        }),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !is_found(program, path) => {
             // One folder on the PATH that can't be searched gives this error for every missing command.
             Err(unstartable(program, &io::ErrorKind::NotFound.into()))

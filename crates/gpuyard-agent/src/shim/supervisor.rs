@@ -6,11 +6,13 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use gpuyard_probe::process::{ProcessId, Tree};
+use gpuyard_probe::tasks;
 use nix::sys::signalfd::SignalFd;
 use nix::unistd;
 use rustix::process::{Pid, WaitOptions};
 
 use super::bounds::Bounds;
+use super::containers::{Containers, HELPERS};
 use super::relay::{Relay, Report};
 use super::start::Started;
 use crate::attempt::{Cause, Control, Order, Outcome, Stop};
@@ -42,6 +44,7 @@ pub struct Supervisor<'a> {
     job: Started,
     signals: SignalFd,
     control: (File, Inbox),
+    containers: Containers<'a>,
     relay: Option<&'a mut Relay>,
     log: Option<&'a mut logs::Writer>,
     phase: Phase,
@@ -63,8 +66,7 @@ impl<'a> Supervisor<'a> {
         order: &'a Order,
         own: ProcessId,
         job: Started,
-        signals: SignalFd,
-        control: File,
+        (signals, control, containers): (SignalFd, File, Containers<'a>),
         relay: Option<&'a mut Relay>,
         log: Option<&'a mut logs::Writer>,
     ) -> Self {
@@ -80,6 +82,7 @@ impl<'a> Supervisor<'a> {
             job,
             signals,
             control,
+            containers,
             relay,
             log,
             phase,
@@ -98,13 +101,16 @@ impl<'a> Supervisor<'a> {
         // These came before the job was there to get them, so `run`'s copies must go through.
         while let Ok(Some(_)) = self.signals.read_signal() {}
         let mut has_children = self.reap();
-        while has_children {
+        while has_children || self.has_containers() {
             let deadline = match self.phase {
                 Phase::Running(limit) => limit,
                 Phase::Lingering(until) | Phase::Stopping(until) => Some(until),
             };
             let look_at_savers = self.savers.as_ref().map(|_| Instant::now() + SAVERS_INTERVAL);
-            let wake = [deadline, bounds.weigh_at, look_at_savers].into_iter().flatten().min();
+            let wake = [deadline, bounds.weigh_at, look_at_savers, self.containers.look_at]
+                .into_iter()
+                .flatten()
+                .min();
             let is_due = deadline.is_some_and(|deadline| deadline <= Instant::now());
             let left = wake.map(|wake| wake.saturating_duration_since(Instant::now()));
             let output = self.job.output.as_ref().map(AsFd::as_fd);
@@ -125,13 +131,16 @@ impl<'a> Supervisor<'a> {
                 has_children = self.reap();
                 self.take_orders();
             }
+            if self.containers.look_at.is_some_and(|due| due <= Instant::now()) {
+                self.containers.look(false);
+            }
             if has_children && self.savers.take_if(Savers::have_finished).is_some() {
                 Signal::TERM.send_to(&self.processes());
             }
             if has_children && bounds.is_overweight(self.own) {
                 self.kill(bounds);
             }
-            if has_children && is_due {
+            if (has_children || !self.containers.is_empty()) && is_due {
                 has_children = self.meet_deadline(bounds);
             }
         }
@@ -144,6 +153,13 @@ impl<'a> Supervisor<'a> {
             stop: self.stop,
             ..Outcome::new(exit_code, self.cause)
         }
+    }
+
+    /// For a job whose own processes are gone. One may have announced a container just before it ended.
+    fn has_containers(&mut self) -> bool {
+        self.take_orders();
+        self.containers.look(false);
+        !self.containers.is_empty()
     }
 
     /// Returns whether there was any.
@@ -224,9 +240,15 @@ impl<'a> Supervisor<'a> {
         while let Some(order) = self.control.1.next() {
             match (order, self.phase) {
                 (Ok(Control::Stop), _) => self.stop(Cause::Cancelled),
+                (Ok(Control::Contain(registration)), _) => self.containers.expect(registration),
                 (Ok(Control::Move), Phase::Running(_)) => {
-                    let savers =
-                        self.savers.insert(Savers::signal(self.own.pid, |_| true, self.order.signal));
+                    // A container hears of it from its client.
+                    let spared = self.spared();
+                    let savers = self.savers.insert(Savers::signal(
+                        self.own.pid,
+                        |pid| !tasks::is_named(pid, &spared),
+                        self.order.signal,
+                    ));
                     self.stop = Some(match savers {
                         Savers { have_handlers: false, .. } => Stop::Unhandled,
                         Savers { held_a_shell: true, .. } => Stop::HandledBelow,
@@ -278,8 +300,16 @@ impl<'a> Supervisor<'a> {
         }
     }
 
+    /// The names of the processes that aren't the job's to end.
+    fn spared(&self) -> Vec<&'static str> {
+        INDEPENDENT
+            .into_iter()
+            .chain(HELPERS.into_iter().filter(|_| self.containers.were_used || self.job.is_container))
+            .collect()
+    }
+
     fn processes(&self) -> Vec<ProcessId> {
-        Tree::scan().descendants(self.own.pid, &INDEPENDENT)
+        Tree::scan().descendants(self.own.pid, &self.spared())
     }
 
     /// A job that has already ended by itself keeps that as its cause.
@@ -294,21 +324,30 @@ impl<'a> Supervisor<'a> {
                 self.order.signal
             }
         };
-        let processes = self.processes();
-        if matches!(self.phase, Phase::Lingering(_)) && !processes.is_empty() {
-            self.left_behind = processes.len();
-            self.relay.iter().for_each(|relay| relay.report(&Report::LeftBehind(processes.len())));
+        let (clients, tree) = (self.containers.signal(signal), Tree::scan());
+        let passes_it_on = |process: &ProcessId| {
+            clients
+                .iter()
+                .any(|client| client == process || tree.descendants(client.pid, &[]).contains(process))
+        };
+        let mut processes = tree.descendants(self.own.pid, &self.spared());
+        processes.retain(|process| !passes_it_on(process));
+        let count = processes.len() + clients.len();
+        if matches!(self.phase, Phase::Lingering(_)) && count > 0 {
+            self.left_behind = count;
+            self.relay.iter().for_each(|relay| relay.report(&Report::LeftBehind(count)));
         }
         signal.send_to(&processes);
-        let grace = if processes.is_empty() { Duration::ZERO } else { self.order.grace.as_duration() };
+        let grace = if count == 0 { Duration::ZERO } else { self.order.grace.as_duration() };
         self.phase = Phase::Stopping(Instant::now() + grace);
     }
 
     /// Returns the processes that it found.
-    fn kill(&self, bounds: &Bounds) -> Vec<ProcessId> {
+    fn kill(&mut self, bounds: &Bounds) -> Vec<ProcessId> {
+        self.containers.signal(Signal::KILL);
         let processes = self.processes();
         Signal::KILL.send_to(&processes);
-        bounds.kill_cgroup();
+        bounds.kill_cgroup(&self.spared());
         processes
     }
 

@@ -24,6 +24,11 @@ impl Scheduler {
         (group.members, group.most) = (group.members + 1, most.or(group.most));
     }
 
+    /// How many jobs of a group have yet to end.
+    pub fn members_left(&self, name: &str) -> usize {
+        self.groups.get(name).map_or(0, |group| group.members)
+    }
+
     pub(super) fn leave_group(&mut self, name: &str) {
         let Some(group) = self.groups.get_mut(name) else { return };
         group.members -= 1;

@@ -106,5 +106,6 @@ fn empty_gpu(node: &Node, index: u32) -> Account {
         outside: Bytes::ZERO,
         taken: false,
         drained: false,
+        withheld: false,
     }
 }

@@ -74,6 +74,7 @@ impl World {
                     outside: Bytes::ZERO,
                     taken: false,
                     drained: false,
+                    withheld: false,
                 }
             };
             self.scheduler.observe(node, (0..gpus).map(account).collect());

@@ -5,10 +5,12 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use gpuyard_agent::invocation::{self, Command};
+use gpuyard_agent::notify::{Event, Subscription};
 use gpuyard_agent::protocol::Options;
 use gpuyard_agent::signal::Signal;
 use gpuyard_core::job::{JobId, Means};
 use gpuyard_core::request::Request;
+use gpuyard_core::selector::Selector;
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 
 #[derive(clap::Args)]
@@ -22,6 +24,12 @@ pub struct JobOptions {
     /// Only GPUs with this in their name, such as a100, or with any of a100,h100
     #[arg(long, value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new())]
     model: Vec<String>,
+    /// Choose only among these GPUs, by index or UUID, such as 0,2
+    #[arg(long, value_name = "GPU", value_delimiter = ',')]
+    pin: Vec<Selector>,
+    /// Keep off these GPUs
+    #[arg(long, value_name = "GPU", value_delimiter = ',')]
+    exclude: Vec<Selector>,
     /// Book this many CPU cores
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     cpus: Option<MilliCpus>,
@@ -61,6 +69,32 @@ pub struct JobOptions {
     /// Let only this many of its group run at once
     #[arg(long, value_name = "N", value_parser = positive::<usize>, allow_negative_numbers = true)]
     max_running: Option<usize>,
+    #[command(flatten)]
+    notify: Notify,
+    /// The same, with one start and one end for the whole group
+    #[arg(long, value_name = "COMMAND", group = "subscription", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    notify_group: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("subscription").multiple(true))]
+pub struct Notify {
+    /// Only for these events, such as end,stall [default: all]
+    #[arg(long = "notify-on", value_name = "EVENT", value_delimiter = ',', requires = "subscription")]
+    events: Vec<Event>,
+    /// Run this shell command on the job's start, end, stall and idle, with $GPUYARD_EVENT, $GPUYARD_SUMMARY and more
+    #[arg(long = "notify", value_name = "COMMAND", group = "subscription", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    line: Option<String>,
+}
+
+impl Notify {
+    fn with(&self, line: Option<String>) -> Option<Box<Subscription>> {
+        line.map(|line| Box::new(Subscription { line, events: self.events.clone() }))
+    }
+
+    pub fn subscription(&self) -> Option<Box<Subscription>> {
+        self.with(self.line.clone())
+    }
 }
 
 pub fn priority(text: &str) -> Result<i32, &'static str> {
@@ -95,8 +129,13 @@ impl JobOptions {
             means,
             group,
             max_running,
+            pin,
+            exclude,
+            notify,
+            notify_group,
         } = self;
-        let request = Request { gpus, mem, models, cpus, ram, time, viewpoint: invocation::viewpoint() };
+        let request =
+            Request { gpus, mem, models, cpus, ram, time, viewpoint: invocation::viewpoint(), pin, exclude };
         Ok((
             request,
             Options {
@@ -110,6 +149,8 @@ impl JobOptions {
                 means,
                 group,
                 max_running,
+                notify: notify.subscription(),
+                notify_group: notify.with(notify_group),
                 parent: None,
             },
             Command::here(command)?,

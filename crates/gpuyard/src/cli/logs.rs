@@ -26,6 +26,9 @@ impl Logs {
         if job.foreground {
             bail!("job {} was started with `gpuyard run`, so its output went to that terminal", job.id);
         }
+        if job.adopted {
+            bail!("job {} was adopted, so its output goes where it always did", job.id);
+        }
         if job.log_bytes > Some(Bytes::ZERO) && !path.exists() {
             bail!(
                 "job {}'s log has been deleted; the oldest go when all logs together exceed logs.total",

@@ -1,7 +1,9 @@
 //! The command line: a file for each verb. Results go to standard output, and all else to standard error.
 
+mod adopt;
 mod amend;
 mod cancel;
+mod container;
 mod daemon;
 mod demo;
 mod doctor;
@@ -23,6 +25,7 @@ mod report;
 mod resume;
 mod run;
 mod selection;
+mod shell;
 mod show;
 mod simulate;
 mod submit;
@@ -57,6 +60,12 @@ enum Verb {
     Run(run::Run),
     /// Queue a command or a sweep, and print the job ids
     Submit(submit::Submit),
+    /// Hold GPUs for interactive work, until the shell exits
+    Shell(shell::Shell),
+    /// Book GPUs for a process that is already running, and print its job id
+    Adopt(adopt::Adopt),
+    /// In a job's script: start a container with the job's GPUs, as part of the job
+    Container(container::Container),
     /// List jobs
     Ps(ps::Ps),
     /// Describe one job
@@ -112,8 +121,10 @@ enum Verb {
 }
 
 pub fn main() -> ExitCode {
-    // Under `run` and `profile` every other status may be the job's.
-    let under_run = std::env::args_os().nth(1).is_some_and(|verb| verb == "run" || verb == "profile");
+    // Under these, every other status may be the job's.
+    let under_run = std::env::args_os()
+        .nth(1)
+        .is_some_and(|verb| ["run", "profile", "shell", "container"].iter().any(|name| verb == *name));
     let failure = |usual: u8| ExitCode::from(if under_run { OWN_FAILURE } else { usual });
     let result = labels::execute().unwrap_or_else(|| match Verb::try_parse() {
         Ok(verb) => execute(verb),
@@ -135,6 +146,9 @@ fn execute(verb: Verb) -> anyhow::Result<ExitCode> {
     match verb {
         Verb::Run(verb) => verb.execute(),
         Verb::Submit(verb) => verb.execute(),
+        Verb::Shell(verb) => verb.execute(),
+        Verb::Adopt(verb) => verb.execute(),
+        Verb::Container(verb) => verb.execute(),
         Verb::Ps(verb) => verb.execute(),
         Verb::Show(verb) => verb.execute(),
         Verb::Logs(verb) => verb.execute(),

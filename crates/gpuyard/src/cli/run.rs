@@ -5,7 +5,10 @@ use std::time::{Duration, Instant};
 
 use gpuyard_agent::foreground::{self, Progress};
 use gpuyard_agent::hook;
+use gpuyard_agent::invocation::Command;
+use gpuyard_agent::protocol::Options;
 use gpuyard_core::phases::Report;
+use gpuyard_core::request::Request;
 use gpuyard_core::text::list;
 use gpuyard_core::units::Millis;
 
@@ -29,18 +32,22 @@ pub struct Run {
 impl Run {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         let (request, options, command) = self.job.resolve(self.command)?;
-        let mut narrator = Narrator::default();
-        let mut client = super::client()?;
-        let ending =
-            foreground::run(&mut client, request, options, command, &mut |progress| narrator.tell(progress))?;
-        ending.reason.iter().for_each(|reason| output::notice(reason));
-        let report = Report::of(&hook::stored(&client.home, ending.job));
-        if report.steps > Some(0) {
-            super::report::text::brief(&report).iter().for_each(|line| output::notice(line));
-        }
-        ending.pass_on_interrupt();
-        Ok(ExitCode::from(ending.exit_code as u8))
+        attend(request, options, command)
     }
+}
+
+pub fn attend(request: Request, options: Options, command: Command) -> anyhow::Result<ExitCode> {
+    let mut narrator = Narrator::default();
+    let mut client = super::client()?;
+    let ending =
+        foreground::run(&mut client, request, options, command, &mut |progress| narrator.tell(progress))?;
+    ending.reason.iter().for_each(|reason| output::notice(reason));
+    let report = Report::of(&hook::stored(&client.home, ending.job));
+    if report.steps > Some(0) {
+        super::report::text::brief(&report).iter().for_each(|line| output::notice(line));
+    }
+    ending.pass_on_interrupt();
+    Ok(ExitCode::from(ending.exit_code as u8))
 }
 
 #[derive(Default)]

@@ -150,6 +150,8 @@ fn flags(request: &RequestView, priority: i32) -> String {
         ("gpus", Some(request.gpus.unwrap_or(1).to_string())),
         ("mem", request.mem_bytes.map(|mem| mem.to_string())),
         ("model", joined(request.models.join(","))),
+        ("pin", joined(list(&request.pin, usize::MAX))),
+        ("exclude", joined(list(&request.exclude, usize::MAX))),
         ("cpus", request.cpus.map(|cpus| cpus.to_string())),
         ("ram", request.ram_bytes.map(|ram| ram.to_string())),
         ("time", request.time_ms.map(|time| time.to_string())),

@@ -47,9 +47,10 @@ impl Submit {
         if !points.is_empty() {
             Point(options.name, command.argv) = points.remove(0);
         }
-        // A sweep of one gets no group unless it names one, and needs no limit.
+        // A sweep of one gets no group unless it names one, and its job stands for the group.
         if points.is_empty() && options.group.is_none() && (self.from.is_some() || !self.each.is_empty()) {
             options.max_running = None;
+            options.notify = options.notify.or(options.notify_group.take());
         }
         let group = options.group.clone();
         // It may still appear before the job starts, so this is no reason to refuse.

@@ -1,6 +1,8 @@
 //! The real binary, on the stand-in driver. A test named `pitfall_…` is a fault that users of similar tools met.
 #![allow(clippy::unwrap_used, clippy::panic)]
 
+mod adoption;
+mod allowances;
 mod bad_input;
 mod daemon;
 mod demo;
@@ -17,6 +19,8 @@ mod metrics;
 mod migrators;
 mod moves_by_restart;
 mod moves_live;
+mod notifications;
+mod pinning;
 mod placement;
 mod policies;
 mod queue;

@@ -122,3 +122,17 @@ fn the_failed_ones_are_rerun_under_their_ids() {
         (vec!["succeeded".to_owned(); 3], "0\n1\n2\n3\n4\n".to_owned())
     );
 }
+
+#[test]
+fn a_groups_limit_binds_those_that_join_it_until_one_gives_another() {
+    let rig = Rig::new(4);
+    let first = rig.hold("--group g --max-running 1");
+    let [second, third] = [(); 2].map(|()| rig.hold("--group g"));
+    rig.ok(&format!("cancel {first}"));
+    rig.reaches(second, "running");
+    rig.kill_daemon();
+    rig.waits_for(third, "1 of its group");
+    let fourth = rig.hold("--group g --max-running 2");
+    rig.reaches(third, "running");
+    rig.waits_for(fourth, "2 of its group");
+}

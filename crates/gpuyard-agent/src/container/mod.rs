@@ -1,0 +1,121 @@
+//! Running `docker run`, `podman run` or `apptainer exec` as part of a job.
+//!
+//! A container gets nothing from its client's environment and need not be its descendant. So the command is given the
+//! job's GPUs and a label, and the shim is told, before this process becomes the engine's client.
+
+mod line;
+mod rewrite;
+
+use std::ffi::OsString;
+use std::io;
+
+use gpuyard_core::inventory::Vendor;
+use gpuyard_core::units::{Bytes, MilliCpus};
+use gpuyard_probe::process::ProcessId;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::line::{Engine, Line};
+use crate::attempt::{Control, Files, MARKER};
+use crate::error::{Doing, Error, Result};
+use crate::invocation::Raw;
+use crate::lines;
+
+/// Holds a job's [`Berth`].
+pub(crate) const BERTH: &str = "GPUYARD_BERTH";
+/// These choose the engine, and a script may have set them since the job began.
+const ENGINE_VARIABLES: [&str; 2] = ["DOCKER_", "CONTAINER"];
+
+/// What a job has, for its containers to be given.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Berth {
+    pub attempts: Option<Raw>,
+    pub vendor: Vendor,
+    pub uuids: Vec<String>,
+    pub prefers_uuids: bool,
+    pub cpus: Option<MilliCpus>,
+    pub ram: Option<Bytes>,
+}
+
+/// How the shim can find a container that is about to start.
+#[derive(Serialize, Deserialize)]
+pub struct Registration {
+    /// The engine's program and the options before its verb.
+    pub engine: Vec<Raw>,
+    pub variables: Vec<(Raw, Raw)>,
+    pub label: String,
+    pub client: ProcessId,
+}
+
+/// The command that makes `argv` contain itself; `None` unless it starts a container, or is a line of shell that begins so.
+pub(crate) fn wrap(argv: &[Raw], shim: ProcessId) -> Result<Option<Vec<Raw>>, String> {
+    let own = format!("/proc/{}/exe", shim.pid);
+    match (Line::parse(argv), argv) {
+        (Some(line), _) if line.has_switch('d', "detach") => Err(
+            "a detached container would end with its command at once; leave out -d, and use `gpuyard submit`"
+                .to_owned(),
+        ),
+        (Some(_), _) => Ok(Some(
+            [&own, "container", "--"].map(Raw::from).into_iter().chain(argv.iter().cloned()).collect(),
+        )),
+        (None, [shell, flag, Raw::Text(script), rest @ ..])
+            if ["sh", "bash"].iter().any(|name| shell.as_path().ends_with(name))
+                && flag.as_os_str() == "-c" =>
+        {
+            let words: Vec<_> = script.split_whitespace().map(Raw::from).collect();
+            let wrapped =
+                [shell.clone(), flag.clone(), format!("{own} container -- {}", script.trim_start()).into()];
+            Ok(Line::parse(&words).map(|_| wrapped.into_iter().chain(rest.iter().cloned()).collect()))
+        }
+        (None, _) => Ok(None),
+    }
+}
+
+/// Gives the command that this process is to become.
+pub fn prepare(argv: Vec<OsString>) -> Result<std::process::Command> {
+    let refused = |reason: &str| Error::Refused(reason.to_owned());
+    let variable = |name: &str| std::env::var(name).ok();
+    let (Some(token), Some(berth)) =
+        (variable(MARKER), variable(BERTH).and_then(|text| serde_json::from_str::<Berth>(&text).ok()))
+    else {
+        return Err(refused(
+            "`gpuyard container` is for a job's own script; elsewhere, use `gpuyard run -- docker run …`",
+        ));
+    };
+    let argv: Vec<_> = argv.into_iter().map(Raw::from).collect();
+    let line = Line::parse(&argv).ok_or_else(|| refused("the command must be `docker run`, `podman run`, or apptainer's `exec`, `run` or `shell`, with an image"))?;
+    let mut command = std::process::Command::new(argv[0].as_os_str());
+    if line.engine == Engine::Apptainer {
+        command
+            .args(rewrite::for_apptainer(&line, &berth).iter().map(Raw::as_os_str))
+            .envs(rewrite::apptainer_variables(&argv[0], variable));
+        return Ok(command);
+    }
+    if variable("GPUYARD_MOVE").is_some_and(|means| means == "live") {
+        return Err(refused(
+            "a container has only its own GPUs, so it can't be moved live; use --move restart",
+        ));
+    }
+    let client = ProcessId::current().ok_or(io::ErrorKind::NotFound).doing("read /proc/self/stat")?;
+    let label = format!("io.gpuyard.attempt={token}.{}.{}", client.pid, client.start);
+    let is_root = rustix::process::geteuid().is_root();
+    command.args(rewrite::for_engine(&line, &berth, &label, is_root, variable).iter().map(Raw::as_os_str));
+    let chooses_engine = |(name, _): &(OsString, OsString)| {
+        ENGINE_VARIABLES.iter().any(|start| name.to_string_lossy().starts_with(start))
+    };
+    let variables =
+        std::env::vars_os().filter(chooses_engine).map(|(name, value)| (name.into(), value.into())).collect();
+    let registration =
+        Control::Contain(Registration { engine: line.before_verb.to_vec(), variables, label, client });
+    let attempts = berth.attempts.ok_or(io::ErrorKind::NotFound).doing("find the job's shim")?;
+    register(&Files::new(attempts.as_path(), &token), &registration)
+        .doing("tell the job's shim of the container")?;
+    Ok(command)
+}
+
+fn register(files: &Files, registration: &Control) -> io::Result<()> {
+    // Others write to the pipe too, and only a short write is whole.
+    if lines::encode(registration).len() > libc::PIPE_BUF {
+        return Err(io::Error::other("the engine's options and variables take more than 4K"));
+    }
+    lines::send(files.connect()?, registration)
+}

@@ -1,0 +1,260 @@
+//! The options that give a container its job's GPUs, in place of any that it asked for.
+
+use gpuyard_core::inventory::Vendor;
+use gpuyard_core::visibility::{CUDA_MASK, ROCR_MASK};
+
+use super::Berth;
+use super::line::{Engine, Flag, Line};
+use crate::invocation::Raw;
+use crate::shim::ALLOWANCE_VARIABLES;
+
+const CDI: &str = "nvidia.com/gpu=";
+const ORDER: &str = "CUDA_DEVICE_ORDER";
+const ABOUT_THE_JOB: [&str; 4] =
+    ["GPUYARD_JOB_ID", "GPUYARD_RESTART_COUNT", "MASTER_PORT", "PET_MASTER_PORT"];
+
+fn passed_on(
+    names: &[&'static str],
+    variable: impl Fn(&str) -> Option<String>,
+) -> Vec<(&'static str, String)> {
+    names.iter().filter_map(|name| Some((*name, variable(name)?))).collect()
+}
+
+fn is_cdi(flag: &Flag) -> bool {
+    flag.is("device") && flag.value.as_ref().is_some_and(|device| device.starts_with(CDI))
+}
+
+fn is_gpu_node(flag: &Flag) -> bool {
+    let number = flag.value.as_deref().and_then(|device| device.strip_prefix("/dev/nvidia"));
+    flag.is("device") && number.is_some_and(|number| number.starts_with(|c: char| c.is_ascii_digit()))
+}
+
+/// The arguments for docker or podman. Of two values for a variable or a limit, the later counts.
+pub fn for_engine(
+    line: &Line,
+    berth: &Berth,
+    label: &str,
+    is_root: bool,
+    variable: impl Fn(&str) -> Option<String>,
+) -> Vec<Raw> {
+    let settings = |variables: Vec<(&str, String)>| {
+        variables.into_iter().map(|(name, value)| format!("--env={name}={value}")).collect::<Vec<_>>()
+    };
+    let mut defaults = passed_on(&[&ABOUT_THE_JOB[..], &ALLOWANCE_VARIABLES].concat(), &variable);
+    // JAX fails on two names for its limit.
+    if line
+        .values("e")
+        .chain(line.values("env"))
+        .any(|setting| setting.starts_with("XLA_CLIENT_MEM_FRACTION"))
+    {
+        defaults.retain(|(name, _)| !name.starts_with("XLA_"));
+    }
+    let mut before = settings(defaults);
+    // Without root, podman often can't set limits, and fails if it is asked to.
+    if line.engine == Engine::Docker || is_root {
+        before.extend(berth.cpus.map(|cpus| format!("--cpus={cpus}")));
+        before.extend(berth.ram.map(|ram| format!("--memory={}", ram.0)));
+    }
+    let (mut after, masks) = match berth.vendor {
+        Vendor::Nvidia => nvidia(line, berth),
+        Vendor::Amd => amd(line, berth, &variable),
+    };
+    after.extend(settings(masks).into_iter().chain([format!("--label={label}")]));
+    let kept = line
+        .flags
+        .iter()
+        .filter(|flag| !(flag.is("gpus") || is_cdi(flag) || is_gpu_node(flag)))
+        .flat_map(|flag| flag.words);
+    let start = line.before_verb.iter().skip(1).chain(line.verb).cloned();
+    start
+        .chain(before.into_iter().map(Raw::from))
+        .chain(kept.cloned())
+        .chain(after.into_iter().map(Raw::from))
+        .chain(line.rest.iter().cloned())
+        .collect()
+}
+
+/// In the way that the command asked for GPUs, since that is what its host has set up.
+fn nvidia(line: &Line, berth: &Berth) -> (Vec<String>, Vec<(&'static str, String)>) {
+    let uuids = berth.uuids.join(",");
+    let by_runtime = line.values("runtime").any(|runtime| runtime.contains("nvidia"))
+        && line.values("gpus").next().is_none();
+    let by_cdi = !by_runtime && (line.engine == Engine::Podman || line.flags.iter().any(is_cdi));
+    let options = if uuids.is_empty() || by_runtime {
+        Vec::new()
+    } else if by_cdi {
+        berth.uuids.iter().map(|uuid| format!("--device={CDI}{uuid}")).collect()
+    } else {
+        vec![format!(
+            "--gpus=\"device={uuids}\"{}",
+            line.values("gpus").map(other_fields).collect::<String>()
+        )]
+    };
+    // CUDA counts the GPUs that it can open, which in a privileged container are all.
+    let sees_others = line.has_switch(' ', "privileged");
+    let needs_uuids =
+        sees_others || berth.prefers_uuids || berth.uuids.iter().any(|uuid| uuid.starts_with("MIG"));
+    let numbers: Vec<_> = (0..berth.uuids.len()).map(|number| number.to_string()).collect();
+    // NVIDIA's images set this to `all`, which its runtime would act on.
+    let for_runtime = if uuids.is_empty() || by_cdi { "void".to_owned() } else { uuids.clone() };
+    let mask = if needs_uuids { uuids } else { numbers.join(",") };
+    (
+        options,
+        vec![("NVIDIA_VISIBLE_DEVICES", for_runtime), (ORDER, "PCI_BUS_ID".to_owned()), (CUDA_MASK, mask)],
+    )
+}
+
+/// The fields of a `--gpus` that don't choose GPUs, such as its capabilities, each after a comma.
+fn other_fields(request: &str) -> String {
+    let mut is_quoted = false;
+    let fields = request.split(|c| {
+        is_quoted ^= c == '"';
+        c == ',' && !is_quoted
+    });
+    let is_kept = |field: &&str| {
+        ["capabilities=", "driver=", "options="]
+            .iter()
+            .any(|key| field.trim_start_matches('"').starts_with(key))
+    };
+    fields.filter(is_kept).map(|field| format!(",{field}")).collect()
+}
+
+/// ROCm needs no toolkit. The container gets every GPU's file, so that the job's mask means the same inside.
+fn amd(
+    line: &Line,
+    berth: &Berth,
+    variable: impl Fn(&str) -> Option<String>,
+) -> (Vec<String>, Vec<(&'static str, String)>) {
+    let is_missing = |wanted: &&str| {
+        !berth.uuids.is_empty()
+            && !line.values("device").any(|device| device.trim_end_matches('/') == *wanted)
+    };
+    (
+        ["/dev/kfd", "/dev/dri"]
+            .into_iter()
+            .filter(is_missing)
+            .map(|device| format!("--device={device}"))
+            .collect(),
+        passed_on(&[ROCR_MASK], variable),
+    )
+}
+
+/// Apptainer shows every GPU or none, so the job's mask means the same inside.
+pub fn for_apptainer(line: &Line, berth: &Berth) -> Vec<Raw> {
+    let switch = if berth.vendor == Vendor::Amd { "--rocm" } else { "--nv" };
+    let switch = (!berth.uuids.is_empty()).then(|| Raw::from(switch));
+    line.before_verb
+        .iter()
+        .skip(1)
+        .chain(line.verb)
+        .cloned()
+        .chain(switch)
+        .chain(line.rest.iter().cloned())
+        .collect()
+}
+
+/// These get through `--cleanenv` and `--containall`.
+pub fn apptainer_variables(
+    program: &Raw,
+    variable: impl Fn(&str) -> Option<String>,
+) -> Vec<(String, String)> {
+    let prefix = if program.as_path().ends_with("singularity") { "SINGULARITYENV_" } else { "APPTAINERENV_" };
+    let inside = |(name, value)| (format!("{prefix}{name}"), value);
+    let defaults =
+        passed_on(&[&ABOUT_THE_JOB[..], &ALLOWANCE_VARIABLES].concat(), &variable).into_iter().map(inside);
+    let masks = passed_on(&[ORDER, CUDA_MASK, ROCR_MASK], &variable).into_iter().map(inside);
+    defaults.filter(|(name, _)| variable(name).is_none()).chain(masks).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rewritten(command: &str, vendor: Vendor, uuids: &[&str]) -> Option<String> {
+        let argv: Vec<_> = command.split(' ').map(Raw::from).collect();
+        let berth =
+            Berth { vendor, uuids: uuids.iter().map(|uuid| uuid.to_string()).collect(), ..Berth::default() };
+        let words = for_engine(&Line::parse(&argv)?, &berth, "L", false, |name| {
+            (name == ROCR_MASK).then(|| "3".to_owned())
+        });
+        Some(
+            words
+                .iter()
+                .map(Raw::lossy)
+                .filter(|word| !word.contains(ORDER))
+                .collect::<Vec<_>>()
+                .join(" ")
+                .replace("--env=", "")
+                .replace("_VISIBLE_DEVICES", ""),
+        )
+    }
+
+    #[test]
+    fn the_jobs_gpus_replace_those_asked_for_and_the_images_own_arguments_stay() {
+        for (command, expected) in [
+            (
+                "docker run --gpus all -itv a:b --rm img --gpus 2",
+                r#"run -itv a:b --rm --gpus="device=A,B" NVIDIA=A,B CUDA=0,1 --label=L img --gpus 2"#,
+            ),
+            (
+                r#"docker -H run container run --gpus="device=0,1","capabilities=compute,video" img"#,
+                r#"-H run container run --gpus="device=A,B","capabilities=compute,video" NVIDIA=A,B CUDA=0,1 --label=L img"#,
+            ),
+            (
+                "docker run --runtime nvidia -eX=1 --privileged img",
+                "run --runtime nvidia -eX=1 --privileged NVIDIA=A,B CUDA=A,B --label=L img",
+            ),
+            (
+                "docker run --device nvidia.com/gpu=all --device=/dev/nvidia7 --device /dev/fuse img",
+                "run --device /dev/fuse --device=nvidia.com/gpu=A --device=nvidia.com/gpu=B NVIDIA=void CUDA=0,1 --label=L img",
+            ),
+            (
+                "/bin/podman run --name --gpus -- img",
+                "run --name --gpus --device=nvidia.com/gpu=A --device=nvidia.com/gpu=B NVIDIA=void CUDA=0,1 --label=L -- img",
+            ),
+        ] {
+            assert_eq!(rewritten(command, Vendor::Nvidia, &["A", "B"]).unwrap(), expected);
+        }
+        assert_eq!(
+            rewritten("docker run --gpus all img", Vendor::Nvidia, &[]).unwrap(),
+            "run NVIDIA=void CUDA= --label=L img"
+        );
+        assert_eq!(
+            rewritten("docker run --device /dev/kfd img", Vendor::Amd, &["A"]).unwrap(),
+            "run --device /dev/kfd --device=/dev/dri ROCR=3 --label=L img"
+        );
+    }
+
+    #[test]
+    fn other_commands_are_left_alone() {
+        for command in [
+            "docker",
+            "docker ps -a",
+            "docker exec c run x",
+            "docker run",
+            "docker run --rm",
+            "docker run -e",
+            "docker run -é",
+            "echo docker run img",
+        ] {
+            assert_eq!(rewritten(command, Vendor::Nvidia, &[]), None, "{command}");
+        }
+    }
+
+    #[test]
+    fn detaching_is_seen_however_it_is_written() {
+        for (options, expected) in [
+            ("-d", true),
+            ("-itd", true),
+            ("--detach", true),
+            ("-dp 80", true),
+            ("--detach=false", false),
+            ("-d=0", false),
+            ("-wd", false),
+            ("-e -d", false),
+        ] {
+            let argv: Vec<_> = format!("docker run {options} img -d").split(' ').map(Raw::from).collect();
+            assert_eq!(Line::parse(&argv).unwrap().has_switch('d', "detach"), expected, "{options}");
+        }
+    }
+}

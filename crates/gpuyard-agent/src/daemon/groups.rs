@@ -1,0 +1,40 @@
+//! What the jobs of a group have in common. It is rebuilt from them when a daemon starts.
+
+use gpuyard_core::job::JobId;
+
+use super::Daemon;
+use crate::job::Job;
+use crate::notify::Subscription;
+use crate::protocol::Options;
+
+#[derive(Default)]
+pub struct Group {
+    max_running: Option<usize>,
+    /// With the job in whose folder and environment it runs.
+    pub subscription: Option<(Subscription, JobId)>,
+    pub has_started: bool,
+}
+
+impl Daemon {
+    /// A newcomer takes on what it doesn't give, and the others take on what it does.
+    pub(super) fn share_with_group(&mut self, options: &mut Options) {
+        let Some(group) = options.group.as_ref().and_then(|name| self.groups.get(name)) else { return };
+        options.max_running = options.max_running.or(group.max_running);
+        if options.max_running != group.max_running {
+            for job in self.jobs.values_mut().filter(|job| job.options.group == options.group) {
+                job.options.max_running = options.max_running;
+                self.journal.changed(job.id);
+            }
+        }
+    }
+
+    pub(super) fn join_group(&mut self, job: &Job) {
+        let Some(name) = &job.options.group else { return };
+        let group = self.groups.entry(name.clone()).or_default();
+        group.max_running = job.options.max_running;
+        group.has_started |= job.started.is_some();
+        if let Some(subscription) = &job.options.notify_group {
+            group.subscription = Some(((**subscription).clone(), job.id));
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Telling a job what it booked, and keeping the frameworks that would take the whole card to that.
+//!
+//! PyTorch is left to the hook, since a version that doesn't know its setting refuses to start.
+
+use gpuyard_core::units::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::invocation::Raw;
+
+const BYTES: &str = "GPUYARD_MEM_BYTES";
+const FRACTION: &str = "GPUYARD_MEM_FRACTION";
+/// The frameworks' variables that gpuyard set, as `NAME=value` between spaces. It is there only under a limit.
+const OURS: &str = "GPUYARD_MEM_SETTINGS";
+const SWITCH: &str = "GPUYARD_MEM_LIMIT";
+/// Every JAX reads the older name, and fails if both are set.
+const JAX: [&str; 2] = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"];
+const TENSORFLOW: &str = "TF_FORCE_GPU_ALLOW_GROWTH";
+pub const VARIABLES: [&str; 5] = [BYTES, FRACTION, OURS, JAX[0], TENSORFLOW];
+/// JAX takes its fraction at once, and its context and libraries come on top.
+const OUTSIDE_THE_POOL: Bytes = Bytes::gib(1);
+
+/// A job's `--mem`.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Allowance {
+    pub bytes: Bytes,
+    /// The size of its largest GPU.
+    pub of: Bytes,
+    pub whole: bool,
+}
+
+/// Rounded down, and never zero, which frameworks take for "unset".
+fn fraction(part: Bytes, of: Bytes) -> String {
+    let ten_thousandths = (part.0 as f64 / of.0.max(1) as f64 * 1e4).floor().clamp(1.0, 1e4);
+    format!("{:.4}", ten_thousandths / 1e4)
+}
+
+pub fn apply(
+    allowance: Option<Allowance>,
+    job: &mut std::process::Command,
+    submitters: impl Fn(&str) -> Option<Raw>,
+) {
+    // What an outer job was given is not the user's choice.
+    let outer = submitters(OURS).map(|settings| settings.lossy()).unwrap_or_default();
+    let is_inherited = |name: &str| {
+        submitters(name)
+            .is_some_and(|value| outer.split(' ').any(|ours| ours == format!("{name}={}", value.lossy())))
+    };
+    for name in VARIABLES.into_iter().filter(|name| name.starts_with("GPUYARD_") || is_inherited(name)) {
+        job.env_remove(name);
+    }
+    let Some(Allowance { bytes, of, whole }) = allowance else { return };
+    job.env(BYTES, bytes.0.to_string()).env(FRACTION, fraction(bytes, of));
+    if whole || submitters(SWITCH).is_some_and(|value| value.as_os_str() == "0") {
+        return;
+    }
+    let pool = bytes - OUTSIDE_THE_POOL.min(Bytes(bytes.0 / 2));
+    let mut ours = Vec::new();
+    for (names, value) in [(&JAX[..], fraction(pool, of)), (&[TENSORFLOW], "true".to_owned())] {
+        if names.iter().all(|name| submitters(name).is_none() || is_inherited(name)) {
+            job.env(names[0], &value);
+            ours.push(format!("{}={value}", names[0]));
+        }
+    }
+    job.env(OURS, ours.join(" "));
+}
