@@ -1,4 +1,4 @@
-"""Every Python of a job runs this at its start. It waits for PyTorch and JAX, and then hands over to the user's own file.
+"""Every Python of a job runs this at its start. It waits for PyTorch and JAX, then hands over to the user's own file.
 
 It imports nothing that isn't loaded already, and keeps to syntax that any Python 3 can read.
 """
@@ -78,7 +78,8 @@ class _Watcher:
 def _note_last_error(path: str) -> None:
     """Under `run` gpuyard can't read the job's output, so this is how it learns that a GPU ran out of memory."""
     try:
-        error, texts = getattr(sys, "last_value", None), []
+        error = getattr(sys, "last_value", None)
+        texts = []  # type: list[str]
         while error is not None and len(texts) < 4:
             texts.append(str(error)[-8000:] + " " + type(error).__module__ + "." + type(error).__name__)
             error = error.__cause__ or error.__context__

@@ -17,7 +17,10 @@ fn an_adopted_process_is_booked_once_for_everyone_and_ends_like_a_job() {
     process = rig.outsider(1, "--alloc 5G");
     let job = adopt(&rig, process.0.id(), "--mem 60G --name notebook");
     let seen = rig.job(job);
-    assert_eq!((&seen["state"], &seen["gpus"], &seen["name"]), (&json!("running"), &json!([1]), &json!("notebook")));
+    assert_eq!(
+        (&seen["state"], &seen["gpus"], &seen["name"]),
+        (&json!("running"), &json!([1]), &json!("notebook"))
+    );
     let colleague = rig.colleague();
     rig.kill_daemon();
     for (viewer, kind) in [(&rig, "job"), (&colleague, "claim")] {

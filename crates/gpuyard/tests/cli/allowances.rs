@@ -9,7 +9,9 @@ fn a_job_is_told_its_booking_and_the_users_settings_win() {
     let rig = Rig::new(2);
     rig.write("show", SHOW);
     let told = |options: &str, variables: &[(&str, &str)]| {
-        succeed(rig.command(&format!("run {options} -- sh show")).envs(variables.iter().copied())).trim().to_owned()
+        succeed(rig.command(&format!("run {options} -- sh show")).envs(variables.iter().copied()))
+            .trim()
+            .to_owned()
     };
     let total = rig.json("gpus")[0]["memory"]["total_bytes"].as_f64().unwrap();
     let part = |gib: u64| format!("{:.4}", ((gib * GIB) as f64 / total * 1e4).floor() / 1e4);

@@ -82,8 +82,8 @@ fn malformed_and_oversized_requests_are_refused() {
         BufReader::new(socket).lines().next().unwrap().unwrap()
     };
     assert_has(answer(b"\xff\0hello\n"), "malformed");
-    assert_has(answer(b"{\"version\":3,\"request\":{\"show\":1}}\n"), "daemon stop");
-    assert_has(answer(b"{\"version\":2,\"request\":{\"show\":18446744073709551615}}\n"), "refused");
+    assert_has(answer(b"{\"version\":999,\"request\":{\"show\":1}}\n"), "daemon stop");
+    assert_has(answer(b"{\"version\":3,\"request\":{\"show\":18446744073709551615}}\n"), "refused");
     assert_has(answer(&vec![b'['; 33 << 20]), "limited to 32M");
     assert_eq!(rig.daemon_pid(), pid);
 }

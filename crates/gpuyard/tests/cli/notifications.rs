@@ -1,6 +1,7 @@
 use crate::rig::{Rig, assert_has, is_alive, succeed, until};
 
-const RECORD: &str = "echo $GPUYARD_EVENT,$GPUYARD_JOB_ID,$GPUYARD_STATE,$GPUYARD_EXIT_CODE,$GPUYARD_GPUS >> heard";
+const RECORD: &str =
+    "echo $GPUYARD_EVENT,$GPUYARD_JOB_ID,$GPUYARD_STATE,$GPUYARD_EXIT_CODE,$GPUYARD_GPUS >> heard";
 
 fn submit(rig: &Rig, option: &str, line: &str, words: &str) -> u64 {
     let ids = succeed(rig.command("submit").args([option, line]).args(words.split(' ')));
@@ -21,7 +22,11 @@ fn a_job_tells_of_its_start_and_end_in_variables_alone() {
     let name = "$(touch a)`touch b`'\";touch c";
     let line = "printf '%s\\n' \"$GPUYARD_JOB_NAME\" \"$MINE\" > heard";
     rig.write("heard", "");
-    succeed(rig.command("run --notify-on end").env("MINE", "kept").args(["--name", name, "--notify", line, "--", "true"]));
+    succeed(
+        rig.command("run --notify-on end")
+            .env("MINE", "kept")
+            .args(["--name", name, "--notify", line, "--", "true"]),
+    );
     hears(&rig, &format!("{name}\nkept\n"));
     assert!(["a", "b", "c"].iter().all(|file| !rig.path(file).exists()));
 }
@@ -63,7 +68,9 @@ fn a_failing_or_hanging_notification_costs_the_job_only_a_warning() {
     let hanging = submit(&rig, "--notify", "sleep 600 & echo $! > pids; yes", "--notify-on start -- true");
     let failing = submit(&rig, "--notify", "echo no route >&2; exit 6", "--notify-on end -- true");
     rig.ok(&format!("wait {hanging} {failing}"));
-    for (job, warning) in [(hanging, "start notification was killed after 2s"), (failing, "status 6: no route")] {
+    for (job, warning) in
+        [(hanging, "start notification was killed after 2s"), (failing, "status 6: no route")]
+    {
         until(warning, || rig.job(job)["warnings"].to_string().contains(warning));
         assert_eq!(rig.job(job)["state"], "succeeded");
     }

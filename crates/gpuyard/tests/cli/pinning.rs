@@ -20,7 +20,8 @@ fn a_job_runs_only_where_it_is_pinned_and_not_excluded() {
     rig.ok(&format!("cancel {first}"));
     assert_eq!(rig.reaches(second, "running")["gpus"], json!([2]));
 
-    for words in ["--pin 4", "--pin GPU-ffff", "--pin 1 --gpus 2", "--pin 1 --exclude 1", "--exclude 0,1,2,3"] {
+    for words in ["--pin 4", "--pin GPU-ffff", "--pin 1 --gpus 2", "--pin 1 --exclude 1", "--exclude 0,1,2,3"]
+    {
         assert_has(rig.fails(&format!("submit {words} -- true"), 1), "--");
     }
     assert_has(rig.fails("submit --pin first -- true", 2), "UUID");
