@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from rig import BUILD, Node
+from team import Team
 
 
 @pytest.fixture
@@ -30,6 +31,20 @@ def user(node):
 @pytest.fixture
 def root():
     require(os.geteuid() == 0, "needs root")
+
+
+@pytest.fixture
+def idle_team(node, root):
+    """Their service has yet to be started."""
+    team = Team(node)
+    yield team
+    team.clean_up()
+
+
+@pytest.fixture
+def team(idle_team):
+    idle_team.start()
+    return idle_team
 
 
 @pytest.fixture

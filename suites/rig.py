@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-BUILD = REPOSITORY / "target" / "release"
+BUILD = Path(os.environ.get("GPUYARD_BUILD", REPOSITORY / "target" / "release"))
 SCRIPTS = Path(__file__).resolve().parent / "scripts"
 GIB = 1 << 30
 
@@ -37,8 +37,8 @@ class Node:
         (self.driver / "draft").write_text(json.dumps(self.description() | changes))
         (self.driver / "draft").rename(self.driver / "node.json")
 
-    def user(self, uid=None, prefix=()):
-        self.users.append(User(self, self.folder / f"home{len(self.users)}", uid, prefix))
+    def user(self, uid=None, prefix=(), groups=()):
+        self.users.append(User(self, self.folder / f"home{len(self.users)}", uid, prefix, groups))
         return self.users[-1]
 
     def namespace(self, *flags, setup="true"):
@@ -69,14 +69,16 @@ class Node:
 class User:
     """Somebody with a home and no set-up."""
 
-    def __init__(self, node, home, uid, prefix):
+    def __init__(self, node, home, uid, prefix, groups=()):
         self.node = node
         self.home = home
+        self.uid = uid
         home.mkdir(mode=0o700)
         self.prefix = [*prefix]
         if uid is not None:
             os.chown(home, uid, uid)
-            self.prefix += ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
+            membership = f"--groups={','.join(map(str, groups))}" if groups else "--clear-groups"
+            self.prefix += ["setpriv", f"--reuid={uid}", f"--regid={uid}", membership]
         # Entering a mount namespace resets the folder.
         self.prefix += ["env", "--chdir", str(home)]
         path = f"{node.folder / 'bin'}:/usr/bin:/bin"
@@ -91,6 +93,11 @@ class User:
         command = [*self.prefix, *map(str, command)]
         return subprocess.run(command, env=self.environment, text=True, capture_output=True, timeout=400)
 
+    def shell(self, script, *arguments):
+        result = self.execute("sh", "-c", script, *arguments)
+        assert result.returncode == 0, result
+        return result.stdout
+
     def run(self, *arguments):
         return self.execute("gpuyard", *arguments)
 
@@ -99,11 +106,23 @@ class User:
         assert result.returncode == 0, result
         return result.stdout
 
+    def fails(self, *arguments):
+        result = self.run(*arguments)
+        assert result.returncode != 0 and not result.stdout, result
+        return result.stderr
+
     def json(self, *arguments):
         return json.loads(self.ok(*arguments, "--json"))
 
     def submit(self, *arguments):
         return int(self.ok("submit", *arguments))
+
+    def prints(self, *arguments):
+        """The output of a job that succeeds."""
+        job = self.submit(*arguments)
+        result = self.run("wait", job)
+        assert result.returncode == 0, (result, self.run("logs", job))
+        return self.ok("logs", job)
 
     def reaches(self, job, state):
         until(lambda: self.json("show", job)["state"] == state, f"job {job} is {state}")

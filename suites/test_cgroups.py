@@ -1,5 +1,6 @@
 """Jobs under each version of cgroups, in a virtual machine, where running out of memory harms nothing."""
 
+import functools
 import json
 import os
 import re
@@ -12,13 +13,19 @@ from conftest import require
 from rig import BUILD, SCRIPTS
 
 
-@pytest.fixture(scope="module", params=[1, 2])
+@pytest.fixture(params=[1, 2])
 def said(request, tmp_path_factory):
+    return boot(request.param, tmp_path_factory.getbasetemp())
+
+
+@functools.cache
+def boot(version, scratch):
     """What the guest's script printed under each name."""
     require(os.environ.get("GUEST_TOOLS"), "needs GUEST_TOOLS, a folder that .ci/guest-tools has filled")
-    tools, folder = Path(os.environ["GUEST_TOOLS"]), tmp_path_factory.mktemp("guest")
+    tools, folder = Path(os.environ["GUEST_TOOLS"]), scratch / f"guest{version}"
     libraries = re.findall(r"/\S+", subprocess.check_output(["ldd", BUILD / "gpuyard"], text=True))
-    files = {"init": SCRIPTS / "guest-init.sh", "bin/busybox": tools / "bin/busybox", "bin/gpuyard": BUILD / "gpuyard"}
+    files = {"init": SCRIPTS / "guest-init.sh", "bin/busybox": tools / "bin/busybox"}
+    files |= {f"bin/{name}": BUILD / name for name in ("gpuyard", "standin", "testjob", "libgpuyard_standin.so")}
     for name, source in (files | {library[1:]: library for library in libraries}).items():
         (folder / "root" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, folder / "root" / name)
@@ -36,7 +43,7 @@ def said(request, tmp_path_factory):
         for part in ("-L", place / "usr/share" / share)
     ]
     command += ["-kernel", next(tools.glob("boot/vmlinuz-*"))]
-    command += ["-append", f"console=ttyS0 loglevel=1 panic=-1 version={request.param}"]
+    command += ["-append", f"console=ttyS0 loglevel=1 panic=-1 version={version}"]
     environment = {"LD_LIBRARY_PATH": f"{tools}/usr/lib/x86_64-linux-gnu:{tools}/lib/x86_64-linux-gnu"}
     guest = subprocess.run(["/usr/bin/timeout", "300", *command], env=environment, input=b"", capture_output=True)
     console = guest.stdout.decode(errors="replace")
@@ -76,3 +83,14 @@ def test_a_containers_limits_are_the_machines(said):
     assert metrics["memory"]["total_memory_mb"] == 200
     assert metrics["system"]["cpu_utilization"] > 75
     assert "this machine has 200M" in said["box_refusal"]
+
+
+@pytest.mark.parametrize("said", [2], indirect=True)
+def test_the_service_limits_weighs_fences_and_kills_under_version_2(said):
+    assert said["fenced"].startswith(f"0 on {re.findall('GPU-([-0-9a-f]+)', said['gpu_1'])[1]} sh: ")
+    assert said["fenced"].endswith("can't open /dev/nvidia0: Operation not permitted")
+    assert "more than its --ram 40M" in json.loads(said["service_over_limit"])["reason"]
+    assert said["service_limits"] == "200 50000 100000"
+    assert {"gpuyard-shim", "sleep"} <= set(said["service_members"].split())
+    assert said["survivor"] == "sleep 12345"
+    assert said["service_escaped"] == said["service_left_over"] == ""

@@ -5,6 +5,7 @@ mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
 chmod 1777 /tmp
 echo "u1:x:1000:1000::/tmp:/bin/sh" > /etc/passwd
 echo "u1:x:1000:" > /etc/group
+echo "root:x:0:0::/tmp:/bin/sh" >> /etc/passwd
 cd /sys/fs/cgroup
 
 # The daemon's user gets a cgroup of their own, as from systemd's Delegate=yes. Another stands for a container.
@@ -61,4 +62,38 @@ say plain_host_full plain -- $hog
 boxed() { (inside "$boxes" env GPUYARD_HOME=/tmp/boxed "$@"); }
 say box_metrics boxed sh -c 'while :; do :; done & gpuyard metrics --json --interval 3s; kill $!'
 say box_refusal boxed gpuyard run --ram 300M -- true
+[ "$version" = 2 ] || reboot -f
+
+# The system service, where systemd would put it, with two stand-in GPUs whose files are harmless devices.
+mknod -m 666 /dev/nvidiactl c 1 3; mknod -m 666 /dev/nvidia0 c 1 7; mknod -m 666 /dev/nvidia1 c 1 8
+standin /tmp/node --gpus 2
+export LD_LIBRARY_PATH=/tmp/node STANDIN_DEVICE_FILES=/dev
+mkdir /sys/fs/cgroup/gpuyard.service
+serve() {
+    (inside gpuyard.service gpuyard daemon run --system) &
+    service=$!
+    until gpuyard daemon status --json | grep -q '"system": true'; do usleep 100000; done
+}
+serve
+say gpu_1 grep -m 2 uuid /tmp/node/node.json
+say fenced yard run --pin 1 -- sh -c 'echo $CUDA_VISIBLE_DEVICES; env -u CUDA_VISIBLE_DEVICES testjob; : < /dev/nvidia1; true < /dev/nvidia0'
+say service_over_limit finished --ram 40M -- $hog
+
+stubborn='for door in /sys/fs/cgroup/cgroup.procs /sys/fs/cgroup/unit/cgroup.procs; do echo $$ > $door; done
+    cat /proc/self/cgroup; kill -STOP $PPID; trap "" TERM; setsid sleep 12345 & sleep 600'
+job=$(yard submit --gpus 2 --cpus 0.5 --grace 1s -- sh -c "$stubborn")
+until fugitive > /dev/null; do usleep 100000; done
+cd /sys/fs/cgroup/gpuyard-jobs/gpuyard-job-$job-*
+until [ "$(cat cpu.weight)" != 100 ]; do usleep 100000; done
+say service_limits cat cpu.weight cpu.max
+say service_members sh -c 'for pid in $(cat cgroup.procs); do cat /proc/$pid/comm; done | sort -u'
+cd /tmp
+kill $service; wait $service
+serve
+say survivor fugitive
+yard cancel "$job"
+say service_escaped fugitive
+finished -- true > /dev/null
+gpuyard daemon stop
+say service_left_over find /sys/fs/cgroup/gpuyard-jobs -name "gpuyard-job-$job-*"
 reboot -f

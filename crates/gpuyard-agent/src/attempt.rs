@@ -10,7 +10,7 @@
 
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use gpuyard_core::inventory::{DeviceLabel, Vendor};
@@ -23,8 +23,11 @@ use gpuyard_probe::process::ProcessId;
 use rustix::fs::{CWD, Mode};
 use serde::{Deserialize, Serialize};
 
+use crate::cgroup::Confinement;
 use crate::container::Registration;
 use crate::error::{Doing, Result};
+use crate::home::{open_plain, read_plain};
+use crate::identity::Guise;
 use crate::invocation::Raw;
 use crate::lines;
 use crate::shim::Allowance;
@@ -58,6 +61,9 @@ pub struct Order {
     #[serde(default)]
     pub allowance: Option<Allowance>,
     pub wants_cgroup: bool,
+    /// The cgroup that the service has made, and puts the shim in.
+    #[serde(default)]
+    pub confinement: Option<Confinement>,
     #[serde(default)]
     pub hook: crate::hook::Mode,
     pub restarts: u32,
@@ -90,6 +96,9 @@ pub struct Outcome {
     /// How it took a move's signal.
     #[serde(default)]
     pub stop: Option<Stop>,
+    /// Its shim was sent SIGTERM shortly before, as when the machine shuts down.
+    #[serde(default)]
+    pub told_to_end: bool,
     /// What the kernel had counted by the end. It knows nothing of GPUs.
     #[serde(default)]
     pub totals: Box<Totals>,
@@ -139,12 +148,20 @@ pub struct Whereabouts {
     pub guests: Vec<ProcessId>,
     /// The job has started, so there is no more to learn.
     pub is_complete: bool,
+    /// The cgroup is the service's, and so has every process of the job.
+    #[serde(default)]
+    pub is_confined: bool,
 }
 
 impl Whereabouts {
     /// The pids that its processes descend from; `None` if they are in a pid namespace that we can't see.
     pub fn roots(&self) -> Option<Vec<u32>> {
-        self.shim.iter().chain(&self.guests).map(|root| root.is_visible().then_some(root.pid)).collect()
+        let members = self.cgroup.as_ref().filter(|_| self.is_confined).map(JobCgroup::members);
+        let named = self.shim.iter().filter(|_| !self.is_confined).chain(&self.guests);
+        named
+            .map(|root| root.is_visible().then_some(root.pid))
+            .chain(members.into_iter().flatten().map(Some))
+            .collect()
     }
 }
 
@@ -167,6 +184,7 @@ impl Outcome {
             left_behind: 0,
             ram_shortage: None,
             stop: None,
+            told_to_end: false,
             totals: Box::default(),
         }
     }
@@ -236,6 +254,8 @@ pub enum Status {
 pub struct Files {
     record: PathBuf,
     control: PathBuf,
+    /// Under the service, whose they are. They are touched only as that user.
+    owner: Option<u32>,
 }
 
 fn parse(record: &[u8]) -> impl Iterator<Item = Line> {
@@ -251,10 +271,15 @@ fn read(file: &File) -> io::Result<Vec<u8>> {
 
 impl Files {
     pub fn new(folder: &Path, token: &str) -> Self {
-        Self { record: folder.join(token), control: folder.join(format!("{token}.control")) }
+        Self { record: folder.join(token), control: folder.join(format!("{token}.control")), owner: None }
+    }
+
+    pub fn in_home(home: &crate::home::Home, token: &str, owner: Option<u32>) -> Self {
+        Self { owner, ..Self::new(&home.of_user(owner).attempts(), token) }
     }
 
     pub fn create(&self) -> Result<()> {
+        let _guise = Guise::of(self.owner);
         OpenOptions::new()
             .write(true)
             .create_new(true)
@@ -265,10 +290,19 @@ impl Files {
     }
 
     pub fn remove(&self) {
+        let _guise = Guise::of(self.owner);
         _ = fs::remove_file(&self.record);
         _ = fs::remove_file(&self.control);
         _ = fs::remove_file(self.last_error());
         _ = fs::remove_file(self.record.with_extension(GUESTS));
+    }
+
+    /// The service makes the folder for every attempt, and one that never ran has no shim to remove it.
+    pub fn remove_rings(&self) {
+        if let Some(token) = self.owner.and(self.record.file_name()) {
+            let _guise = Guise::of(self.owner);
+            _ = fs::remove_dir(gpuyard_probe::rings::folder_for(&token.to_string_lossy()));
+        }
     }
 
     /// They come and go without limit, so they aren't in the record.
@@ -278,42 +312,57 @@ impl Files {
 
     /// `None` for a job that has had no container.
     pub fn guests(&self) -> Option<Vec<ProcessId>> {
-        serde_json::from_slice(
-            &gpuyard_probe::read_up_to(&self.record.with_extension(GUESTS), LARGEST_RECORD as usize).ok()?,
-        )
-        .ok()
+        serde_json::from_slice(&self.contents(&self.record.with_extension(GUESTS))).ok()
     }
 
     pub fn last_error(&self) -> PathBuf {
         self.record.with_extension("error")
     }
 
-    /// Leaves the attempt [`Status::Abandoned`] unless its end was recorded.
-    pub fn forget_unless_ended(&self) {
-        let record = fs::read(&self.record).unwrap_or_default();
-        if !parse(&record).any(|line| matches!(line, Line::Ended(_))) {
+    fn contents(&self, path: &Path) -> Vec<u8> {
+        let _guise = Guise::of(self.owner);
+        read_plain(path, LARGEST_RECORD as usize)
+    }
+
+    /// After a reboot: leaves the attempt [`Status::Abandoned`] unless an end was recorded that `stands`.
+    pub fn forget_unless_ended(&self, stands: impl Fn(&Outcome) -> bool) {
+        if !parse(&self.contents(&self.record))
+            .any(|line| matches!(line, Line::Ended(outcome) if stands(&outcome)))
+        {
             self.remove();
         }
     }
 
     fn open_record(&self) -> io::Result<File> {
         // NFS grants an exclusive lock only on a file that is open for writing.
-        OpenOptions::new().read(true).write(true).open(&self.record)
+        let _guise = Guise::of(self.owner);
+        open_plain(&self.record, OpenOptions::new().read(true).write(true))
+    }
+
+    fn open_pipe(&self, reads: bool) -> io::Result<File> {
+        let _guise = Guise::of(self.owner);
+        let flags = libc::O_NONBLOCK | libc::O_NOFOLLOW | libc::O_NOCTTY;
+        let pipe = OpenOptions::new().read(reads).write(true).custom_flags(flags).open(&self.control)?;
+        if pipe.metadata()?.file_type().is_fifo() {
+            Ok(pipe)
+        } else {
+            Err(io::Error::other("it isn't a pipe"))
+        }
     }
 
     /// The shim's end. It is open for writing too, so that it doesn't report the end of file when a daemon dies.
     pub fn listen(&self) -> io::Result<File> {
-        OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(&self.control)
+        self.open_pipe(true)
     }
 
     /// The daemon's end. It fails when no shim listens.
     pub fn connect(&self) -> io::Result<File> {
-        OpenOptions::new().write(true).custom_flags(libc::O_NONBLOCK).open(&self.control)
+        self.open_pipe(false)
     }
 
     pub fn whereabouts(&self) -> Whereabouts {
         let mut found = Whereabouts { guests: self.guests().unwrap_or_default(), ..Whereabouts::default() };
-        for line in parse(&File::open(&self.record).and_then(|file| read(&file)).unwrap_or_default()) {
+        for line in parse(&self.contents(&self.record)) {
             match line {
                 Line::Started { shim, .. } => found.shim = Some(shim),
                 Line::Confined(cgroup) => found.cgroup = cgroup,
@@ -323,12 +372,18 @@ impl Files {
         found
     }
 
+    /// Whether its owner has put something else in the record's place.
+    fn is_spoilt(&self, error: &io::Error) -> bool {
+        self.owner.is_some()
+            && !matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EIO))
+    }
+
     /// Finds out how the attempt stands, and voids it if no shim has taken it.
     pub fn settle(&self) -> Result<Status> {
         let inspect = || {
             let file = match self.open_record() {
                 // Somebody deleted it, so whether the job ran is unknown.
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Err(error) if error.kind() == io::ErrorKind::NotFound || self.is_spoilt(&error) => {
                     return Ok(Status::Abandoned { main: None });
                 }
                 file => file?,

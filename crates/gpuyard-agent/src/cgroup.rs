@@ -1,15 +1,21 @@
 //! Making a cgroup for a job, below the one that gpuyard was started in, so that every limit above still holds.
 
 use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use gpuyard_core::units::{Bytes, MilliCpus};
 use gpuyard_probe::cgroup::{Cgroups, JobCgroup, Place, subgroups};
+use serde::{Deserialize, Serialize};
 
 const JOB_PREFIX: &str = "gpuyard-job-";
 /// In version 2 a cgroup can limit its children only if it has no processes itself, so the daemon moves down here.
 const DAEMON_LEAF: &str = "gpuyard-daemon";
 const CONTROLLERS: [&str; 3] = ["memory", "cpuacct", "cpu"];
+/// The service's jobs are in these too, for their weight, their fence, and a kill that no fork outruns.
+const SERVICE_CONTROLLERS: [&str; 3] = ["cpu", "devices", "pids"];
+/// Beside the service's systemd unit, which in version 2 could not be started again while jobs were limited below it.
+const BESIDE_UNIT: &str = "gpuyard-jobs";
 const PERIOD_US: u64 = 100_000;
 const LEAST_QUOTA_US: u64 = 1000;
 
@@ -22,6 +28,17 @@ fn base(place: &Place) -> PathBuf {
     let is_ours =
         |part: &std::ffi::OsStr| part == DAEMON_LEAF || part.to_string_lossy().starts_with(JOB_PREFIX);
     place.mount.join(place.inside.iter().take_while(|part| !is_ours(part)).collect::<PathBuf>())
+}
+
+fn service_base(place: &Place) -> PathBuf {
+    let base = base(place);
+    let is_a_unit = place.is_version_2 && base.file_name().is_some_and(|name| name == "gpuyard.service");
+    if is_a_unit { base.with_file_name(BESIDE_UNIT) } else { base }
+}
+
+/// All may read it, since a job's shim and others' monitors do.
+fn make_folder(folder: &Path) -> Option<()> {
+    fs::create_dir(folder).and_then(|()| fs::set_permissions(folder, fs::Permissions::from_mode(0o755))).ok()
 }
 
 fn write(folder: &Path, file: &str, value: impl ToString) -> bool {
@@ -40,11 +57,10 @@ pub fn leave_any_job(cgroups: &Cgroups) {
 }
 
 /// Lets jobs have limits under version 2, if the daemon has its cgroup to itself, as in a delegated systemd unit.
-pub fn prepare_for_jobs() {
-    let Some(base) = own().place("memory").filter(|place| place.is_version_2).map(|place| base(&place))
-    else {
-        return;
-    };
+pub fn prepare_for_jobs(is_service: bool) {
+    let Some(place) = own().place("memory").filter(|place| place.is_version_2) else { return };
+    let base = if is_service { service_base(&place) } else { base(&place) };
+    make_folder(&base);
     let read = |file| fs::read_to_string(base.join(file)).unwrap_or_default();
     if !read("cgroup.controllers").contains("memory") {
         return;
@@ -55,6 +71,54 @@ pub fn prepare_for_jobs() {
     }
     // Where processes remain the first is refused. The second isn't, and would make the cgroup useless for children.
     _ = write(&base, "cgroup.subtree_control", "+memory") && write(&base, "cgroup.subtree_control", "+cpu");
+}
+
+/// A cgroup that the service has made. It is root's, so that no member can leave it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Confinement {
+    pub cgroup: JobCgroup,
+    pub limits_ram: bool,
+}
+
+pub fn confine(token: &str, cpus: Option<MilliCpus>, ram: Option<Bytes>) -> Option<Confinement> {
+    // Whoever had a door could put anybody's process through it.
+    let Prepared { cgroup, limits_ram, .. } = create_with(&own(), token, cpus, ram, true)?;
+    Some(Confinement { cgroup, limits_ram })
+}
+
+/// Moves a process in; 0 is this one, which must have one thread.
+pub fn admit(cgroup: &JobCgroup, pid: u32) -> std::io::Result<()> {
+    let list = if pid == 0 && !cgroup.is_version_2 { "tasks" } else { "cgroup.procs" };
+    folders(cgroup).try_for_each(|folder| fs::write(folder.join(list), pid.to_string()))
+}
+
+/// How much CPU it gets when that is short, where an ordinary group has 1.
+pub fn weigh(cgroup: &JobCgroup, weight: u32) {
+    let (file, unit) = if cgroup.is_version_2 { ("cpu.weight", 100) } else { ("cpu.shares", 1024) };
+    folders(cgroup).any(|folder| write(folder, file, weight.clamp(1, 100) * unit));
+}
+
+/// Kills every member, under either version. Call it again until none is left.
+pub fn purge(cgroup: &JobCgroup) {
+    folders(cgroup).for_each(|folder| _ = write(folder, "pids.max", 0));
+    kill(cgroup);
+    crate::signal::Signal::KILL.send_to(&members(cgroup));
+}
+
+pub fn members(cgroup: &JobCgroup) -> Vec<gpuyard_probe::process::ProcessId> {
+    cgroup.members().into_iter().filter_map(gpuyard_probe::process::ProcessId::of).collect()
+}
+
+/// Removes those that an earlier service made for these attempts, if they are empty.
+pub fn sweep(tokens: &[String]) {
+    let cgroups = own();
+    for place in
+        CONTROLLERS.iter().chain(&SERVICE_CONTROLLERS).filter_map(|controller| cgroups.place(controller))
+    {
+        tokens
+            .iter()
+            .for_each(|token| _ = fs::remove_dir(service_base(&place).join(format!("{JOB_PREFIX}{token}"))));
+    }
 }
 
 /// A new cgroup, before the job is in it.
@@ -72,15 +136,26 @@ pub fn create(
     cpus: Option<MilliCpus>,
     ram: Option<Bytes>,
 ) -> Option<Prepared> {
+    create_with(cgroups, token, cpus, ram, false)
+}
+
+fn create_with(
+    cgroups: &Cgroups,
+    token: &str,
+    cpus: Option<MilliCpus>,
+    ram: Option<Bytes>,
+    is_service: bool,
+) -> Option<Prepared> {
     let mut made = Prepared { cgroup: JobCgroup::default(), doors: Vec::new(), limits_ram: false };
     let is_version_2 = cgroups.place("memory")?.is_version_2;
     made.cgroup.is_version_2 = is_version_2;
     let mut folder_for = |controller: &str| {
         let place = cgroups.place(controller).filter(|place| place.is_version_2 == is_version_2)?;
-        let folder = base(&place).join(format!("{JOB_PREFIX}{token}"));
+        let folder =
+            if is_service { service_base(&place) } else { base(&place) }.join(format!("{JOB_PREFIX}{token}"));
         let name = folder.to_str()?.to_owned();
         if !made.cgroup.folders.contains(&name) {
-            fs::create_dir(&folder).ok()?;
+            make_folder(&folder)?;
             // Moving one thread, which is all that a new process has, spares a wait of milliseconds for every CPU.
             let door = File::options().write(true).open(folder.join(if is_version_2 {
                 "cgroup.procs"
@@ -93,6 +168,7 @@ pub fn create(
         Some((made.cgroup.folders.iter().position(|known| *known == name)?, folder))
     };
     let (memory, accounting) = (folder_for("memory"), folder_for("cpuacct"));
+    SERVICE_CONTROLLERS.iter().filter(|_| is_service).for_each(|controller| _ = folder_for(controller));
     if let Some((cpus, (_, folder))) = cpus.and_then(|cpus| Some((cpus, folder_for("cpu")?))) {
         let quota = (cpus.0.saturating_mul(PERIOD_US) / 1000).max(LEAST_QUOTA_US);
         _ = write(&folder, "cpu.max", format!("{quota} {PERIOD_US}"))

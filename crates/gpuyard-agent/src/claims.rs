@@ -21,6 +21,7 @@ use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing, Error, Result};
+use crate::identity::Guise;
 use crate::lines;
 use crate::protocol::LONGEST_NAME;
 
@@ -111,7 +112,7 @@ impl Folder {
         let changing_hands = shim.is_none()
             && found.modified().is_ok_and(|when| when.elapsed().is_ok_and(|age| age < HANDOVER));
         if !changing_hands && file.try_lock().is_ok() {
-            if found.uid() == rustix::process::geteuid().as_raw() {
+            if [0, found.uid()].contains(&rustix::process::geteuid().as_raw()) {
                 _ = rustix::fs::unlinkat(&self.handle, name, AtFlags::empty());
             }
             return None;
@@ -131,7 +132,10 @@ impl Folder {
         job: JobId,
         job_name: &str,
         bookings: &[Booking],
+        owner: Option<u32>,
     ) -> Result<Published> {
+        // As its owner, so that others see whose it is, and so that the shim can hold it.
+        let _guise = Guise::of(owner);
         let name = format!("{token}{SUFFIX}");
         let open = |flags| {
             rustix::fs::openat(&self.handle, &name, flags | SAFELY, Mode::from_raw_mode(0o644))
@@ -139,7 +143,9 @@ impl Folder {
         };
         let publish = || {
             let file = match open(OFlags::RDWR | OFlags::CREATE | OFlags::EXCL) {
-                Err(rustix::io::Errno::EXIST) => open(OFlags::RDWR)?,
+                Err(rustix::io::Errno::EXIST) => Some(open(OFlags::RDWR)?)
+                    .filter(|file| file.metadata().is_ok_and(|found| found.is_file()))
+                    .ok_or(io::ErrorKind::AlreadyExists)?,
                 created => {
                     let file = created?;
                     let claim = Claim {
@@ -162,7 +168,7 @@ impl Folder {
         };
         let path = self.path.join(&name);
         match publish() {
-            Ok(file) => Ok(Published { file, path }),
+            Ok(file) => Ok(Published { file, path, owner }),
             Err(cause) => Err(Error::File { action: "publish", path, cause }),
         }
     }
@@ -172,6 +178,7 @@ impl Folder {
 pub(crate) struct Published {
     file: File,
     pub path: PathBuf,
+    owner: Option<u32>,
 }
 
 impl Published {
@@ -196,6 +203,7 @@ impl Published {
     }
 
     pub fn withdraw(self) {
+        let _guise = Guise::of(self.owner);
         _ = fs::remove_file(&self.path);
     }
 }
@@ -236,7 +244,7 @@ mod tests {
             whole: false,
             baseline: Bytes::ZERO,
         };
-        let published = folder.publish("a", JobId(1), "train", &[booking]).unwrap();
+        let published = folder.publish("a", JobId(1), "train", &[booking], None).unwrap();
         let path = published.path.clone();
         let held = hold(&path, ProcessId::current().unwrap());
         drop(published);
@@ -250,7 +258,7 @@ mod tests {
         let parent = tempfile::tempdir().unwrap();
         let path = |name: &str| parent.path().join(name);
         let folder = Folder::open(parent.path()).unwrap();
-        let _good = folder.publish("good", JobId(1), "train", &[]).unwrap();
+        let _good = folder.publish("good", JobId(1), "train", &[], None).unwrap();
         fs::write(path("binary.claim"), [0xff; 100]).unwrap();
         fs::write(path("nested.claim"), "[".repeat(1 << 20)).unwrap();
         fs::create_dir(path("folder.claim")).unwrap();

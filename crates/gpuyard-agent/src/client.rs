@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use gpuyard_core::job::JobId;
 use gpuyard_core::request;
-use gpuyard_core::units::Bytes;
+use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_probe::host;
 use gpuyard_probe::process::ProcessId;
 
@@ -22,10 +22,12 @@ use crate::protocol::{
     Change, Envelope, LARGEST_REQUEST, Mode, Options, Point, Reply, Request, Submission, VERSION, Wish,
 };
 use crate::role::Role;
-use crate::view::{GpuView, JobView, Look, MoveView, PlanView, StatusView};
+use crate::view::{AuditView, GpuView, JobView, Look, MoveView, Omitted, PlanView, StatusView, UsageView};
 
 /// How long a daemon may take to start, or to answer a request that waits for nothing.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a new command waits for a system service that is being restarted.
+const SERVICE_PATIENCE: Duration = Duration::from_secs(5);
 const ROSTER_LASTS: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
@@ -48,7 +50,14 @@ impl Connection {
             stream => stream.doing_to("connect to", &home.socket())?,
         };
         let peer = os::peer(&stream).doing("identify the daemon")?;
-        if peer.uid != rustix::process::geteuid().as_raw() {
+        if home.is_service && peer.uid != 0 {
+            let (socket, owner) = (home.socket(), host::user_name(peer.uid));
+            return Err(Error::Daemon(format!(
+                "{} is served by {owner} and not by root, so nothing is sent to it; tell your admin",
+                socket.display()
+            )));
+        }
+        if !home.is_service && peer.uid != rustix::process::geteuid().as_raw() {
             let (folder, owner) = (home.root.display(), host::user_name(peer.uid));
             return Err(Error::Daemon(format!(
                 "the daemon in {folder} is {owner}'s; set GPUYARD_HOME to a folder of your own"
@@ -111,18 +120,24 @@ pub struct Client {
     /// A `Wait` or a `Roster` is outstanding on the connection.
     waiting: bool,
     roster_asked: Instant,
+    has_connected: bool,
 }
 
 impl Client {
     pub fn new(notify: fn(&str)) -> Result<Self> {
-        Ok(Self {
-            home: Home::locate()?,
+        Ok(Self::at(Home::locate()?, notify))
+    }
+
+    pub fn at(home: Home, notify: fn(&str)) -> Self {
+        Self {
+            home,
             connection: None,
             notify,
             shown: Vec::new(),
             waiting: false,
             roster_asked: Instant::now(),
-        })
+            has_connected: false,
+        }
     }
 
     /// Shows each notice once, however many requests bring it.
@@ -140,14 +155,23 @@ impl Client {
             if let Some(connection) =
                 self.connection.take().map_or_else(|| Connection::open(&self.home), |open| Ok(Some(open)))?
             {
+                self.has_connected = true;
                 return Ok(self.connection.insert(connection));
+            }
+            if self.home.is_service
+                && started.elapsed() > if self.has_connected { PATIENCE } else { SERVICE_PATIENCE }
+            {
+                return Err(Error::Daemon(format!(
+                    "the system service in {} isn't running, though its jobs carry on; try again, or have an admin start it",
+                    self.home.root.display()
+                )));
             }
             if started.elapsed() > PATIENCE {
                 return Err(self.silent());
             }
             std::thread::sleep(pause);
             pause = (pause * 2 + Duration::from_millis(1)).min(RETRY_PAUSE * 5);
-            if !crate::daemon::is_running(&self.home) {
+            if !self.home.is_service && !crate::daemon::is_running(&self.home) {
                 self.start_daemon()?;
             }
         }
@@ -177,6 +201,9 @@ impl Client {
         if let Some((_, complaint)) = complaint.split_once(crate::daemon::COMPLAINT) {
             return Err(Error::Daemon(format!("the daemon can't start: {}", complaint.trim())));
         }
+        if Home::service().is_ok_and(|service| service.last_alive().is_some()) {
+            self.notice("the system service has stopped, so this is a daemon of your own; once it is back, GPUYARD_OWN=1 reaches this one".to_owned());
+        }
         if let Some(danger) = host::lifespan(&host::user_name(rustix::process::geteuid().as_raw())) {
             self.notice(danger.to_string());
         }
@@ -184,6 +211,12 @@ impl Client {
     }
 
     fn silent(&self) -> Error {
+        if self.home.is_service {
+            return Error::Daemon(format!(
+                "the system service has not answered for {}s; an admin can restart it, which loses no job",
+                PATIENCE.as_secs()
+            ));
+        }
         let log = self.home.daemon_log();
         Error::Daemon(format!(
             "the daemon has not answered for {}s; see {}, or kill it, which loses no job, and then check `gpuyard ps`",
@@ -274,6 +307,11 @@ impl Client {
         self.submit_as(request, options, command, mode, Vec::new())
     }
 
+    /// Has the service put this process in an attempt's cgroup. Returns false if the attempt is off.
+    pub(crate) fn enter(&mut self, job: JobId, token: &str) -> Result<bool> {
+        Ok(!self.ids(&Request::Enter { job, token: token.to_owned() })?.is_empty())
+    }
+
     fn ids(&mut self, request: &Request) -> Result<Vec<JobId>> {
         match self.call(request)? {
             Reply::Ids(ids) => Ok(ids),
@@ -311,6 +349,36 @@ impl Client {
                 return Ok(jobs);
             }
         }
+    }
+
+    pub fn overview(&mut self) -> Result<(Vec<JobView>, Vec<Omitted>)> {
+        match self.call(&Request::Overview)? {
+            Reply::Overview { jobs, omitted } => Ok((jobs, omitted)),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub fn usage(&mut self, since: Millis, until: Millis) -> Result<Vec<UsageView>> {
+        match self.call(&Request::Usage { since, until })? {
+            Reply::Usage(users) => Ok(users),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub fn audit(&mut self, since: Millis) -> Result<Vec<AuditView>> {
+        let mut entries: Vec<AuditView> = Vec::new();
+        loop {
+            match self.call(&Request::Audit { since, after: entries.last().map_or(0, |last| last.id) })? {
+                Reply::Audit(page) if page.is_empty() => return Ok(entries),
+                Reply::Audit(page) => entries.extend(page),
+                _ => return Err(unexpected()),
+            }
+        }
+    }
+
+    /// Has the server empty within a time, or open again. Returns the jobs that may then still run.
+    pub fn close(&mut self, within: Option<Millis>) -> Result<Vec<JobId>> {
+        self.ids(&Request::Close(within))
     }
 
     pub fn show(&mut self, id: JobId) -> Result<JobView> {
@@ -424,7 +492,9 @@ impl Client {
                     return Ok(Some(StatusView { pid: pid.unwrap_or(status.pid), ..status }));
                 }
                 Heard::Reply(_) => return Err(unexpected()),
-                Heard::HungUp if !crate::daemon::is_running(&self.home) => return Ok(None),
+                Heard::HungUp if self.home.is_service || !crate::daemon::is_running(&self.home) => {
+                    return Ok(None);
+                }
                 // It is starting or stopping.
                 Heard::HungUp if started.elapsed() < PATIENCE => std::thread::sleep(RETRY_PAUSE),
                 Heard::HungUp | Heard::Nothing => return Err(self.silent()),

@@ -173,15 +173,18 @@ impl Foreground<'_> {
         (self.progress)(Progress::Starting { job: self.job, devices: &order.devices });
         let (shim_socket, theirs) = UnixStream::pair().doing("make a socket for the shim")?;
         os::bequeath(&theirs).doing("make a socket for the shim")?;
-        let setting = Setting::Foreground { client: theirs.as_raw_fd() };
+        let setting = Setting::Foreground {
+            client: theirs.as_raw_fd(),
+            service: self.client.home.is_service.then(|| self.client.home.root.clone().into()),
+        };
         let launch = Launch {
             order: order.clone(),
-            attempts: self.client.home.attempts().into(),
+            attempts: self.client.home.of_this_user().attempts().into(),
             command: self.command.clone(),
             setting,
         };
         let modes = rustix::termios::tcgetattr(io::stdin()).ok();
-        let mut shim = launch.spawn(Stdio::inherit())?;
+        let mut shim = launch.spawn(Stdio::inherit(), None)?;
         drop(theirs);
         let result = self.attend(&shim_socket);
         _ = shim.wait();

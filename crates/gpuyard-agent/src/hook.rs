@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use gpuyard_core::job::JobId;
@@ -13,6 +14,7 @@ use gpuyard_probe::rings::{self, Detail};
 use serde::{Deserialize, Serialize};
 
 use crate::home::Home;
+use crate::identity::Guise;
 
 macro_rules! sources {
     ($($name:literal),*) => {
@@ -56,13 +58,24 @@ pub fn install(parent: &Path) -> io::Result<PathBuf> {
     if !folder.exists() {
         let draft = parent.join(format!(".{FOLDER_PREFIX}{:x}", crate::os::random()));
         let written = fs::create_dir_all(draft.join("_gpuyard"))
-            .and_then(|()| SOURCES.iter().try_for_each(|(name, text)| fs::write(draft.join(name), text)))
+            .and_then(|()| {
+                SOURCES.iter().try_for_each(|(name, text)| write_readable(&draft.join(name), text.as_bytes()))
+            })
+            .and_then(|()| {
+                [draft.join("_gpuyard"), draft.clone()]
+                    .iter()
+                    .try_for_each(|folder| fs::set_permissions(folder, fs::Permissions::from_mode(0o755)))
+            })
             .and_then(|()| fs::rename(&draft, &folder));
         _ = fs::remove_dir_all(&draft);
         // Another job may have got there first.
         written.or_else(|error| folder.exists().then_some(()).ok_or(error))?;
     }
     Ok(folder)
+}
+
+fn write_readable(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    io::Write::write_all(&mut fs::File::create_new(path).map(crate::home::readable)?, bytes)
 }
 
 /// A job's hook.
@@ -131,8 +144,10 @@ pub(crate) fn cpu_weight(cgroup: &JobCgroup) -> Option<PathBuf> {
     cgroup.folders.iter().map(|folder| Path::new(folder).join(name)).find(|file| file.exists())
 }
 
-pub(crate) fn live(token: &str, detail: Detail) -> Vec<Ring> {
-    rings::read(&rings::folder_for(token), rustix::process::geteuid().as_raw(), detail)
+/// `owner` is the job's under the service.
+pub(crate) fn live(token: &str, owner: Option<u32>, detail: Detail) -> Vec<Ring> {
+    let _guise = Guise::of(owner);
+    rings::read(&rings::folder_for(token), owner.unwrap_or(rustix::process::geteuid().as_raw()), detail)
 }
 
 pub(crate) fn stored_path(state: &Path, job: JobId) -> PathBuf {
@@ -140,36 +155,41 @@ pub(crate) fn stored_path(state: &Path, job: JobId) -> PathBuf {
 }
 
 /// Call once every process of the attempt is gone.
-pub(crate) fn store(token: &str, state: &Path, job: JobId) {
+pub(crate) fn store(token: &str, owner: Option<u32>, state: &Path, job: JobId) {
+    let _guise = Guise::of(owner);
     let (folder, path) = (rings::folder_for(token), stored_path(state, job));
     if !folder.exists() {
         return;
     }
-    let mut rings = live(token, Detail::Timeline);
+    let mut rings = live(token, owner, Detail::Timeline);
     rings.sort_by(|one, other| other.started().total_cmp(&one.started()));
     let bytes: Vec<u8> =
         rings.into_iter().take(MOST_STORED).flat_map(|ring| ring.ended().into_bytes()).collect();
     let draft = path.with_extension("phases-draft");
-    if fs::write(&draft, bytes).and_then(|()| fs::rename(&draft, path)).is_err() {
+    _ = fs::remove_file(&draft);
+    if !bytes.is_empty() && write_readable(&draft, &bytes).and_then(|()| fs::rename(&draft, path)).is_err() {
         _ = fs::remove_file(draft);
     }
     _ = fs::remove_dir_all(folder);
 }
 
 /// Those of the attempt that runs, or else of the last that trained.
-pub fn recorded(home: &Home, job: JobId) -> Vec<Ring> {
+pub fn recorded(home: &Home, job: JobId, owner: Option<u32>) -> Vec<Ring> {
+    let (home, _guise) = (&home.of_user(owner), Guise::of(owner));
     let is_its = |name: &String| name.starts_with(&format!("{job}-")) && !name.contains('.');
     let tokens = fs::read_dir(home.attempts())
         .into_iter()
         .flatten()
         .flatten()
         .filter_map(|entry| entry.file_name().into_string().ok());
-    let running =
-        tokens.filter(is_its).map(|token| live(&token, Detail::Timeline)).find(|rings| !rings.is_empty());
+    let running = tokens
+        .filter(is_its)
+        .map(|token| live(&token, owner, Detail::Timeline))
+        .find(|rings| !rings.is_empty());
     running.unwrap_or_else(|| stored(home, job))
 }
 
 pub fn stored(home: &Home, job: JobId) -> Vec<Ring> {
-    let bytes = gpuyard_probe::read_up_to(&stored_path(&home.state, job), MOST_STORED * ring::SIZE);
-    bytes.unwrap_or_default().chunks(ring::SIZE).filter_map(|ring| Ring::parse(ring, 0)).collect()
+    let bytes = crate::home::read_plain(&stored_path(&home.state, job), MOST_STORED * ring::SIZE);
+    bytes.chunks(ring::SIZE).filter_map(|ring| Ring::parse(ring, 0)).collect()
 }

@@ -1,15 +1,17 @@
 //! A job as it is stored. Fields may be added with defaults; anything else needs a schema migration.
 
 use gpuyard_core::inventory::DeviceLabel;
-use gpuyard_core::job::{JobId, JobState};
+use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::metrics::usage::Totals;
 use gpuyard_core::request::{Needs, Request};
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::{Bytes, Millis};
+use gpuyard_probe::cgroup::JobCgroup;
 use gpuyard_probe::process::ProcessId;
 use serde::{Deserialize, Serialize};
 
 use crate::flight::{Flight, Suspension};
+use crate::identity::Identity;
 use crate::mover::Image;
 use crate::mover::proof::Mask;
 use crate::protocol::Options;
@@ -21,6 +23,9 @@ const MOST_MOVES: usize = 16;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Job {
     pub id: JobId,
+    /// `None` outside the system service, where every job is the daemon's user's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Identity>,
     pub request: Request,
     pub options: Options,
     /// The `run` that starts its attempts, and the boot that it belongs to.
@@ -85,12 +90,21 @@ pub struct Attempt {
     /// How it was told its GPU, if that was chosen for live moves.
     #[serde(default)]
     pub mask: Option<Mask>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cgroup: Option<JobCgroup>,
+    /// How many GPUs it counts as, and until when its owner has been charged for them.
+    #[serde(default)]
+    pub charge: (f64, Millis),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Placed {
     pub label: DeviceLabel,
     pub uuid: Option<String>,
+}
+
+pub fn group_key(uid: Option<u32>, name: &str) -> String {
+    format!("{}/{name}", uid.unwrap_or(0))
 }
 
 impl Job {
@@ -104,6 +118,7 @@ impl Job {
     ) -> Self {
         Self {
             id,
+            owner: None,
             request,
             options,
             client,
@@ -135,6 +150,20 @@ impl Job {
         }
     }
 
+    pub fn uid(&self) -> Option<u32> {
+        self.owner.as_ref().map(|owner| owner.uid)
+    }
+
+    /// Each user has their own names for groups.
+    pub fn group_key(&self) -> Option<String> {
+        self.options.group.as_ref().map(|name| group_key(self.uid(), name))
+    }
+
+    /// What all may know it by. A name that was made from its command is part of that.
+    pub fn public_name(&self) -> Option<&String> {
+        self.options.name.as_ref().filter(|_| self.owner.is_none() || self.options.is_named)
+    }
+
     /// Returns whether the warning is new.
     pub fn warn(&mut self, warning: String) -> bool {
         let new = self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning);
@@ -162,6 +191,11 @@ impl Job {
     /// It is suspended until somebody resumes it.
     pub fn is_asleep(&self) -> bool {
         self.suspension.as_ref().is_some_and(|suspension| !suspension.wakes)
+    }
+
+    /// It saves its work, and the daemon can start it.
+    pub fn can_restart(&self) -> bool {
+        self.options.means == Means::Restart && self.client.is_none() && self.cancelling.is_none()
     }
 
     pub fn has_retries_left(&self) -> bool {

@@ -11,6 +11,7 @@ use gpuyard_core::text::{one_of, printable};
 use gpuyard_core::units::Millis;
 use serde::{Deserialize, Serialize};
 
+use crate::identity::{Handover, Identity};
 use crate::invocation::{Context, Raw};
 use crate::role::Role;
 use crate::{errand, os};
@@ -72,10 +73,14 @@ pub(crate) struct Delivery {
 
 impl Delivery {
     /// The helper's output is empty, or the rest of a sentence about the command's failure.
-    pub fn spawn(&self) -> io::Result<Child> {
+    pub fn spawn(&self, owner: Option<&Identity>) -> io::Result<Child> {
         let mut helper = Role::Notifier.command();
+        helper.env_clear();
+        if let Some(owner) = owner {
+            Handover { limits: self.context.attributes.limits.clone(), ..Handover::to(owner) }
+                .apply_to(&mut helper);
+        }
         helper
-            .env_clear()
             .stdin(crate::lines::in_memory(self, true)?)
             .stdout(Stdio::piped())
             .stderr(Stdio::null())

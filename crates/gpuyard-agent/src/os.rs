@@ -90,7 +90,7 @@ pub fn close_inherited_files() {
     }
 }
 
-fn limit(resource: u32) -> Option<Limit> {
+pub fn limit(resource: u32) -> Option<Limit> {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limit` is the struct that the call fills.
     (unsafe { libc::getrlimit(resource as _, &mut limit) } == 0).then_some((
@@ -98,6 +98,17 @@ fn limit(resource: u32) -> Option<Limit> {
         limit.rlim_cur,
         limit.rlim_max,
     ))
+}
+
+pub fn set_limit((resource, soft, hard): Limit) {
+    // SAFETY: the call only reads the struct.
+    unsafe { libc::setrlimit(resource as _, &libc::rlimit { rlim_cur: soft, rlim_max: hard }) };
+}
+
+/// A kernel without keyrings has none to leave.
+pub fn join_new_keyring() {
+    // SAFETY: with a null name the call reads no memory.
+    unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0_usize) };
 }
 
 pub fn limits() -> Vec<Limit> {
@@ -128,13 +139,7 @@ pub fn prepare_job(command: &mut Command, attributes: Option<Attributes>, cpus: 
             rustix::process::umask(rustix::fs::Mode::from_raw_mode(attributes.umask));
             for &(resource, soft, hard) in &attributes.limits {
                 let ceiling = limit(resource).map_or(hard, |(_, _, current)| hard.min(current));
-                // SAFETY: the call only reads the struct.
-                unsafe {
-                    libc::setrlimit(
-                        resource as _,
-                        &libc::rlimit { rlim_cur: soft.min(ceiling), rlim_max: ceiling },
-                    )
-                };
+                set_limit((resource, soft.min(ceiling), ceiling));
             }
             _ = rustix::process::setpriority_process(None, attributes.nice);
         }
@@ -177,13 +182,76 @@ pub fn wait_status(pidfd: BorrowedFd) -> Option<i32> {
 
 pub struct Peer {
     pub uid: u32,
+    pub gid: u32,
     /// `None` if it is in a pid namespace that we can't see.
     pub pid: Option<u32>,
 }
 
 pub fn peer(socket: &std::os::unix::net::UnixStream) -> io::Result<Peer> {
     let peer = nix::sys::socket::getsockopt(socket, nix::sys::socket::sockopt::PeerCredentials)?;
-    Ok(Peer { uid: peer.uid(), pid: u32::try_from(peer.pid()).ok().filter(|pid| *pid > 0) })
+    Ok(Peer { uid: peer.uid(), gid: peer.gid(), pid: u32::try_from(peer.pid()).ok().filter(|pid| *pid > 0) })
+}
+
+/// The supplementary groups that the peer had when it connected.
+pub fn peer_groups(socket: &std::os::unix::net::UnixStream) -> io::Result<Vec<u32>> {
+    let mut groups = vec![0_u32; 64];
+    loop {
+        let mut bytes = size_of_val(&groups[..]) as libc::socklen_t;
+        // SAFETY: the kernel writes at most `bytes`, which is the buffer's size, and sets it to what all would take.
+        let result = unsafe {
+            libc::getsockopt(
+                socket.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERGROUPS,
+                groups.as_mut_ptr().cast(),
+                &mut bytes,
+            )
+        };
+        let error = io::Error::last_os_error();
+        groups.resize(bytes as usize / size_of::<u32>(), 0);
+        match result {
+            0 => return Ok(groups),
+            _ if error.raw_os_error() == Some(libc::ERANGE) => {}
+            _ => return Err(error),
+        }
+    }
+}
+
+/// Has a version 2 cgroup ask `program`, which is BPF, whenever a member opens a device. Programs above it still count.
+pub fn filter_devices(cgroup: BorrowedFd, program: &[[u8; 8]]) -> io::Result<()> {
+    // From linux/bpf.h.
+    const PROG_LOAD: i32 = 5;
+    const PROG_ATTACH: i32 = 8;
+    const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
+    const CGROUP_DEVICE: u32 = 6;
+    const ALLOW_MULTI: u32 = 2;
+    #[repr(C)]
+    struct Load {
+        kind: u32,
+        count: u32,
+        instructions: u64,
+        licence: u64,
+    }
+
+    let load = Load {
+        kind: PROG_TYPE_CGROUP_DEVICE,
+        count: program.len() as u32,
+        instructions: program.as_ptr() as u64,
+        licence: c"".as_ptr() as u64,
+    };
+    // SAFETY: the struct is the start of `bpf_attr`, whose rest the kernel takes as zero, and its pointers are live.
+    let loaded = unsafe { libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const load, size_of::<Load>()) };
+    if loaded < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the call has returned a new descriptor.
+    let loaded = unsafe { OwnedFd::from_raw_fd(loaded as RawFd) };
+    let attach = [cgroup.as_raw_fd() as u32, loaded.as_raw_fd() as u32, CGROUP_DEVICE, ALLOW_MULTI];
+    // SAFETY: as above.
+    match unsafe { libc::syscall(libc::SYS_bpf, PROG_ATTACH, &raw const attach, size_of_val(&attach)) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// A number that no other process will draw. The standard library seeds its hasher from the kernel.

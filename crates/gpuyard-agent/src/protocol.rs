@@ -14,10 +14,10 @@ use crate::invocation::{Command, Context, Raw};
 use crate::monitor::Roster;
 use crate::notify::Subscription;
 use crate::signal::Signal;
-use crate::view::{GpuView, JobView, Look, MoveView, PlanView, StatusView};
+use crate::view::{AuditView, GpuView, JobView, Look, MoveView, Omitted, PlanView, StatusView, UsageView};
 
 /// Raised when a change would make an older daemon misread a request.
-pub(crate) const VERSION: u32 = 3;
+pub(crate) const VERSION: u32 = 4;
 /// Room for the largest sweep, at 300 bytes a job.
 pub const LARGEST_REQUEST: Bytes = Bytes::mib(32);
 pub(crate) const LONGEST_NAME: usize = 256;
@@ -39,6 +39,13 @@ pub(crate) enum Request {
     Attach(JobId),
     /// From `run`: its shim has taken the attempt.
     Started(JobId),
+    /// From the shim of a `run`: put this process in the attempt's cgroup. The reply has the job unless the attempt is off.
+    Enter {
+        job: JobId,
+        token: String,
+    },
+    /// The jobs that have not ended, with only the head of a long queue.
+    Overview,
     /// One page of jobs with ids above `after`.
     List {
         all: bool,
@@ -74,6 +81,8 @@ pub(crate) enum Request {
         gpus: Vec<u32>,
         undo: bool,
     },
+    /// Have the server empty in this time, or with `None` open again.
+    Close(Option<Millis>),
     Rebalance,
     /// What `Rebalance` would do.
     Plan,
@@ -82,6 +91,15 @@ pub(crate) enum Request {
     Look,
     /// From a monitor that takes its own figures: whom to take them of.
     Roster,
+    Usage {
+        since: Millis,
+        until: Millis,
+    },
+    /// One page of the entries after this one.
+    Audit {
+        since: Millis,
+        after: u64,
+    },
     Status,
     Stop,
 }
@@ -114,6 +132,8 @@ pub enum Wish {
 #[serde(default)]
 pub struct Options {
     pub name: Option<String>,
+    /// The user chose the name.
+    pub is_named: bool,
     pub priority: i32,
     pub after: Vec<JobId>,
     pub retries: u32,
@@ -178,6 +198,12 @@ pub(crate) enum Reply {
         jobs: Vec<JobView>,
         more: bool,
     },
+    Overview {
+        jobs: Vec<JobView>,
+        omitted: Vec<Omitted>,
+    },
+    Usage(Vec<UsageView>),
+    Audit(Vec<AuditView>),
     Gpus(Vec<GpuView>),
     Look(Box<Look>),
     Roster(Box<Roster>),

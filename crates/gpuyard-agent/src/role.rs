@@ -54,6 +54,9 @@ pub fn run_helper() -> Option<ExitCode> {
         .into_iter()
         .find(|role| called == role.name())?;
     role.show_in_process_list();
+    if crate::identity::Handover::carry_out_if_given().is_err() {
+        return Some(ExitCode::from(crate::OWN_FAILURE));
+    }
     Some(match role {
         Role::Daemon => crate::daemon::run_detached(),
         Role::DriverReader => crate::driver::serve(),

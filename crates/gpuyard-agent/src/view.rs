@@ -20,6 +20,14 @@ pub struct JobView {
     pub id: JobId,
     pub name: String,
     pub user: String,
+    /// Its owner's, under the system service.
+    #[serde(default)]
+    pub uid: Option<u32>,
+    /// It is another user's, so its command, folder, warnings and training are left out.
+    #[serde(default)]
+    pub redacted: bool,
+    #[serde(skip)]
+    pub(crate) is_named: bool,
     pub state: JobState,
     pub gpus: Vec<u32>,
     pub gpu_uuids: Vec<Option<String>>,
@@ -265,4 +273,48 @@ pub struct StatusView {
     pub running_jobs: usize,
     pub driver_version: Option<String>,
     pub problems: Vec<String>,
+    /// It is the system service.
+    #[serde(default)]
+    pub system: bool,
+    /// When the server is to be empty for maintenance.
+    #[serde(default)]
+    pub closes_ms: Option<Millis>,
+}
+
+/// Queued jobs that an overview leaves out: the rest of one group, or with no group of all that a user has besides.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Omitted {
+    pub user: String,
+    pub group: Option<String>,
+    pub queued: usize,
+    pub held: usize,
+    pub ids: (JobId, JobId),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct UsageView {
+    pub user: String,
+    /// Booked through the queue. A share counts as its part of the GPU's memory.
+    pub gpu_hours: f64,
+    /// Used outside it.
+    pub outside_gpu_hours: f64,
+    /// Of both. `None`, like the energy, where the driver gave no figures.
+    pub idle_gpu_hours: Option<f64>,
+    pub energy_kwh: Option<f64>,
+    /// What fair share goes by: all GPU-hours up to now, halved for each half-life of their age.
+    pub decayed_gpu_hours: f64,
+    pub weight: f64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AuditView {
+    pub id: u64,
+    pub time_ms: Millis,
+    /// `None`, like the user, for what the service did by itself.
+    pub uid: Option<u32>,
+    pub user: Option<String>,
+    pub action: String,
+    pub detail: String,
+    /// Why it was refused, if it was.
+    pub refusal: Option<String>,
 }

@@ -124,6 +124,10 @@ impl Millis {
         Self(count.saturating_mul(1000))
     }
 
+    pub const fn days(count: u64) -> Self {
+        Self::seconds(count * 86_400)
+    }
+
     pub const fn as_duration(self) -> Duration {
         Duration::from_millis(self.0)
     }

@@ -61,3 +61,21 @@ pub fn ram_headroom(pid: u32) -> Option<Bytes> {
     let own = Limits::find(root, &Cgroups::of(root, pid)).memory_level(root)?;
     Some((own.total - own.used).min(host::ram(root)?.1))
 }
+
+/// Each resource's number with its soft and hard limit. The file lists them in the kernel's order, after a name of 25 columns.
+pub fn limits(pid: u32) -> Option<Vec<(u32, u64, u64)>> {
+    let limit = |(line, resource): (&str, u32)| {
+        let mut values = line
+            .get(25..)?
+            .split_whitespace()
+            .map(|word| if word == "unlimited" { Some(u64::MAX) } else { word.parse().ok() });
+        Some((resource, values.next()??, values.next()??))
+    };
+    text(format!("/proc/{pid}/limits"))
+        .lines()
+        .skip(1)
+        .zip(0..)
+        .map(limit)
+        .collect::<Option<Vec<_>>>()
+        .filter(|all| !all.is_empty())
+}

@@ -52,6 +52,8 @@ def create(folder: str) -> memoryview:
         os.unlink(min(ended, key=os.path.getmtime))
     file = os.open(f"{folder}/{os.getpid()}-{os.urandom(4).hex()}", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     try:
+        # The folder says who may read it.
+        os.fchmod(file, 0o644)
         # Touching a page that a full file system can't supply would kill the job.
         os.posix_fallocate(file, 0, SIZE)
         return memoryview(mmap.mmap(file, SIZE)).cast("Q")

@@ -10,12 +10,13 @@ use gpuyard_core::text::list;
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::process::{ProcessId, Tree};
-use gpuyard_probe::{host, inspect};
+use gpuyard_probe::{host, inspect, tasks};
 
 use super::Daemon;
 use super::attempts::{Link, Watch};
 use super::placement::NODE;
-use crate::attempt::Files;
+
+use crate::identity::Identity;
 use crate::job::Attempt;
 use crate::notify::Event;
 use crate::os;
@@ -66,10 +67,14 @@ impl Daemon {
     pub(super) fn plan_adoption(
         &mut self,
         process: ProcessId,
+        caller: Option<&Identity>,
         request: &mut Request,
         grace: Millis,
     ) -> Result<(Needs, Grant), String> {
-        self.check_adoptable(process)?;
+        self.check_adoptable(
+            process,
+            caller.map_or(rustix::process::geteuid().as_raw(), |caller| caller.uid),
+        )?;
         let claims = self.open_claims();
         self.settle_accounts(claims.as_ref());
         let (pid, inventory) = (process.pid, self.sensor.inventory.as_ref().ok_or(crate::driver::SLOW)?);
@@ -109,15 +114,14 @@ impl Daemon {
         Ok((needs, Grant { node: NODE, bookings, until, ..Grant::default() }))
     }
 
-    fn check_adoptable(&mut self, process: ProcessId) -> Result<(), String> {
+    fn check_adoptable(&mut self, process: ProcessId, uid: u32) -> Result<(), String> {
         let pid = process.pid;
         if !process.is_alive() {
             return Err(format!(
                 "process {pid} has ended, or is in a pid namespace that the daemon can't see"
             ));
         }
-        if let Some(owner) = inspect::owner(pid).filter(|owner| *owner != rustix::process::geteuid().as_raw())
-        {
+        if let Some(owner) = inspect::owner(pid).filter(|owner| *owner != uid) {
             return Err(format!(
                 "process {pid} is {}'s, and only its owner may adopt it",
                 host::user_name(owner)
@@ -148,8 +152,21 @@ impl Daemon {
     /// For a job that has just been enlisted.
     pub(super) fn adopt(&mut self, id: JobId, process: ProcessId, grant: Grant) {
         let (token, devices) = (format!("{id}-{:016x}", os::random()), self.placed(&grant));
+        let charge = (self.gpus_in(&grant), crate::now());
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        let watch = Watch::new(Files::new(&self.home.attempts(), &token), &grant, Link::Polled);
+        // It has counted its GPUs already, so it gets no fence.
+        let confinement = job
+            .owner
+            .as_ref()
+            .and_then(|_| self.warden.confine(job, &token, None, None, &self.config.current).0);
+        let family =
+            std::iter::once(process.pid).chain(tasks::descendants(process.pid, &crate::role::INDEPENDENT));
+        let cgroup = confinement.map(|made| made.cgroup).inspect(|cgroup| {
+            family
+                .filter(|pid| inspect::owner(*pid) == job.uid())
+                .for_each(|pid| _ = crate::cgroup::admit(cgroup, pid));
+        });
+        let watch = Watch::new(&self.home, job, &token, &grant, cgroup.clone(), Link::Polled);
         self.watches.insert(id, watch.over(process));
         (job.adopted, job.state, job.started, job.devices) =
             (Some(process), JobState::Running, Some(crate::now()), devices);
@@ -158,6 +175,8 @@ impl Daemon {
             boot_id: self.boot_id.clone(),
             grant: grant.clone(),
             mask: None,
+            cgroup,
+            charge,
         }));
         self.scheduler.adopt(id, grant);
         let claims = self.open_claims();

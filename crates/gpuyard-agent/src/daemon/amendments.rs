@@ -1,5 +1,7 @@
 //! Changing jobs after they were submitted: hold, release, priority and rerun.
 
+use std::collections::BTreeMap;
+
 use gpuyard_core::job::{JobId, JobState};
 
 use super::Daemon;
@@ -33,6 +35,11 @@ impl Daemon {
                 "the queue holds {most} jobs at most; wait, cancel some, or raise queue.max_jobs"
             ));
         }
+        let mut reruns: BTreeMap<u32, usize> = BTreeMap::new();
+        for id in chosen.iter().filter(|_| change == Change::Rerun) {
+            self.find(*id)?.uid().into_iter().for_each(|uid| *reruns.entry(uid).or_default() += 1);
+        }
+        reruns.into_iter().try_for_each(|(uid, more)| self.check_room(uid, more))?;
         for id in chosen.iter().copied() {
             self.journal.changed(id);
             match change {
@@ -47,9 +54,9 @@ impl Daemon {
                 Change::Rerun => {
                     let mut job = afresh(self.find(id)?.into_owned());
                     job.options.max_running = job.options.max_running.filter(|_| {
-                        job.options.group.as_ref().is_some_and(|name| self.scheduler.members_left(name) == 0)
+                        job.group_key().is_some_and(|key| self.scheduler.members_left(&key) == 0)
                     });
-                    self.share_with_group(&mut job.options);
+                    self.share_with_group(job.uid(), &mut job.options);
                     self.enlist(job);
                 }
             }
@@ -96,8 +103,9 @@ impl Daemon {
 /// With its id, its log, and all its retries again.
 fn afresh(ended: Job) -> Job {
     let restarts = ended.restarts + u32::from(ended.started.is_some());
-    let Job { id, request, options, needs, grace, affinity, moves, .. } = ended;
+    let Job { id, owner, request, options, needs, grace, affinity, moves, .. } = ended;
     Job {
+        owner,
         affinity,
         moves,
         restarts,

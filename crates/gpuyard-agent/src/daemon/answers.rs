@@ -9,6 +9,7 @@ use gpuyard_core::units::Millis;
 use super::Daemon;
 use super::attempts::{Link, Watch};
 use super::connections::{Connection, Follower, Pending};
+use super::users::work_clock;
 use super::views::Positions;
 use crate::driver;
 use crate::protocol::Reply;
@@ -37,13 +38,20 @@ impl Daemon {
         let positions = Positions::default();
         for connection in connections.values_mut() {
             let Some(mut pending) = connection.pending.take() else { continue };
+            let is_waiting = matches!(pending, Pending::Follow(_) | Pending::Ends { .. }) && !ticked;
+            let began = (connection.caller.is_some() && !is_waiting).then(work_clock);
             match self.reply_to(&mut pending, connection, &positions, ticked).transpose() {
-                Some(reply) => connection.send(&reply.unwrap_or_else(Reply::Refused)),
+                Some(reply) => {
+                    let mut reply = reply.unwrap_or_else(Reply::Refused);
+                    self.censor(connection.caller.as_ref(), &mut reply);
+                    connection.send(&reply);
+                }
                 None => {
                     wants_reading |= matches!(pending, Pending::Gpus { .. });
                     connection.pending = Some(pending);
                 }
             }
+            began.into_iter().for_each(|began| self.users.bill(connection.caller.as_ref(), began));
         }
         self.connections.open = connections;
         self.connections.flush(&self.poller);
@@ -63,7 +71,7 @@ impl Daemon {
         Ok(match pending {
             Pending::Submission { .. } | Pending::Commit(_) => None,
             // Just after a start, the true reasons are a moment away.
-            Pending::Show(_) | Pending::List { .. }
+            Pending::Show(_) | Pending::List { .. } | Pending::Overview
                 if self.sensor.inventory.is_none()
                     && self.sensor.is_busy()
                     && self.scheduler.has_gpu_jobs_ready()
@@ -78,10 +86,37 @@ impl Daemon {
                 Some(Reply::Jobs { jobs: vec![self.job_view(*job, positions)?], more: false })
             }
             Pending::List { all, after, group } => {
-                Some(self.page(*all, *after, group.as_deref(), positions)?)
+                let group = group
+                    .as_ref()
+                    .map(|name| self.find_group(connection.caller.as_ref(), name))
+                    .transpose()?;
+                Some(self.page(*all, *after, group, positions)?)
             }
             Pending::Members { group, all } => {
-                Some(Reply::Ids(self.members(group, *all, JobId(0), i64::MAX as usize)?))
+                let group = self.find_group(connection.caller.as_ref(), group)?;
+                Some(Reply::Ids(
+                    self.store
+                        .members(group, *all, JobId(0), i64::MAX as usize)
+                        .map_err(|error| error.to_string())?,
+                ))
+            }
+            Pending::Overview => {
+                let overview = positions.overview.get_or_init(|| self.overview(positions));
+                let jobs = overview
+                    .shown
+                    .iter()
+                    .map(|id| self.brief_view(*id, positions))
+                    .collect::<Result<_, _>>()?;
+                Some(Reply::Overview { jobs, omitted: overview.omitted.clone() })
+            }
+            Pending::Usage { since, until } => Some(Reply::Usage(self.usage_views(*since, *until)?)),
+            Pending::Audit { since, after } => {
+                let own = connection
+                    .caller
+                    .as_ref()
+                    .filter(|caller| !self.users.is_admin(caller))
+                    .map(|caller| caller.uid);
+                Some(Reply::Audit(self.store.audit(own, *since, *after).map_err(|error| error.to_string())?))
             }
             Pending::Amended(jobs) => {
                 self.journal
@@ -130,24 +165,15 @@ impl Daemon {
         })
     }
 
-    fn members(&self, group: &str, all: bool, after: JobId, most: usize) -> Result<Vec<JobId>, String> {
-        let find =
-            |all, after, most| self.store.members(group, all, after, most).map_err(|error| error.to_string());
-        if find(true, JobId(0), 1)?.is_empty() {
-            return Err(format!("there is no group {group:?}; `gpuyard ps --all` lists the jobs"));
-        }
-        find(all, after, most)
-    }
-
     fn page(
         &self,
         all: bool,
         after: JobId,
-        group: Option<&str>,
+        group: Option<(u32, &str)>,
         positions: &Positions,
     ) -> Result<Reply, String> {
         let ids = if let Some(group) = group {
-            self.members(group, all, after, PAGE_JOBS + 1)?
+            self.store.members(group, all, after, PAGE_JOBS + 1).map_err(|error| error.to_string())?
         } else if all {
             self.store.ids_after(after, PAGE_JOBS + 1).map_err(|error| error.to_string())?
         } else {

@@ -8,19 +8,24 @@ use gpuyard_core::ledger::{Owner, Tenant};
 use gpuyard_core::metrics::usage::Consumer;
 
 use gpuyard_core::scheduler::Grant;
-use gpuyard_core::units::Millis;
+use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_core::visibility::Viewpoint;
+use gpuyard_probe::cgroup::JobCgroup;
+use gpuyard_probe::inspect;
 use gpuyard_probe::process::ProcessId;
 
 use super::notifications::Vigil;
 use super::orphans::Orphans;
 use super::poller::Source;
+use super::warden::Ward;
 use super::{Daemon, log};
 use crate::attempt::{Files, Order, Status, Whereabouts};
 use crate::claims::{Folder, Published};
 use crate::error::{Doing, Result};
+use crate::home::{Home, SPACE_TO_KEEP, give_folder};
 use crate::hook::Mode;
-use crate::job::Attempt;
+use crate::identity::{Handover, Identity, group_id};
+use crate::job::{Attempt, Job};
 use crate::mover::proof::Mask;
 use crate::notify::Event;
 use crate::os;
@@ -29,6 +34,8 @@ use crate::signal::Signal;
 
 /// A `run` that takes longer than this to start its shim has been stopped, and loses its turn.
 const OFFER_FOR: Duration = Duration::from_secs(5);
+/// A shim exits just after it has recorded the end. Whatever is in its cgroup after this long is killed.
+const EXIT_WITHIN: Duration = Duration::from_secs(1);
 
 pub struct Watch {
     pub files: Files,
@@ -39,8 +46,13 @@ pub struct Watch {
     /// As of the last sample.
     pub usage: Option<Box<Consumer>>,
     pub vigil: Vigil,
+    pub ward: Ward,
+    /// The cgroup that the service made for it.
+    pub confinement: Option<JobCgroup>,
+    /// Under the service, whose it is, and whether they can have a container's processes run as others.
+    owner: Option<(u32, bool)>,
     /// Its job's, once that has been looked up.
-    name: Option<String>,
+    name: Option<Option<String>>,
 }
 
 /// How the daemon will learn of an attempt's end.
@@ -55,6 +67,8 @@ pub enum Link {
     Pipe(File),
     /// Looked at on every tick.
     Polled,
+    /// Its end is recorded, and its cgroup has yet to be empty.
+    Emptying(Instant),
     Orphaned(Orphans),
     /// It has stopped for a move: when we heard, and when by its shim.
     Vacated((Instant, Millis)),
@@ -68,9 +82,21 @@ impl Link {
 }
 
 impl Watch {
-    pub fn new(files: Files, grant: &Grant, link: Link) -> Self {
+    pub fn new(
+        home: &Home,
+        job: &Job,
+        token: &str,
+        grant: &Grant,
+        confinement: Option<JobCgroup>,
+        link: Link,
+    ) -> Self {
+        let runs_as_others =
+            |owner: &Identity| owner.uid == 0 || group_id("docker").is_some_and(|gid| owner.is_in(gid));
         Self {
-            files,
+            files: Files::in_home(home, token, job.uid()),
+            ward: Ward::default(),
+            confinement,
+            owner: job.owner.as_ref().map(|owner| (owner.uid, runs_as_others(owner))),
             claim: None,
             has_gpus: !grant.bookings.is_empty(),
             link,
@@ -84,12 +110,24 @@ impl Watch {
     /// Over a process that no shim started.
     pub fn over(self, process: ProcessId) -> Self {
         let whereabouts = Whereabouts { guests: vec![process], is_complete: true, ..Whereabouts::default() };
+        let whereabouts = self.verified(whereabouts);
         Self { link: Link::Orphaned(Orphans::adopted(process)), whereabouts, ..self }
+    }
+
+    /// Under the service, leaves out whatever the user has written of processes that aren't theirs.
+    fn verified(&self, mut found: Whereabouts) -> Whereabouts {
+        if let Some((uid, runs_as_others)) = self.owner {
+            let is_theirs = |process: &ProcessId| inspect::owner(process.pid) == Some(uid);
+            found.shim.take_if(|shim| !is_theirs(shim));
+            found.guests.retain(|guest| runs_as_others || is_theirs(guest));
+            (found.cgroup, found.is_confined) = (self.confinement.clone(), self.confinement.is_some());
+        }
+        found
     }
 
     pub fn locate(&mut self) -> &Whereabouts {
         if !self.whereabouts.is_complete {
-            self.whereabouts = self.files.whereabouts();
+            self.whereabouts = self.verified(self.files.whereabouts());
         }
         &self.whereabouts
     }
@@ -110,11 +148,24 @@ impl Daemon {
         self.end_suspension(id);
         let is_live = self.jobs.get(&id).is_some_and(|job| job.options.means == Means::Live);
         let (placed, proof) = (self.placed(grant), is_live.then(|| self.proof().ok()).flatten());
+        let charge = (self.gpus_in(grant), crate::now());
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let token = format!("{id}-{:016x}", os::random());
         let inventory = self.sensor.inventory.as_ref();
         let devices: Vec<_> =
             grant.bookings.iter().filter_map(|booking| inventory?.device(&booking.device)).collect();
+        let ram_limit = job.request.ram.map(|_| grant.ram);
+        let (confinement, fenced) = match job.owner {
+            Some(_) => self.warden.confine(
+                job,
+                &token,
+                ram_limit,
+                inventory.map(|inventory| (inventory, &devices[..])),
+                &self.config.current,
+            ),
+            None => (None, None),
+        };
+        let cgroup = confinement.as_ref().map(|made| made.cgroup.clone());
         // CUDA numbers what the job can open: a foreground job what its client can, and any other what we can.
         let viewpoint = if job.client.is_some() { &job.request.viewpoint } else { &Viewpoint::default() };
         let wanted = if job.options.uuids { Mask::Uuid } else { Mask::Number };
@@ -123,6 +174,9 @@ impl Daemon {
         });
         let visible_devices = match inventory {
             Some(inventory) if inventory.devices.is_empty() => None,
+            _ if let Some(inside) = &fenced => {
+                Some(Viewpoint::default().visible_devices(inside, &devices, job.options.uuids))
+            }
             Some(inventory) if let (Some(mask), [gpu]) = (mask, &devices[..]) => {
                 Some(mask.text(viewpoint, inventory, gpu))
             }
@@ -145,7 +199,7 @@ impl Daemon {
             vendor: inventory.map(|inventory| inventory.vendor).unwrap_or_default(),
             outer: Viewpoint { minors: None, ..job.request.viewpoint.clone() },
             cpu_limit: job.request.cpus.filter(|cpus| cpus.0 > 0),
-            ram_limit: job.request.ram.map(|_| grant.ram),
+            ram_limit,
             allowance: job.request.mem.and_then(|_| {
                 Some(Allowance {
                     bytes: grant.bookings.iter().map(|booking| booking.bytes).min()?,
@@ -153,7 +207,8 @@ impl Daemon {
                     whole: grant.bookings.iter().all(|booking| booking.whole),
                 })
             }),
-            wants_cgroup: self.config.current.jobs.cgroups,
+            wants_cgroup: self.config.current.jobs.cgroups && job.owner.is_none(),
+            confinement,
             hook: match (self.config.current.jobs.hook, self.config.current.jobs.boost) {
                 (false, _) => Mode::Off,
                 (true, false) => Mode::Watch,
@@ -169,15 +224,29 @@ impl Daemon {
             signal: job.options.signal.unwrap_or(Signal::TERM),
             grace: job.grace,
         };
-        let files = Files::new(&self.home.attempts(), &token);
-        let created = files.create();
-        self.watches.insert(id, Watch::new(files, grant, Link::Prepared(Box::new(order))));
+        let watch =
+            Watch::new(&self.home, job, &token, grant, cgroup.clone(), Link::Prepared(Box::new(order)));
+        let created = watch.files.create();
+        self.watches.insert(id, watch);
+        if let Some(uid) = job.uid().filter(|_| self.config.current.jobs.hook && self.users.admins.is_some())
+        {
+            // Left to the hook, the folder would be closed to the admins.
+            let rings = gpuyard_probe::rings::folder_for(&token);
+            _ = std::fs::create_dir(&rings).and_then(|()| give_folder(&rings, uid, self.users.admins));
+        }
         job.devices = placed;
         job.placement = (!devices.is_empty()).then_some(reason);
         if job.flight.is_some() {
             self.scheduler.regrant(id, held.clone());
         }
-        job.attempt = Some(Box::new(Attempt { token, boot_id: self.boot_id.clone(), grant: held, mask }));
+        job.attempt = Some(Box::new(Attempt {
+            token,
+            boot_id: self.boot_id.clone(),
+            grant: held,
+            mask,
+            cgroup,
+            charge,
+        }));
         (job.state, job.started) =
             (if job.flight.is_some() { JobState::Moving } else { JobState::Running }, Some(crate::now()));
         (job.totals, job.out_of_memory) = (Box::default(), false);
@@ -194,9 +263,10 @@ impl Daemon {
             |watch: &Watch| watch.has_gpus && !watch.claim.as_ref().is_some_and(Published::exists);
         let Some(folder) = folder.filter(|_| self.watches.get(&id).is_some_and(lacks_claim)) else { return };
         let name = self.name_of_running(id).unwrap_or_default();
+        let owner = self.jobs.get(&id).and_then(Job::uid);
         let attempt = self.jobs.get(&id).and_then(|job| job.attempt.as_ref());
         let (Some(watch), Some(attempt)) = (self.watches.get_mut(&id), attempt) else { return };
-        match folder.publish(&attempt.token, id, &name, &attempt.grant.bookings) {
+        match folder.publish(&attempt.token, id, &name, &attempt.grant.bookings, owner) {
             Ok(claim) => (watch.claim, self.placement.claims_problem) = (Some(claim), None),
             Err(error) => self.placement.note_claims_problem(error),
         }
@@ -221,13 +291,11 @@ impl Daemon {
     }
 
     pub(super) fn name_of_running(&mut self, id: JobId) -> Option<String> {
-        let watch = self.watches.get_mut(&id)?;
-        if watch.name.is_none() {
-            let stored = || Some(self.store.command(id).ok()?.default_name());
-            let arriving = || Some(self.journal.arriving_command(id)?.default_name());
-            watch.name = self.jobs.get(&id)?.options.name.clone().or_else(arriving).or_else(stored);
+        if self.watches.get(&id)?.name.is_none() {
+            let name = self.public_name(self.jobs.get(&id)?);
+            self.watches.get_mut(&id)?.name = Some(name);
         }
-        watch.name.clone()
+        self.watches.get(&id)?.name.clone().flatten()
     }
 
     /// Starts the attempts that are now on disk.
@@ -251,26 +319,46 @@ impl Daemon {
     }
 
     fn spawn_shim(&mut self, id: JobId, order: Order) -> Result<()> {
-        let Some(watch) = self.watches.get_mut(&id) else { return Ok(()) };
-        let (log, log_cap) = (self.home.log(id).into(), self.config.current.logs.per_job);
-        let setting = Setting::Detached { context: self.store.context(id)?, log, log_cap };
-        let launch = Launch {
-            order,
-            attempts: self.home.attempts().into(),
-            command: self.store.command(id)?,
-            setting,
-        };
+        let (Some(watch), Some(job)) = (self.watches.get_mut(&id), self.jobs.get(&id)) else { return Ok(()) };
+        let (home, context) = (self.home.of_user(job.uid()), self.store.context(id)?);
+        let handover = job.owner.as_ref().map(|owner| Handover {
+            cgroup: watch.confinement.clone(),
+            limits: context.attributes.limits.clone(),
+            ..Handover::to(owner)
+        });
+        let users_cap = job.uid().map(|uid| self.users.allowed(uid).logs);
+        let log_cap = users_cap.into_iter().fold(self.config.current.logs.per_job, Bytes::min);
+        let setting = Setting::Detached { context, log: home.log(id).into(), log_cap };
+        let launch =
+            Launch { order, attempts: home.attempts().into(), command: self.store.command(id)?, setting };
         // The shim holds the pipe from birth, as its standard input, so even its failure to start is an event.
         let shims_end = watch.files.listen().doing("open the shim's pipe")?;
         let pipe = watch.files.connect().doing("open the shim's pipe")?;
         self.poller.watch(&pipe, Source::Shim(id))?;
-        launch.spawn(shims_end.into())?;
+        launch.spawn(shims_end.into(), handover)?;
         watch.link = Link::Pipe(pipe);
         Ok(())
     }
 
     /// For an attempt that no shim has taken, nor ever will.
     pub(super) fn fail_to_start(&mut self, id: JobId, cause: impl ToString) {
+        // A user can spoil their own folder or limits, and that must hold up nobody else.
+        let has_space = self.home.free_space().is_none_or(|free| free >= SPACE_TO_KEEP);
+        let job = self.jobs.get_mut(&id).filter(|job| job.owner.is_some() && has_space);
+        match job {
+            Some(job) => {
+                let reason = format!("it could not be started: {}", cause.to_string());
+                job.exit_code = Some(crate::OWN_FAILURE.into());
+                self.record_flight(id, Err(reason.clone()));
+                self.retire_attempt(id);
+                self.finish(id, JobState::Failed, Some(reason));
+            }
+            None => self.put_off(id, cause),
+        }
+    }
+
+    /// The same, for a cause that no job could start under.
+    pub(super) fn put_off(&mut self, id: JobId, cause: impl ToString) {
         self.placement.stall(cause);
         if let Some(watch) = self.watches.get(&id) {
             // Marks the record, in case this daemon dies before the next commit.
@@ -285,7 +373,15 @@ impl Daemon {
         if matches!(watch.link, Link::Orphaned(_)) {
             return self.check_orphans(id);
         }
+        let occupied = watch.confinement.clone().filter(|cgroup| !cgroup.members().is_empty());
         match (watch.files.settle(), std::mem::replace(&mut watch.link, Link::Polled)) {
+            (Ok(Status::Ended(_)), link) if let Some(cgroup) = occupied => {
+                let since = if let Link::Emptying(since) = link { since } else { Instant::now() };
+                watch.link = Link::Emptying(since);
+                if since.elapsed() > EXIT_WITHIN {
+                    crate::cgroup::purge(&cgroup);
+                }
+            }
             (Ok(Status::Ended(outcome)), _) => self.conclude(id, outcome),
             (Ok(Status::Void), Link::Pipe(_)) => {
                 self.fail_to_start(
@@ -323,7 +419,12 @@ impl Daemon {
     pub(super) fn poll_guests(&mut self) {
         let mut changed = Vec::new();
         for (id, watch) in &mut self.watches {
-            if let Some(guests) = watch.files.guests().filter(|guests| *guests != watch.whereabouts.guests) {
+            if let Some(guests) = watch
+                .files
+                .guests()
+                .map(|guests| watch.verified(Whereabouts { guests, ..Whereabouts::default() }).guests)
+                .filter(|guests| *guests != watch.whereabouts.guests)
+            {
                 watch.whereabouts.guests = guests;
                 changed.push(*id);
             }
@@ -335,11 +436,27 @@ impl Daemon {
         let due = |link: &Link| match link {
             Link::Offered { until, .. } => *until <= Instant::now(),
             Link::Polled | Link::Orphaned(_) => true,
-            Link::Prepared(_) | Link::Pipe(_) | Link::Vacated(_) => false,
+            Link::Prepared(_) | Link::Pipe(_) | Link::Emptying(_) | Link::Vacated(_) => false,
         };
         let jobs: Vec<_> =
             self.watches.iter().filter(|(_, watch)| due(&watch.link)).map(|(job, _)| *job).collect();
         jobs.into_iter().for_each(|job| self.check_attempt(job));
+    }
+
+    fn emptying(&self) -> impl Iterator<Item = (JobId, Instant)> {
+        self.watches.iter().filter_map(|(id, watch)| {
+            if let Link::Emptying(since) = watch.link { Some((*id, since)) } else { None }
+        })
+    }
+
+    pub(super) fn poll_emptying(&mut self) {
+        self.emptying().collect::<Vec<_>>().into_iter().for_each(|(id, _)| self.check_attempt(id));
+    }
+
+    pub(super) fn next_emptying_look(&self) -> Option<Instant> {
+        let pause =
+            |(_, since): (JobId, Instant)| (since.elapsed() / 4).clamp(Duration::from_millis(1), super::TICK);
+        self.emptying().map(pause).min().map(|pause| Instant::now() + pause)
     }
 
     /// The attempt as the ledger sees it.

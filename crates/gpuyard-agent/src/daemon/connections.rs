@@ -6,16 +6,24 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
 use gpuyard_core::job::JobId;
+use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_core::visibility::Viewpoint;
 use rustix::event::epoll::EventFlags;
 
 use super::moves::Petition;
 use super::poller::{Poller, Source};
+use super::users::Users;
+use crate::identity::Identity;
 use crate::lines::{self, Inbox};
 use crate::os;
 use crate::protocol::{Reply, Submission};
 
 const MOST_CONNECTIONS: usize = 4096;
+/// So that a flood of them leaves time for all else.
+const MOST_ACCEPTED_AT_ONCE: usize = 64;
+/// What all of one user's connections may have in the service's buffers, and below which one isn't counted.
+pub const MOST_BUFFERED: Bytes = Bytes::mib(64);
+const UNCOUNTED: usize = 64 << 10;
 /// A client that leaves this much unread gets no more.
 const LARGEST_BACKLOG: usize = 32 << 20;
 
@@ -40,6 +48,15 @@ pub enum Pending {
     /// Those that were changed.
     Amended(Vec<JobId>),
     Show(JobId),
+    Overview,
+    Usage {
+        since: Millis,
+        until: Millis,
+    },
+    Audit {
+        since: Millis,
+        after: u64,
+    },
     Look,
     Roster,
     Status,
@@ -72,6 +89,9 @@ pub struct Follower {
 
 pub struct Connection {
     stream: UnixStream,
+    /// `None` outside the service, where it can only be the daemon's own user.
+    pub caller: Option<Identity>,
+    pub pid: Option<u32>,
     pub inbox: Inbox,
     unsent: Vec<u8>,
     awaits_room: bool,
@@ -85,42 +105,107 @@ pub struct Connection {
 pub struct Connections {
     pub open: BTreeMap<u64, Connection>,
     last_id: u64,
+    /// Those that aren't listened to for now, and until when.
+    resting: BTreeMap<u64, Instant>,
 }
 
 impl Connections {
-    pub fn accept(&mut self, listener: &UnixListener, poller: &Poller) {
-        loop {
+    /// `users` are the service's.
+    pub fn accept(&mut self, listener: &UnixListener, poller: &Poller, users: Option<&Users>) {
+        for _ in 0..MOST_ACCEPTED_AT_ONCE {
             let stream = match listener.accept() {
                 Ok((stream, _)) => stream,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 // Out of descriptors. The listener stays readable, so without a pause this would spin.
                 Err(_) => return std::thread::sleep(Duration::from_millis(10)),
             };
-            let refuse = |reason: String| _ = lines::send(&stream, &Reply::Refused(reason));
             self.last_id += 1;
-            if !os::peer(&stream).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw()) {
-                refuse("this daemon serves only the user who started it".to_owned());
-            } else if self.open.len() >= MOST_CONNECTIONS {
-                refuse(format!(
-                    "the daemon has {MOST_CONNECTIONS} clients already; use `gpuyard submit`, which doesn't stay connected"
-                ));
-            } else if stream.set_nonblocking(true).is_ok()
-                && poller.watch(&stream, Source::Connection(self.last_id)).is_ok()
-            {
-                let inbox = Inbox::default();
-                self.open.insert(
-                    self.last_id,
-                    Connection {
+            let set_up = || {
+                stream.set_nonblocking(true).is_ok()
+                    && poller.watch(&stream, Source::Connection(self.last_id)).is_ok()
+            };
+            match self.identify(&stream, users) {
+                Err(reason) => _ = lines::send(&stream, &Reply::Refused(reason)),
+                Ok((caller, pid)) if set_up() => {
+                    let (inbox, unsent) = Default::default();
+                    let connection = Connection {
                         stream,
+                        caller,
+                        pid,
                         inbox,
-                        unsent: Vec::new(),
+                        unsent,
                         awaits_room: false,
                         last_notice: None,
                         pending: None,
                         owns: None,
-                    },
-                );
+                    };
+                    self.open.insert(self.last_id, connection);
+                }
+                Ok(_) => {}
             }
+        }
+    }
+
+    /// Who a client is comes from the kernel, and never from anything that it sends.
+    fn identify(
+        &self,
+        stream: &UnixStream,
+        users: Option<&Users>,
+    ) -> Result<(Option<Identity>, Option<u32>), String> {
+        let unknown = |error| format!("the daemon can't tell who you are: {error}");
+        let os::Peer { uid, gid, pid } = os::peer(stream).map_err(unknown)?;
+        let advice = "use `gpuyard submit`, which doesn't stay connected";
+        let caller = match users {
+            None if uid != rustix::process::geteuid().as_raw() => {
+                return Err("this daemon serves only the user who started it".to_owned());
+            }
+            None => None,
+            Some(users) => {
+                Some((users, Identity { uid, gid, groups: os::peer_groups(stream).map_err(unknown)? }))
+            }
+        };
+        match caller.as_ref().map(|(users, caller)| users.allowed(caller.uid).connections) {
+            // Root must be able to put things right.
+            Some(_) if uid == 0 => {}
+            Some(most) if self.of_user(uid).count() >= most => {
+                return Err(format!(
+                    "you have {most} commands connected to the service already (max_connections); {advice}"
+                ));
+            }
+            _ if self.open.len() >= MOST_CONNECTIONS => {
+                return Err(format!("the daemon has {MOST_CONNECTIONS} clients already; {advice}"));
+            }
+            _ => {}
+        }
+        Ok((caller.map(|(_, caller)| caller), pid))
+    }
+
+    fn of_user(&self, uid: u32) -> impl Iterator<Item = &Connection> {
+        self.open
+            .values()
+            .filter(move |connection| connection.caller.as_ref().is_some_and(|caller| caller.uid == uid))
+    }
+
+    /// For one that has been taken out to be served.
+    pub fn buffers_too_much(&self, connection: &Connection) -> bool {
+        let buffered = |connection: &Connection| connection.inbox.len() + connection.unsent.len();
+        let caller = connection.caller.as_ref().filter(|_| buffered(connection) > UNCOUNTED);
+        caller.is_some_and(|caller| {
+            self.of_user(caller.uid).chain([connection]).map(buffered).sum::<usize>() as u64 > MOST_BUFFERED.0
+        })
+    }
+
+    pub fn rest(&mut self, id: u64, until: Instant, poller: &Poller) {
+        if let Some(connection) = self.open.get(&id) {
+            // A hang-up is reported whatever the interest, and so must be only once.
+            poller.set_interest(&connection.stream, Source::Connection(id), EventFlags::ONESHOT);
+            self.resting.insert(id, until);
+        }
+    }
+
+    pub fn wake_rested(&mut self, poller: &Poller) {
+        for (id, _) in self.resting.extract_if(.., |_, until| *until <= Instant::now()) {
+            self.open.get(&id).into_iter().for_each(|connection| connection.listen(id, poller));
         }
     }
 
@@ -143,7 +228,7 @@ impl Connections {
             Some(Pending::Submission { until, .. } | Pending::Gpus { until, .. }) => Some(until),
             _ => None,
         };
-        self.open.values().filter_map(deadline).min()
+        self.open.values().filter_map(deadline).chain(self.resting.values().copied()).min()
     }
 
     pub fn flush(&mut self, poller: &Poller) {
@@ -155,14 +240,18 @@ impl Connections {
             }
             let awaits_room = !connection.unsent.is_empty();
             if std::mem::replace(&mut connection.awaits_room, awaits_room) != awaits_room {
-                let interest = if awaits_room { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
-                poller.set_interest(&connection.stream, Source::Connection(*id), interest);
+                connection.listen(*id, poller);
             }
         }
     }
 }
 
 impl Connection {
+    fn listen(&self, id: u64, poller: &Poller) {
+        let interest = if self.awaits_room { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        poller.set_interest(&self.stream, Source::Connection(id), interest);
+    }
+
     /// Returns whether the client is still there.
     pub fn read(&mut self) -> bool {
         self.inbox.fill(&self.stream)

@@ -3,7 +3,7 @@
 use gpuyard_core::job::JobId;
 
 use super::Daemon;
-use crate::job::Job;
+use crate::job::{Job, group_key};
 use crate::notify::Subscription;
 use crate::protocol::Options;
 
@@ -17,11 +17,16 @@ pub struct Group {
 
 impl Daemon {
     /// A newcomer takes on what it doesn't give, and the others take on what it does.
-    pub(super) fn share_with_group(&mut self, options: &mut Options) {
-        let Some(group) = options.group.as_ref().and_then(|name| self.groups.get(name)) else { return };
+    pub(super) fn share_with_group(&mut self, uid: Option<u32>, options: &mut Options) {
+        let Some(group) = options.group.as_ref().and_then(|name| self.groups.get(&group_key(uid, name)))
+        else {
+            return;
+        };
         options.max_running = options.max_running.or(group.max_running);
         if options.max_running != group.max_running {
-            for job in self.jobs.values_mut().filter(|job| job.options.group == options.group) {
+            for job in
+                self.jobs.values_mut().filter(|job| job.uid() == uid && job.options.group == options.group)
+            {
                 job.options.max_running = options.max_running;
                 self.journal.changed(job.id);
             }
@@ -29,8 +34,8 @@ impl Daemon {
     }
 
     pub(super) fn join_group(&mut self, job: &Job) {
-        let Some(name) = &job.options.group else { return };
-        let group = self.groups.entry(name.clone()).or_default();
+        let Some(key) = job.group_key() else { return };
+        let group = self.groups.entry(key).or_default();
         group.max_running = job.options.max_running;
         group.has_started |= job.started.is_some();
         if let Some(subscription) = &job.options.notify_group {

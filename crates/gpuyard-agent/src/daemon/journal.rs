@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::job::{JobId, JobState};
+use gpuyard_core::units::Bytes;
 
 use super::connections::Pending;
 use super::{Daemon, TICK, log};
@@ -12,14 +13,19 @@ use crate::attempt::Files;
 use crate::invocation::Command;
 use crate::notify::Event;
 use crate::protocol::Reply;
-use crate::store::Arrival;
+use crate::store::{Arrival, Books, Hour, Use};
+use crate::view::AuditView;
 
 /// A job's end is already in its attempt's record, so it may wait this long for a commit to share.
 const SHARE_COMMIT_WITHIN: Duration = Duration::from_millis(20);
 
+/// For a disk that stays full.
+const MOST_UNWRITTEN_ENTRIES: usize = 100_000;
+
 #[derive(Default)]
 pub struct Journal {
     arrivals: Vec<Arrival>,
+    pub books: Books,
     changed: BTreeSet<JobId>,
     changed_since: Option<Instant>,
     /// Jobs whose ends are to be announced once they are on disk.
@@ -43,6 +49,26 @@ impl Journal {
     /// The command of a job that is not in the store yet.
     pub fn arriving_command(&self, job: JobId) -> Option<&Command> {
         Some(&self.arrivals.iter().find(|arrival| arrival.id == job)?.command)
+    }
+
+    pub fn arriving_size(&self) -> Bytes {
+        self.arrivals.iter().map(|arrival| arrival.size).sum()
+    }
+
+    /// It waits for whichever commit comes next.
+    pub fn add_use(&mut self, user: String, used: Use) {
+        *self.books.usage.entry((Hour::of(crate::now()), user)).or_default() += used;
+    }
+
+    pub fn audit(&mut self, entry: AuditView) {
+        if self.books.audit.len() < MOST_UNWRITTEN_ENTRIES {
+            self.books.audit.push(entry);
+        }
+        self.changed_since.get_or_insert_with(Instant::now);
+    }
+
+    pub fn hurry_books(&mut self) {
+        self.is_hurried |= !(self.books.usage.is_empty() && self.books.audit.is_empty());
     }
 
     pub fn changed(&mut self, job: JobId) {
@@ -103,9 +129,14 @@ impl Daemon {
             return;
         }
         let arrivals = std::mem::take(&mut self.journal.arrivals);
-        match self.store.commit(&arrivals, self.journal.changed.iter().filter_map(|id| self.jobs.get(id))) {
+        match self.store.commit(
+            &arrivals,
+            self.journal.changed.iter().filter_map(|id| self.jobs.get(id)),
+            &self.journal.books,
+        ) {
             Ok(()) => {
                 (self.journal.failure, self.journal.changed_since) = (None, None);
+                self.journal.books = Books::default();
                 self.journal.retired.drain(..).for_each(|files| files.remove());
                 self.journal.discarded.drain(..).for_each(|path| _ = std::fs::remove_file(path));
                 for id in std::mem::take(&mut self.journal.ended) {
@@ -117,6 +148,9 @@ impl Daemon {
                 for id in std::mem::take(&mut self.journal.changed) {
                     if let Some(job) = self.jobs.get(&id).filter(|job| job.state.is_final()) {
                         self.chores.job_ended(job.log_bytes);
+                        if let Some(uid) = job.uid().filter(|_| job.log_bytes > Some(Bytes::ZERO)) {
+                            self.users.meet(uid).logs_grew = true;
+                        }
                         self.jobs.remove(&id);
                     }
                 }
@@ -132,7 +166,7 @@ impl Daemon {
         }
         for id in self.journal.take_prepared() {
             if self.watches.contains_key(&id) {
-                self.fail_to_start(id, &cause);
+                self.put_off(id, &cause);
                 // The database never knew of this attempt, so its files are no record of anything.
                 self.journal.retired.pop().into_iter().for_each(|files| files.remove());
             }

@@ -3,27 +3,34 @@
 //! Each turn takes in events, lets the scheduler plan, commits every change in one transaction, and only then
 //! acknowledges submissions and starts jobs. Nothing in it waits for the driver, a job or a client.
 
+mod access;
+mod accounting;
 mod adoption;
 mod amendments;
 mod answers;
 mod attempts;
+mod bookings;
 mod connections;
 mod faults;
 mod groups;
 mod housekeeping;
 mod journal;
+mod maintenance;
 mod moves;
 mod notifications;
 mod observer;
 mod orphans;
 mod outcomes;
+mod overview;
 mod placement;
 mod poller;
 mod requests;
-
 mod startup;
 mod submissions;
+mod terms;
+mod users;
 mod views;
+mod warden;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
@@ -38,6 +45,7 @@ use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use rustix::process::WaitOptions;
 
+use self::accounting::Accounting;
 use self::attempts::Watch;
 use self::connections::Connections;
 use self::groups::Group;
@@ -49,9 +57,12 @@ use self::observer::Observer;
 use self::placement::Placement;
 use self::poller::{Poller, Source};
 
+pub use self::overview::MOST_UNFOLDED;
 use self::startup::Seat;
 pub use self::startup::run;
 pub(crate) use self::startup::{COMPLAINT, is_running, run_detached};
+use self::users::Users;
+use self::warden::Warden;
 use crate::config::Watched;
 use crate::driver::Sensor;
 use crate::home::Home;
@@ -78,6 +89,13 @@ struct Daemon {
     observer: Observer,
     chores: Chores,
     notifications: Notifications,
+    users: Users,
+    accounting: Accounting,
+    warden: Warden,
+    /// When the server is to be empty.
+    closes_at: Option<Millis>,
+    /// What is unwise about the service's folder.
+    home_problem: Option<String>,
     /// Those that have jobs yet to end.
     groups: BTreeMap<String, Group>,
     /// Jobs that are queued or running, or whose end is not yet on disk.
@@ -117,7 +135,11 @@ impl Daemon {
             }
             for source in self.poller.wait(self.next_wake()) {
                 match source {
-                    Source::Listener => self.connections.accept(&self.seat.listener, &self.poller),
+                    Source::Listener => self.connections.accept(
+                        &self.seat.listener,
+                        &self.poller,
+                        self.home.is_service.then_some(&self.users),
+                    ),
                     Source::Connection(id) => self.serve_connection(id),
                     Source::Shim(job) => self.check_attempt(job),
                     Source::Driver => self.sensor.receive(),
@@ -134,6 +156,8 @@ impl Daemon {
             self.tick();
         }
         self.sensor.enforce_deadline();
+        self.connections.wake_rested(&self.poller);
+        self.poll_emptying();
         self.take_submissions();
         self.schedule();
         self.observe();
@@ -161,6 +185,8 @@ impl Daemon {
         self.observe_host();
         self.poll_guests();
         self.poll_attempts();
+        self.patrol();
+        self.share_out();
         self.check_unattended();
         self.keep_house();
         self.begin_sample();
@@ -176,6 +202,7 @@ impl Daemon {
             self.sensor.next_wake(),
             self.placement.resumes_at(),
             self.connections.next_deadline(),
+            self.next_emptying_look(),
         ];
         timers.into_iter().flatten().fold(self.next_tick, Instant::min)
     }
@@ -184,7 +211,10 @@ impl Daemon {
         while let Ok(Some(signal)) = self.signals.read_signal() {
             match Signal::try_from(signal.ssi_signo as i32) {
                 Ok(Signal::SIGTERM | Signal::SIGINT) => self.stopping = true,
-                Ok(Signal::SIGHUP) => self.refresh_config(),
+                Ok(Signal::SIGHUP) => {
+                    self.refresh_config();
+                    self.configure_users();
+                }
                 _ => while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {},
             }
         }
@@ -193,6 +223,8 @@ impl Daemon {
     fn refresh_config(&mut self) {
         if self.config.refresh() {
             log(self.config.problem.as_deref().unwrap_or("the config has changed"));
+            self.audit(None, "reload", "the config", self.config.problem.clone().as_ref());
+            self.configure_users();
             self.observe_host();
             self.show_accounts(self.scheduler.accounts().cloned().collect());
             self.chores.prune_soon();

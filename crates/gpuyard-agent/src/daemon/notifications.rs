@@ -57,10 +57,16 @@ const DETAILS: [&str; 13] = [
 
 #[derive(Default)]
 pub struct Notifications {
+    /// By user, so that one's hanging commands hold up nobody else's.
+    desks: BTreeMap<Option<u32>, Desk>,
+    last_id: u64,
+}
+
+#[derive(Default)]
+struct Desk {
     /// By command.
     waiting: BTreeMap<String, VecDeque<Notice>>,
     running: BTreeMap<u64, (String, Notice, ChildStdout)>,
-    last_id: u64,
     has_dropped: bool,
 }
 
@@ -102,7 +108,7 @@ impl Vigil {
     }
 }
 
-impl Notifications {
+impl Desk {
     fn post(&mut self, line: &str, notice: Notice) {
         if self.waiting.values().map(VecDeque::len).sum::<usize>() < MOST_WAITING {
             self.waiting.entry(line.to_owned()).or_default().push_back(notice);
@@ -135,31 +141,34 @@ impl Daemon {
         let Some(job) = self.jobs.get(&id) else { return };
         if let Some(own) = job.options.notify.as_ref().filter(|own| own.wants(event)) {
             let notice = self.job_notice(job, event, reason);
-            self.notifications.post(&own.line, notice);
+            self.notifications.desks.entry(job.uid()).or_default().post(&own.line, notice);
         }
-        let Some(name) = &job.options.group else { return };
-        let Some(group) = self.groups.get_mut(name) else { return };
+        let Some((name, key)) = job.options.group.as_ref().zip(job.group_key()) else { return };
+        let Some(group) = self.groups.get_mut(&key) else { return };
         let is_groups = match event {
             Event::Start => !std::mem::replace(&mut group.has_started, true),
-            Event::End => self.scheduler.members_left(name) == 0,
+            Event::End => self.scheduler.members_left(&key) == 0,
             Event::Stall | Event::Idle => true,
         };
         let subscription =
             group.subscription.as_ref().filter(|(wanted, _)| is_groups && wanted.wants(event)).cloned();
         if is_groups && event == Event::End {
-            self.groups.remove(name);
+            self.groups.remove(&key);
         }
         if let Some((subscription, subscriber)) = subscription {
             let subject = Subject::Group(name.clone());
             let (summary, details) = match event {
                 Event::Start => (format!("group {name} has started"), vec![("GROUP", name.clone())]),
-                Event::End => self.describe_groups_end(name),
+                Event::End => self.describe_groups_end(job.uid(), name),
                 Event::Stall | Event::Idle => {
                     let notice = self.job_notice(job, event, reason);
                     (notice.summary, notice.details)
                 }
             };
             self.notifications
+                .desks
+                .entry(job.uid())
+                .or_default()
                 .post(&subscription.line, Notice { subject, subscriber, event, summary, details });
         }
     }
@@ -204,9 +213,9 @@ impl Daemon {
         Notice { subject: Subject::Job(job.id), subscriber: job.id, event, summary, details }
     }
 
-    fn describe_groups_end(&self, name: &str) -> (String, Vec<(&'static str, String)>) {
+    fn describe_groups_end(&self, uid: Option<u32>, name: &str) -> (String, Vec<(&'static str, String)>) {
         let mut details = vec![("GROUP", name.to_owned())];
-        let Ok((all, succeeded)) = self.store.tally(name) else {
+        let Ok((all, succeeded)) = self.store.tally(uid.unwrap_or(0), name) else {
             return (format!("group {name} has ended"), details);
         };
         let state = if succeeded == all { JobState::Succeeded } else { JobState::Failed };
@@ -220,11 +229,19 @@ impl Daemon {
 
     /// Starts the helpers that there is room for.
     pub(super) fn notify(&mut self) {
-        while let Some((line, notice)) = self.notifications.next() {
+        while let Some((uid, (line, notice))) =
+            self.notifications.desks.iter_mut().find_map(|(uid, desk)| Some((*uid, desk.next()?)))
+        {
             self.notifications.last_id += 1;
             match self.start_notifier(&line, &notice) {
                 Ok(output) => {
-                    _ = self.notifications.running.insert(self.notifications.last_id, (line, notice, output))
+                    _ = self
+                        .notifications
+                        .desks
+                        .entry(uid)
+                        .or_default()
+                        .running
+                        .insert(self.notifications.last_id, (line, notice, output))
                 }
                 Err(error) => {
                     self.note_failed_notification(&notice, &format!("could not be started: {error}"))
@@ -245,7 +262,7 @@ impl Daemon {
             deadline: self.config.current.notify.deadline,
         };
         let output = delivery
-            .spawn()
+            .spawn(self.find(notice.subscriber).map_err(crate::Error::Refused)?.owner.as_ref())
             .and_then(|helper| helper.stdout.ok_or(std::io::ErrorKind::BrokenPipe.into()))
             .doing("start a helper")?;
         self.poller.watch(&output, Source::Notifier(self.notifications.last_id))?;
@@ -254,7 +271,11 @@ impl Daemon {
 
     /// A helper writes once, just before it exits.
     pub(super) fn close_notification(&mut self, id: u64) {
-        let Some((_, notice, mut output)) = self.notifications.running.remove(&id) else { return };
+        let Some((_, notice, mut output)) =
+            self.notifications.desks.values_mut().find_map(|desk| desk.running.remove(&id))
+        else {
+            return;
+        };
         let mut complaint = [0; 1024];
         if let Ok(length @ 1..) = output.read(&mut complaint) {
             self.note_failed_notification(&notice, &String::from_utf8_lossy(&complaint[..length]));

@@ -122,7 +122,11 @@ impl Daemon {
     pub(super) fn begin_sample(&mut self) {
         self.post_sample();
         self.observer.configure_exporter(&self.config.current.exporter);
-        if !self.jobs.is_empty() || self.observer.has_audience() || self.config.current.metrics.always {
+        if !self.jobs.is_empty()
+            || self.observer.has_audience()
+            || self.config.current.metrics.always
+            || self.is_on_duty()
+        {
             self.observer.needed_at = Instant::now();
         }
         // A reader with a thread stuck in the kernel can't die, and no other could take its place.
@@ -141,6 +145,11 @@ impl Daemon {
         self.observer.due = Some(reads_gpus);
     }
 
+    /// The service charges outside use, so it always watches, except while the server is drained for somebody to work on it.
+    fn is_on_duty(&self) -> bool {
+        self.home.is_service && self.closes_at.is_none_or(|closing| closing > crate::now())
+    }
+
     /// At each turn.
     pub(super) fn observe(&mut self) {
         if !self.sensor.is_busy() {
@@ -149,7 +158,8 @@ impl Daemon {
         self.take_snapshot();
         if self.stopping || self.observer.stored_at.elapsed() >= STORE_TOTALS_EVERY {
             self.observer.stored_at = Instant::now();
-            self.watches.keys().for_each(|job| self.journal.changed(*job));
+            self.charge_running();
+            self.journal.hurry_books();
         }
     }
 
@@ -207,6 +217,7 @@ impl Daemon {
             }
         }
         news.into_iter().for_each(|(id, (event, reason))| self.announce(id, event, Some(&reason)));
+        self.account_for(&snapshot);
         self.observer.taken = Some(snapshot);
     }
 
@@ -225,16 +236,36 @@ impl Daemon {
             let job = self.jobs.get(&id)?;
             let attempt = job.attempt.as_ref()?;
             let (token, bookings) = (attempt.token.clone(), attempt.grant.bookings.clone());
-            Some(Entry { id, name, token, bookings, whereabouts, totals: (*job.totals).clone() })
+            Some(Entry {
+                id,
+                user: self.user_of(job),
+                uid: job.uid(),
+                name,
+                token,
+                bookings,
+                whereabouts,
+                totals: (*job.totals).clone(),
+            })
         };
         let jobs = running.into_iter().filter_map(entry).collect();
-        let queue = Queue {
+        let mut queue = Queue {
             running_jobs: self.running_jobs(),
-            moving_jobs: self.in_state(JobState::Moving).count(),
-            suspended_jobs: self.in_state(JobState::Suspended).count(),
-            queued_jobs: self.queued().count(),
-            longest_wait_ms: self.queued().next().map(|oldest| crate::now() - oldest.submitted),
+            moving_jobs: 0,
+            suspended_jobs: 0,
+            queued_jobs: 0,
+            longest_wait_ms: None,
         };
+        for job in self.jobs.values() {
+            match job.state {
+                JobState::Moving => queue.moving_jobs += 1,
+                JobState::Suspended => queue.suspended_jobs += 1,
+                JobState::Queued => {
+                    queue.queued_jobs += 1;
+                    queue.longest_wait_ms.get_or_insert_with(|| crate::now() - job.submitted);
+                }
+                _ => {}
+            }
+        }
         let sampled = self.observer.snapshot().map_or(&[][..], |snapshot| &snapshot.metrics.gpus);
         let idle = sampled
             .iter()
@@ -242,7 +273,6 @@ impl Daemon {
             .collect();
         let xids = self.sensor.inventory.as_ref().map(Inventory::xid_tallies).unwrap_or_default();
         Roster {
-            user: self.user.clone(),
             idle,
             xids,
             jobs,

@@ -8,7 +8,7 @@ use std::time::Instant;
 use gpuyard_core::job::{JobId, Means};
 use gpuyard_probe::cgroup::JobCgroup;
 use gpuyard_probe::process::{ProcessId, Tree};
-use gpuyard_probe::tasks;
+use gpuyard_probe::{inspect, tasks};
 
 use super::Daemon;
 use super::attempts::{Link, Watch};
@@ -27,6 +27,11 @@ pub struct Orphans {
 impl Orphans {
     pub fn new(known: impl IntoIterator<Item = ProcessId>) -> Self {
         Self { processes: known.into_iter().collect(), kill_at: None, pidfd: None }
+    }
+
+    /// For a job whose shim has not ended it in time.
+    pub fn condemned() -> Self {
+        Self { kill_at: Some(Instant::now()), ..Self::new(None) }
     }
 
     pub fn adopted(process: ProcessId) -> Self {
@@ -65,14 +70,14 @@ impl Orphans {
 
 impl Daemon {
     pub(super) fn check_orphans(&mut self, id: JobId) {
-        let (Some(Watch { link: Link::Orphaned(orphans), whereabouts, .. }), Some(job)) =
+        let (Some(Watch { link: Link::Orphaned(orphans), whereabouts, confinement, .. }), Some(job)) =
             (self.watches.get_mut(&id), self.jobs.get_mut(&id))
         else {
             return;
         };
         let Some(attempt) = &job.attempt else { return };
         if attempt.boot_id != self.boot_id {
-            return self.lose(id, "the machine restarted while it ran", false);
+            return self.lose_to_reboot(id);
         }
         // A move that has begun to stop it may have left its shells frozen.
         let is_moves_end = job.flight.as_ref().is_some_and(|flight| {
@@ -81,7 +86,7 @@ impl Daemon {
         let must_stop = is_moves_end
             || job.cancelling.is_some()
             || attempt.grant.until.is_some_and(|until| crate::now() + job.grace >= until);
-        if let Some(adopted) = job.adopted.filter(ProcessId::is_alive) {
+        if let Some(adopted) = job.adopted.filter(|adopted| confinement.is_none() && adopted.is_alive()) {
             // Once it has ended, nothing ties its children to it.
             let family = tasks::descendants(adopted.pid, &INDEPENDENT).into_iter().filter_map(ProcessId::of);
             orphans.processes.retain(ProcessId::is_alive);
@@ -90,8 +95,14 @@ impl Daemon {
                 .extend(family.filter(|process| !orphans.processes.contains(process)).collect::<Vec<_>>());
         }
         // A search reads every process, so it waits until those already known are gone.
-        if must_stop || !orphans.processes.iter().any(ProcessId::is_alive) {
+        if let Some(cgroup) = confinement {
+            orphans.processes = crate::cgroup::members(cgroup);
+        } else if must_stop || !orphans.processes.iter().any(ProcessId::is_alive) {
             orphans.search(&attempt.token, whereabouts.cgroup.as_ref());
+            // Anybody can carry the token, and the record may name anybody.
+            orphans
+                .processes
+                .retain(|process| job.uid().is_none_or(|uid| inspect::owner(process.pid) == Some(uid)));
         }
         let signalled = orphans.kill_at.is_some() && !is_moves_end;
         match orphans.kill_at {
@@ -118,7 +129,10 @@ impl Daemon {
                 job.options.signal.unwrap_or(Signal::TERM).send_to(&orphans.processes);
                 orphans.kill_at = Some(Instant::now() + job.grace.as_duration());
             }
-            Some(kill_at) if Instant::now() >= kill_at => Signal::KILL.send_to(&orphans.processes),
+            Some(kill_at) if Instant::now() >= kill_at => {
+                confinement.iter().for_each(crate::cgroup::purge);
+                Signal::KILL.send_to(&orphans.processes);
+            }
             _ => {}
         }
         if job.adopted.is_none()

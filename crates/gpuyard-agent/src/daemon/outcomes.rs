@@ -18,6 +18,7 @@ const RETURN_WITHIN: Millis = Millis::seconds(60);
 impl Daemon {
     /// Closes the books on the current attempt. Its GPUs are released after the next reading.
     pub(super) fn retire_attempt(&mut self, id: JobId) -> Option<&mut Job> {
+        self.charge(id, crate::now(), Some(0.0));
         self.ground(id, false);
         if let Some(tenant) = self.tenant(id) {
             self.placement.leave(tenant);
@@ -30,6 +31,8 @@ impl Daemon {
 
     pub(super) fn retire_watch(&mut self, watch: Watch) {
         watch.claim.into_iter().for_each(|claim| claim.withdraw());
+        watch.confinement.into_iter().for_each(|cgroup| self.warden.release(cgroup));
+        watch.files.remove_rings();
         self.journal.remove_after_commit(watch.files);
     }
 
@@ -61,6 +64,8 @@ impl Daemon {
     }
 
     pub(super) fn conclude(&mut self, id: JobId, mut outcome: Outcome) {
+        self.verify_outcome(id, &mut outcome);
+        self.charge(id, outcome.ended, Some(0.0));
         if outcome.cause == Cause::Moved
             && self.jobs.get(&id).is_some_and(|job| job.is_out_of_time(outcome.ended))
         {
@@ -167,16 +172,38 @@ impl Daemon {
         )
     }
 
+    /// Does what its shim could not.
+    fn salvage(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        if let Some(attempt) = &job.attempt {
+            crate::hook::store(&attempt.token, job.uid(), &self.home.of_user(job.uid()).state, id);
+        }
+        let log_bytes = self.measure_log(job);
+        self.jobs.entry(id).and_modify(|job| job.log_bytes = log_bytes);
+    }
+
+    /// Ends an attempt of an earlier boot. A job that can restart does, and that uses up no retry.
+    pub(super) fn lose_to_reboot(&mut self, id: JobId) {
+        const REASON: &str = "the machine restarted while it ran";
+        let attempt = self.jobs.get(&id).filter(|job| job.can_restart()).and_then(|job| job.attempt.as_ref());
+        let Some(last_seen) = attempt.map(|attempt| attempt.charge.1) else {
+            return self.lose(id, REASON, false);
+        };
+        self.salvage(id);
+        self.count_restart(id, last_seen);
+        self.retire_attempt(id)
+            .into_iter()
+            .for_each(|job| _ = job.warn(format!("{REASON}, so it was queued again")));
+        self.requeue(id);
+    }
+
     /// Ends an attempt whose processes are gone and whose outcome is unknown.
     pub(super) fn lose(&mut self, id: JobId, reason: &str, stopped_by_us: bool) {
-        let log_bytes = crate::logs::stored(&self.home.log(id));
-        if let Some(attempt) = self.jobs.get(&id).and_then(|job| job.attempt.as_ref()) {
-            crate::hook::store(&attempt.token, &self.home.state, id);
-        }
+        self.salvage(id);
         let lost = self.ground(id, false);
         let reason = lost.as_deref().unwrap_or(reason);
         let Some(job) = self.retire_attempt(id) else { return };
-        job.log_bytes = (job.client.is_none() && job.adopted.is_none()).then_some(log_bytes);
+
         match job.cancelling.clone() {
             Some(reason) => self.finish(id, JobState::Cancelled, Some(reason)),
             None if stopped_by_us => {
@@ -196,6 +223,10 @@ impl Daemon {
             .map(|(job, awaited)| (job, JobState::Cancelled, Some(never_succeeded(awaited))));
         for (id, state, reason) in [(id, state, reason)].into_iter().chain(doomed) {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
+            if let Some(uid) = job.uid().filter(|_| !job.state.is_final()) {
+                let user = self.users.meet(uid);
+                user.jobs = user.jobs.saturating_sub(1);
+            }
             (job.state, job.reason, job.ended) = (state, reason, job.ended.or(Some(crate::now())));
             (job.suspension, job.is_held) = (None, false);
             self.moves.forget(id);

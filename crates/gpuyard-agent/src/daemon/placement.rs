@@ -18,6 +18,8 @@ use crate::claims::Folder;
 
 /// Daemons hold the claims lock for about a millisecond. One that holds it this long is stopped or hostile.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// Any user can take it, and the service must not be theirs to slow.
+const SERVICE_LOCK_PATIENCE: Duration = Duration::from_millis(50);
 const LOCK_RETRY: Duration = Duration::from_millis(2);
 /// Only a cleaner of temporary files removes one.
 const CHECK_CLAIMS_EVERY: Duration = Duration::from_secs(5);
@@ -84,9 +86,9 @@ impl Placement {
     }
 
     /// Whether to go ahead: with the lock, or without it after too long a wait.
-    fn lock(&mut self, folder: Option<&Folder>) -> bool {
+    fn lock(&mut self, folder: Option<&Folder>, patience: Duration) -> bool {
         folder.is_none_or(Folder::try_lock)
-            || self.locked_out_since.get_or_insert_with(Instant::now).elapsed() > LOCK_PATIENCE
+            || self.locked_out_since.get_or_insert_with(Instant::now).elapsed() > patience
     }
 }
 
@@ -134,7 +136,11 @@ impl Daemon {
             may_start && current && (wants_round || (undecided && self.scheduler.has_gpu_jobs_ready()));
         let accounts_due = places_gpus || (new_reading && current);
         let folder = if accounts_due { self.open_claims() } else { None };
-        let locked = places_gpus && self.placement.lock(folder.as_ref());
+        let locked = places_gpus
+            && self.placement.lock(
+                folder.as_ref(),
+                if self.home.is_service { SERVICE_LOCK_PATIENCE } else { LOCK_PATIENCE },
+            );
         if locked || (new_reading && current) {
             self.settle_accounts(folder.as_ref());
         }
@@ -143,6 +149,8 @@ impl Daemon {
         }
         if locked && wants_round {
             self.make_round(folder.as_ref());
+        } else if new_reading && current && !wants_round {
+            self.uphold_bookings();
         }
         if may_start {
             let trust = match self.sensor.fault {

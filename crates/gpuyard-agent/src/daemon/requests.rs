@@ -7,39 +7,64 @@ use gpuyard_core::visibility::Viewpoint;
 use serde::de::IgnoredAny;
 
 use super::Daemon;
+use super::access::deed;
 use super::attempts::{Link, Watch};
-use super::connections::{Connection, Follower, Pending};
+use super::connections::{Connection, Follower, MOST_BUFFERED, Pending};
 use super::moves::Petition;
+use super::users::work_clock;
 use crate::protocol::{Envelope, LARGEST_REQUEST, Reply, Request, VERSION};
 
 /// How long `gpus` waits for a new reading when there is an old one to show, and when there is none.
 const READING_PATIENCE: Duration = Duration::from_secs(2);
 const FIRST_READING_PATIENCE: Duration = Duration::from_secs(8);
+const MOST_NOTICES: usize = 20;
 
 impl Daemon {
     pub(super) fn serve_connection(&mut self, id: u64) {
+        let caller = self.connections.open.get(&id).and_then(|connection| connection.caller.as_ref());
+        if let Some(until) = self.users.rests_until(caller) {
+            return self.connections.rest(id, until, &self.poller);
+        }
         let Some(mut connection) = self.connections.open.remove(&id) else { return };
+        let began = work_clock();
         let open = connection.read();
         while let Some(line) = connection.inbox.next_line() {
-            if let Err(reason) = parse(&line).and_then(|envelope| self.handle(&mut connection, envelope)) {
+            if let Err(reason) = parse(&line).and_then(|envelope| self.vet(&mut connection, envelope)) {
                 connection.send(&Reply::Refused(reason));
             }
         }
+        self.users.bill(connection.caller.as_ref(), began);
         // A client that gave up before we got to its submission has been told that it failed.
         let open = open
             && !(matches!(connection.pending, Some(Pending::Submission { .. })) && connection.has_hung_up());
-        if open && connection.inbox.len() as u64 <= LARGEST_REQUEST.0 {
+        let is_greedy = self.connections.buffers_too_much(&connection);
+        if open && !is_greedy && connection.inbox.len() as u64 <= LARGEST_REQUEST.0 {
             self.connections.open.insert(id, connection);
             return;
         }
         connection.owns.into_iter().for_each(|job| self.client_left(job));
-        if open {
+        if is_greedy {
+            connection.close_with(format!(
+                "your requests and their unread answers are limited to {MOST_BUFFERED} together"
+            ));
+        } else if open {
             connection.close_with(format!("a request is limited to {LARGEST_REQUEST}"));
         }
     }
 
-    fn handle(&mut self, connection: &mut Connection, envelope: Envelope<Request>) -> Result<(), String> {
+    fn vet(&mut self, connection: &mut Connection, envelope: Envelope<Request>) -> Result<(), String> {
         self.refresh_config();
+        let deed = deed(&envelope.request);
+        let result = self
+            .permit(connection.caller.as_ref(), &envelope.request)
+            .and_then(|()| self.handle(connection, envelope));
+        if let Some((action, detail)) = deed {
+            self.audit(connection.caller.as_ref(), action, &detail, result.as_ref().err());
+        }
+        result
+    }
+
+    fn handle(&mut self, connection: &mut Connection, envelope: Envelope<Request>) -> Result<(), String> {
         if !matches!(envelope.request, Request::Roster | Request::Status) {
             self.note_client();
         }
@@ -70,6 +95,20 @@ impl Daemon {
                 let move_told = self.find(job)?.moves.last().map(|(ticket, _)| *ticket);
                 Pending::Follow(Follower { job, ready: true, told: None, warnings_told: 0, move_told })
             }
+            Request::Enter { job, token } => {
+                let is_in = self.admit_shim(job, &token, connection.pid)?;
+                Pending::Amended(is_in.then_some(job).into_iter().collect())
+            }
+            Request::Overview => Pending::Overview,
+            Request::Usage { since, until } => {
+                self.charge_running();
+                Pending::Usage { since, until }
+            }
+            Request::Audit { since, after } => {
+                self.journal.hurry_books();
+                Pending::Audit { since, after }
+            }
+            Request::Close(within) => Pending::Amended(self.close(within)?),
             Request::List { all, after, group } => Pending::List { all, after, group },
             Request::Members { group, all } => Pending::Members { group, all },
             Request::Amend { jobs, change, strict } => {
@@ -127,14 +166,17 @@ impl Daemon {
         mut jobs: Vec<JobId>,
         again: bool,
     ) -> Result<Pending, String> {
+        jobs.sort();
+        jobs.dedup();
         let states =
             jobs.iter().map(|job| Ok((*job, self.find(*job)?.state))).collect::<Result<Vec<_>, String>>()?;
-        for (job, state) in states.into_iter().filter(|(_, state)| state.is_final() && !again) {
+        for (job, state) in
+            states.into_iter().filter(|(_, state)| state.is_final() && !again).take(MOST_NOTICES)
+        {
             connection.send(&Reply::Notice(format!("job {job} had already ended ({state})")));
         }
         // Later jobs go first, so that one that depends on another is cancelled in its own right.
-        jobs.sort();
-        jobs.iter().rev().for_each(|job| self.cancel(*job, "its owner asked for that"));
+        jobs.iter().rev().for_each(|job| self.cancel(*job, &self.wish_of(connection.caller.as_ref(), *job)));
         Ok(Pending::Ends { open: jobs.len(), jobs, told: None })
     }
 

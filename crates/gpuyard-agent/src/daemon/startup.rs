@@ -18,15 +18,19 @@ use super::attempts::{Link, Watch};
 use super::observer::Observer;
 use super::poller::{Poller, Source};
 use super::{Daemon, log};
-use crate::attempt::Files;
+
 use crate::config::Watched;
 use crate::error::{Doing, Error, Result};
 use crate::home::Home;
+use crate::identity::Guise;
 use crate::os;
 use crate::store::Store;
 
 /// Precedes the reason why a detached daemon could not start, which the loader's own warnings may come before.
 pub const COMPLAINT: &str = "gpuyard-daemon: ";
+
+/// A user can put any number of files among theirs.
+const MOST_SWEPT: usize = 10_000;
 
 /// The lock and the socket.
 pub struct Seat {
@@ -69,7 +73,7 @@ fn listen(home: &Home, poller: &Poller) -> Result<UnixListener> {
         .with_socket(|path| UnixListener::bind(path))
         .doing_to("listen on", &path)
         .map_err(needs_a_local_disk)?;
-    fs::set_permissions(&path, Permissions::from_mode(0o600))
+    fs::set_permissions(&path, Permissions::from_mode(if home.is_service { 0o666 } else { 0o600 }))
         .and_then(|()| listener.set_nonblocking(true))
         .doing_to("set up", &path)?;
     poller.watch(&listener, Source::Listener)?;
@@ -106,8 +110,12 @@ impl Seat {
 }
 
 /// Runs the daemon in this process until it is told to stop. Its log is standard error.
-pub fn run() -> Result<()> {
-    Daemon::start().map(Daemon::run)
+pub fn run(is_service: bool) -> Result<()> {
+    if is_service {
+        // Whatever the admin's shell left open would otherwise reach every job.
+        os::close_inherited_files();
+    }
+    Daemon::start(if is_service { Home::service() } else { Home::own() }?).map(Daemon::run)
 }
 
 /// The daemon that a client starts. Standard error leads to that client until the socket is ready.
@@ -115,7 +123,7 @@ pub fn run_detached() -> ExitCode {
     os::close_inherited_files();
     // The first client may be pinned to a core; the machine isn't.
     os::run_on(0..);
-    match Daemon::start() {
+    match Home::own().and_then(Daemon::start) {
         Ok(mut daemon) => {
             let file = OpenOptions::new().append(true).create(true).open(daemon.home.daemon_log());
             _ = file.or_else(|_| File::create("/dev/null")).map(rustix::stdio::dup2_stderr);
@@ -132,7 +140,7 @@ pub fn run_detached() -> ExitCode {
 }
 
 impl Daemon {
-    fn start() -> Result<Self> {
+    fn start(home: Home) -> Result<Self> {
         rustix::process::umask(Mode::from_raw_mode(0o077));
         // A job gets its submitter's limits, but can't exceed the ones that it inherits from here.
         for resource in [Resource::Nofile, Resource::Fsize, Resource::Cpu] {
@@ -143,17 +151,24 @@ impl Daemon {
         let signals = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGCHLD, Signal::SIGXFSZ];
         let signals = os::catch(signals).doing("catch signals")?;
         crate::cgroup::leave_any_job(&crate::cgroup::own());
-        let home = Home::locate()?;
-        home.create()?;
+        let home_problem =
+            if home.is_service { home.create_service()? } else { home.create().map(|()| None)? };
+        if home.is_service {
+            // So that a user's guise has none of root's groups.
+            nix::unistd::setgroups(&[]).doing("leave root's groups")?;
+        }
         let lock = lock(&home)?;
-        let config = Watched::load(&home.config)?;
-        if config.current.jobs.cgroups {
-            crate::cgroup::prepare_for_jobs();
+        let config = Watched::load(&home)?;
+        if config.current.jobs.cgroups || home.is_service {
+            crate::cgroup::prepare_for_jobs(home.is_service);
         }
         let store = Store::open(&home.database())?;
         let (jobs, last_id) = (store.live_jobs()?, store.last_id()?);
         let poller = Poller::new()?;
         poller.watch(&signals, Source::Signals)?;
+        if home.is_service {
+            home.beat();
+        }
         let seat = Seat { lock, listener: listen(&home, &poller)?, owns_log: false };
         let mut daemon = Self {
             observer: Observer::start(&home)?,
@@ -172,6 +187,11 @@ impl Daemon {
             chores: Default::default(),
             notifications: Default::default(),
             groups: Default::default(),
+            users: Default::default(),
+            accounting: Default::default(),
+            warden: Default::default(),
+            closes_at: None,
+            home_problem,
             jobs: Default::default(),
             watches: Default::default(),
             unadmitted: Default::default(),
@@ -185,27 +205,29 @@ impl Daemon {
             next_tick: Instant::now(),
             stopping: false,
         };
+        daemon.users.configure(&daemon.config.current);
         jobs.into_iter().for_each(|job| daemon.restore(job));
         Ok(daemon)
     }
 
     /// The first tick looks at each attempt, and adopts it, records its end, or takes it back.
-    fn restore(&mut self, job: crate::job::Job) {
+    fn restore(&mut self, mut job: crate::job::Job) {
         let (id, attempt, is_suspended) = (job.id, job.attempt.clone(), job.state == JobState::Suspended);
-        let adopted = job.adopted;
+        if let Some(attempt) = &attempt {
+            let is_of_this_boot = attempt.boot_id == self.boot_id;
+            let cgroup = attempt.cgroup.clone().filter(|_| is_of_this_boot);
+            let watch = Watch::new(&self.home, &job, &attempt.token, &attempt.grant, cgroup, Link::Polled);
+            if !is_of_this_boot {
+                // A record's last lines may not have reached the disk before a power cut, so there "empty" proves nothing.
+                watch.files.forget_unless_ended(|outcome| !(outcome.told_to_end && job.can_restart()));
+                job.attempt.iter_mut().for_each(|attempt| attempt.charge.0 = 0.0);
+            }
+            self.watches.insert(id, job.adopted.into_iter().fold(watch, Watch::over));
+        }
         self.unattended.extend(job.client.is_some().then_some(id));
         self.enlist(job);
-        if let Some(attempt) = attempt {
-            let files = Files::new(&self.home.attempts(), &attempt.token);
-            // A record's last lines may not have reached the disk before a power cut, so there "empty" proves nothing.
-            if attempt.boot_id != self.boot_id {
-                files.forget_unless_ended();
-            }
-            let watch = Watch::new(files, &attempt.grant, Link::Polled);
-            self.watches.insert(id, adopted.into_iter().fold(watch, Watch::over));
-            if !is_suspended {
-                self.scheduler.adopt(id, attempt.grant);
-            }
+        if let Some(attempt) = attempt.filter(|_| !is_suspended) {
+            self.scheduler.adopt(id, attempt.grant);
         }
         self.restore_moves(id);
     }
@@ -214,11 +236,21 @@ impl Daemon {
     fn sweep_attempts(&self) {
         let tokens: BTreeSet<_> =
             self.jobs.values().filter_map(|job| Some(job.attempt.as_ref()?.token.as_str())).collect();
-        for path in
-            fs::read_dir(self.home.attempts()).into_iter().flatten().flatten().map(|entry| entry.path())
-        {
-            if !path.file_stem().and_then(|stem| stem.to_str()).is_some_and(|token| tokens.contains(token)) {
-                _ = fs::remove_file(path);
+        for uid in [None].into_iter().chain(self.home.users().into_iter().map(Some)) {
+            let guise = Guise::of(uid);
+            let entries = fs::read_dir(self.home.of_user(uid).attempts())
+                .into_iter()
+                .flatten()
+                .flatten()
+                .take(MOST_SWEPT);
+            let stale = entries.filter_map(|entry| {
+                let token = entry.path().file_stem()?.to_str()?.to_owned();
+                (!tokens.contains(token.as_str()) && fs::remove_file(entry.path()).is_ok()).then_some(token)
+            });
+            let stale: Vec<_> = stale.collect();
+            drop(guise);
+            if uid.is_some() {
+                crate::cgroup::sweep(&stale);
             }
         }
     }
@@ -233,6 +265,14 @@ impl Daemon {
         self.sweep_attempts();
         self.load_faults();
         self.load_drained();
+        self.load_maintenance();
+        if self.home.is_service {
+            self.configure_users()
+        } else {
+            self.recall_usage()
+        }
+        self.home_problem.iter().chain(&self.users.problem).for_each(log);
+        self.audit(None, "start", concat!("gpuyard ", env!("CARGO_PKG_VERSION")), None);
         self.chores.prune_soon();
         self.sensor.want();
         self.serve();

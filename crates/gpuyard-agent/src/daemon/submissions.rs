@@ -9,11 +9,13 @@ use gpuyard_core::placement::spread::affinity_key;
 use gpuyard_core::request::{Needs, Refusal, Request};
 use gpuyard_core::scheduler;
 use gpuyard_core::selector::MOST_SELECTORS;
-use gpuyard_core::units::Millis;
+use gpuyard_core::units::{Bytes, Millis};
 
 use super::Daemon;
 use super::connections::{Connection, Pending};
 use super::outcomes::never_succeeded;
+use super::terms::size_of_each;
+use super::users::work_clock;
 use crate::OWN_FAILURE;
 use crate::home::SPACE_TO_KEEP;
 use crate::invocation::Command;
@@ -38,7 +40,9 @@ impl Daemon {
         again: bool,
     ) -> Result<(), String> {
         let known = if again {
-            self.store.id_with_token(submission.token).map_err(|error| error.to_string())?
+            self.store
+                .id_with_token(submission.token, connection.caller.as_ref().map_or(0, |caller| caller.uid))
+                .map_err(|error| error.to_string())?
         } else {
             None
         };
@@ -70,16 +74,33 @@ impl Daemon {
             };
             if lacks_reading && Instant::now() < *until {
                 self.sensor.want();
-            } else if let Some(Pending::Submission { submission, .. }) = connection.pending.take()
-                && let Err(reason) = self.accept(connection, *submission)
-            {
-                connection.send(&Reply::Refused(reason));
+            } else if let Some(Pending::Submission { submission, .. }) = connection.pending.take() {
+                let (began, first) = (work_clock(), JobId(self.last_id.0 + 1));
+                let action = match submission.mode {
+                    Mode::Detached(_) => "submit",
+                    Mode::Foreground(..) => "run",
+                    Mode::Adopted(..) => "adopt",
+                };
+                let refusal = self.accept(connection, *submission).err();
+                let jobs = match self.last_id {
+                    last if last < first => String::new(),
+                    last if last == first => format!("job {first}"),
+                    last => format!("jobs {first}-{last}"),
+                };
+                self.audit(connection.caller.as_ref(), action, &jobs, refusal.as_ref());
+                refusal.into_iter().for_each(|reason| connection.send(&Reply::Refused(reason)));
+                self.users.bill(connection.caller.as_ref(), began);
             }
         }
         self.connections.open = connections;
     }
 
-    fn accept(&mut self, connection: &mut Connection, submission: Submission) -> Result<(), String> {
+    fn accept(&mut self, connection: &mut Connection, mut submission: Submission) -> Result<(), String> {
+        let (owner, mut size) = (connection.caller.clone(), Bytes::ZERO);
+        if let Some(owner) = &owner {
+            self.impose_terms(owner, connection.pid, &mut submission)?;
+            size = size_of_each(&submission);
+        }
         let Submission { token, mut request, mut options, command, mode, more } = submission;
         let limits = &self.config.current.queue;
         if !more.is_empty() && self.jobs.len() + more.len() >= limits.max_jobs {
@@ -106,11 +127,14 @@ impl Daemon {
         }
         let (needs, adoption) = match mode {
             Mode::Adopted(process, _) => {
-                let (needs, grant) = self.plan_adoption(process, &mut request, grace)?;
+                let (needs, grant) = self.plan_adoption(process, owner.as_ref(), &mut request, grace)?;
                 (Some(needs), Some((process, grant)))
             }
             _ => (self.admit(&request, grace).map_err(|refusal| refusal.to_string())?, None),
         };
+        if adoption.is_none() {
+            self.check_quotas(owner.as_ref(), needs.as_ref())?;
+        }
         if options.means == Means::Live && needs.as_ref().is_none_or(|needs| needs.gpus > 0) {
             if request.gpus > Some(1) {
                 return Err("--move live is for jobs with one GPU, since the driver hangs on NCCL; use --move restart".to_owned());
@@ -134,8 +158,12 @@ impl Daemon {
         if !more.is_empty() {
             options.group.get_or_insert_with(|| format!("sweep-{first}"));
         }
-        self.share_with_group(&mut options);
-        let model = Job::new(first, request, options, client, needs, grace);
+        let uid = owner.as_ref().map(|owner| owner.uid);
+        self.share_with_group(uid, &mut options);
+        if let Some(stored) = uid.and_then(|uid| self.users.meet(uid).stored.as_mut()) {
+            *stored += Bytes(size.0 * (more.len() as u64 + 1));
+        }
+        let model = Job { owner, ..Job::new(first, request, options, client, needs, grace) };
         if let Some(notice) = model.cpu_notice() {
             connection.send(&Reply::Notice(notice.to_owned()));
         } else if let (Some(fault), None, true) =
@@ -149,7 +177,7 @@ impl Daemon {
             let affinity = affinity_key(name.clone().unwrap_or_else(|| command.default_name()).into_bytes());
             let mut job = Job { id, affinity, ..model.clone() };
             job.options.name = name;
-            self.journal.arrived(Arrival { id, token, command, context: context.clone() });
+            self.journal.arrived(Arrival { id, token, command, context: context.clone(), size });
             self.enlist(job);
             failed_dependency
                 .into_iter()
@@ -196,13 +224,15 @@ impl Daemon {
             self.scheduler.note_parent(parent);
         }
         self.join_group(&job);
+        self.count_in(&job);
         self.scheduler.submit(scheduler::Submission {
             job: job.id,
+            owner: job.uid().unwrap_or(0),
             priority: job.options.priority,
             needs: job.needs.clone(),
             after: &job.options.after,
             affinity: job.affinity,
-            group: job.options.group.as_deref(),
+            group: job.group_key().as_deref(),
             most_running: job.options.max_running,
         });
         if job.is_held {
@@ -251,7 +281,9 @@ fn check_limits(submission: &Submission) -> Result<(), String> {
     let Submission { request, options, command, more, mode, .. } = submission;
     let mut names =
         [&options.name, &options.group].into_iter().chain(more.iter().map(|point| &point.0)).flatten();
-    let problem = if command.argv.is_empty() || more.iter().any(|point| point.1.is_empty()) {
+    let problem = if options.parent.as_ref().is_some_and(|token| token.len() > LONGEST_NAME) {
+        format!("{} is limited to {LONGEST_NAME} bytes", crate::attempt::MARKER)
+    } else if command.argv.is_empty() || more.iter().any(|point| point.1.is_empty()) {
         "the command is empty".to_owned()
     } else if names.any(|name| name.len() > LONGEST_NAME) {
         format!("--name, like --group, is limited to {LONGEST_NAME} bytes")

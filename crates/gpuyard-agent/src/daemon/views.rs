@@ -1,7 +1,6 @@
 //! The daemon's state, as clients see it.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
 
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::ledger::{Account, Holder, Owner};
@@ -10,6 +9,7 @@ use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_core::visibility::Viewpoint;
 
 use super::Daemon;
+use super::overview::Overview;
 use crate::invocation::Raw;
 use crate::job::Job;
 use crate::view::{GpuView, JobView, Look, MemoryView, OwnerKind, OwnerView, RequestView, StatusView};
@@ -20,11 +20,19 @@ const MOST_COMMAND_BYTES: usize = 1024;
 
 /// Places in the queue, counted only if somebody asks, and once for all who do.
 #[derive(Default)]
-pub struct Positions(OnceCell<BTreeMap<JobId, usize>>);
+pub struct Positions {
+    by_id: OnceCell<Vec<(JobId, usize)>>,
+    pub overview: OnceCell<Overview>,
+}
 
 impl Positions {
     pub fn of(&self, job: JobId, scheduler: &Scheduler) -> Option<usize> {
-        self.0.get_or_init(|| scheduler.order().zip(1..).collect()).get(&job).copied()
+        let by_id = self.by_id.get_or_init(|| {
+            let mut places: Vec<_> = scheduler.order().zip(1..).collect();
+            places.sort_unstable();
+            places
+        });
+        by_id.binary_search_by_key(&job, |(id, _)| *id).ok().map(|at| by_id[at].1)
     }
 }
 
@@ -54,7 +62,10 @@ impl Daemon {
         Ok(JobView {
             id,
             name: job.options.name.clone().unwrap_or_else(|| command.default_name()),
-            user: self.user.clone(),
+            user: self.user_of(&job),
+            uid: job.uid(),
+            redacted: false,
+            is_named: job.public_name().is_some(),
             state: job.state,
             gpus: job.devices.iter().map(|device| device.label.index).collect(),
             gpu_uuids: job.devices.iter().map(|device| device.uuid.clone()).collect(),
@@ -119,6 +130,19 @@ impl Daemon {
         })
     }
 
+    /// With a long command cut.
+    pub(super) fn brief_view(&self, id: JobId, positions: &Positions) -> Result<JobView, String> {
+        let mut job = self.job_view(id, positions)?;
+        let mut room = MOST_COMMAND_BYTES;
+        job.command.retain_mut(|word| {
+            let had_room = room > 0;
+            word.truncate(word.floor_char_boundary(room));
+            room = room.saturating_sub(word.len() + 1);
+            had_room
+        });
+        Ok(job)
+    }
+
     pub(super) fn look(&self, positions: &Positions) -> Result<Look, String> {
         let mut queued: Vec<JobId> = self.scheduler.order().take(MOST_QUEUED_SHOWN).collect();
         if queued.len() < MOST_QUEUED_SHOWN {
@@ -129,20 +153,13 @@ impl Daemon {
         let suspended =
             self.in_state(JobState::Suspended).map(|job| job.id).filter(|id| !self.watches.contains_key(id));
         let started = self.watches.keys().copied().chain(suspended.take(MOST_QUEUED_SHOWN));
-        let brief = |id| {
-            let mut job = self.job_view(id, positions)?;
-            let mut room = MOST_COMMAND_BYTES;
-            job.command.retain_mut(|word| {
-                let had_room = room > 0;
-                word.truncate(word.floor_char_boundary(room));
-                room = room.saturating_sub(word.len() + 1);
-                had_room
-            });
-            Ok(job)
-        };
+
         Ok(Look {
             snapshot: self.observer.snapshot().cloned(),
-            jobs: started.chain(queued).map(brief).collect::<Result<_, String>>()?,
+            jobs: started
+                .chain(queued)
+                .map(|id| self.brief_view(id, positions))
+                .collect::<Result<_, String>>()?,
             queued_jobs: self.queued().count(),
         })
     }
@@ -238,12 +255,24 @@ impl Daemon {
         }
     }
 
+    /// Outside the service, one that was made from its command will do.
+    pub(super) fn public_name(&self, job: &Job) -> Option<String> {
+        let arriving = || Some(self.journal.arriving_command(job.id)?.default_name());
+        let derived = || arriving().or_else(|| Some(self.store.command(job.id).ok()?.default_name()));
+        job.public_name().cloned().or_else(|| job.owner.is_none().then(derived)?)
+    }
+
     fn owner_view(&self, holder: &Holder) -> OwnerView {
         let (kind, job, pid, name, user) = match holder.owner.clone() {
             Owner::Job(id) => {
-                let given = self.jobs.get(&id).and_then(|job| job.options.name.clone());
-                let name = given.or_else(|| Some(self.store.command(id).ok()?.default_name()));
-                (OwnerKind::Job, Some(id), None, name, Some(self.user.clone()))
+                let job = self.find(id).ok();
+                (
+                    OwnerKind::Job,
+                    Some(id),
+                    None,
+                    job.as_ref().and_then(|job| self.public_name(job)),
+                    job.map(|job| self.user_of(&job)),
+                )
             }
             Owner::Claim { user, job, name } => (OwnerKind::Claim, Some(job), None, name, Some(user)),
             Owner::Process { pid, name, user } => {
@@ -253,7 +282,13 @@ impl Daemon {
         };
         OwnerView {
             kind,
-            label: holder.to_string(),
+            label: match user.as_ref().filter(|_| kind == OwnerKind::Job && self.home.is_service) {
+                Some(user) => format!("{user}'s {holder}"),
+                None if kind == OwnerKind::Claim && self.home.is_service => {
+                    format!("{holder}, outside the service")
+                }
+                None => holder.to_string(),
+            },
             job,
             pid,
             name,
@@ -268,6 +303,9 @@ impl Daemon {
         let problems = [
             self.config.problem.clone(),
             self.exclusion_problem(),
+            self.users.problem.clone(),
+            self.home_problem.clone(),
+            self.warden.problem.clone(),
             self.sensor.fault.as_ref().map(ToString::to_string),
             self.journal.problem(),
             self.placement.stalled_by().map(str::to_owned),
@@ -287,6 +325,8 @@ impl Daemon {
                 .as_ref()
                 .and_then(|inventory| inventory.driver_version.clone()),
             problems: problems.into_iter().flatten().collect(),
+            system: self.home.is_service,
+            closes_ms: self.closes_at,
         }
     }
 }

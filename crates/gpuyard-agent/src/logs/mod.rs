@@ -43,7 +43,7 @@ const PARTS: [Option<usize>; 3] = [None, Some(0), Some(1)];
 /// The segments that exist, in order.
 fn segments(head: &Path) -> Vec<Segment> {
     let open = |tail: Option<usize>| {
-        let mut file = File::open(path_of(head, tail)).ok()?;
+        let mut file = crate::home::open_plain(&path_of(head, tail), File::options().read(true)).ok()?;
         let mut header = String::new();
         (&mut file).take(tail.map_or(0, |_| HEADER)).read_to_string(&mut header).ok()?;
         let start: u64 = if tail.is_some() { header.strip_suffix('\n')?.parse().ok()? } else { 0 };
@@ -56,7 +56,12 @@ fn segments(head: &Path) -> Vec<Segment> {
 }
 
 pub(crate) fn stored(head: &Path) -> Bytes {
-    PARTS.into_iter().flat_map(|tail| fs::metadata(path_of(head, tail))).map(|file| Bytes(file.len())).sum()
+    PARTS
+        .into_iter()
+        .flat_map(|tail| fs::symlink_metadata(path_of(head, tail)))
+        .filter(fs::Metadata::is_file)
+        .map(|file| Bytes(file.len()))
+        .sum()
 }
 
 pub(crate) fn remove(head: &Path) {

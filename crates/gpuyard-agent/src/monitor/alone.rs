@@ -33,7 +33,7 @@ impl Alone {
     pub fn new(with_activity: bool, notify: fn(&str)) -> Self {
         let client = Client::new(|_| {}).ok();
         let config = client.as_ref().and_then(|client| {
-            Watched::load(&client.home.config)
+            Watched::load(&client.home)
                 .inspect_err(|error| notify(&format!("{error}; using the defaults")))
                 .ok()
         });

@@ -71,7 +71,6 @@ pub struct MoveTally {
 /// What only a daemon knows.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Roster {
-    pub user: String,
     /// In order of id.
     pub jobs: Vec<Entry>,
     pub queue: Queue,
@@ -89,6 +88,9 @@ pub(crate) struct Roster {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Entry {
     pub id: JobId,
+    pub user: String,
+    /// Under the service.
+    pub uid: Option<u32>,
     pub name: Option<String>,
     pub token: String,
     pub bookings: Vec<Booking>,

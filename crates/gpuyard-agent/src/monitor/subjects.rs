@@ -71,9 +71,13 @@ impl Subjects {
                 job: entry.map(|entry| entry.id),
                 own: true,
                 name: entry.and_then(|entry| entry.name.clone()),
-                user: roster.map(|roster| roster.user.clone()),
+                user: entry.map(|entry| entry.user.clone()),
                 totals: entry.map(|entry| entry.totals.clone()).unwrap_or_default(),
-                training: Training::of(&hook::live(&tenant.token, Detail::Totals)),
+                training: Training::of(&hook::live(
+                    &tenant.token,
+                    entry.and_then(|entry| entry.uid),
+                    Detail::Totals,
+                )),
                 ..Consumer::default()
             },
         };

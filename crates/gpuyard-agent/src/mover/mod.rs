@@ -24,6 +24,7 @@ pub(crate) use self::canary::run as run_canary;
 pub(crate) use self::live::run;
 pub(crate) use self::logbook::Logbook;
 use crate::error::{Doing, Result};
+use crate::identity::{Handover, Identity};
 use crate::role::Role;
 
 /// How long a call that copies nothing may take, unless the config says otherwise.
@@ -99,9 +100,17 @@ impl Report {
 }
 
 /// Starts a helper, which inherits the logbook's lock. `program` is gpuyard's, where this process isn't.
-pub(crate) fn start(logbook: &Logbook, program: Option<&std::path::Path>) -> Result<Child> {
+pub(crate) fn start(
+    logbook: &Logbook,
+    program: Option<&std::path::Path>,
+    owner: Option<&Identity>,
+) -> Result<Child> {
     let mut command: Command =
         program.map_or_else(|| Role::Mover.command(), |program| Role::Mover.of(program));
+    if let Some(owner) = owner {
+        Handover::to(owner).apply_to(&mut command);
+        command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|folders| ("LD_LIBRARY_PATH", folders)));
+    }
     // The driver's map must name every GPU.
     command.env_remove(CUDA_MASK).env_remove("CUDA_DEVICE_ORDER").stdout(Stdio::null()).stderr(Stdio::null());
     let spawn = |file| command.stdin(file).spawn();
@@ -112,7 +121,7 @@ pub(crate) fn start(logbook: &Logbook, program: Option<&std::path::Path>) -> Res
 pub fn carry_out(order: &Order, program: Option<&std::path::Path>) -> Result<Report, String> {
     let logbook = Logbook::in_memory(order).map_err(|error| error.to_string())?;
     for _ in 0..MOST_RUNS {
-        let mut helper = start(&logbook, program).map_err(|error| error.to_string())?;
+        let mut helper = start(&logbook, program, None).map_err(|error| error.to_string())?;
         let (started, silences) = (Instant::now(), logbook.read().silences);
         // One that is stuck in the kernel can't be waited for.
         while matches!(helper.try_wait(), Ok(None)) && logbook.read().silences == silences {

@@ -31,6 +31,7 @@ pub struct Savers {
     /// A shell runs its trap only once the command that it waits for has ended.
     sleepers: Vec<ProcessId>,
     signal: Option<Signal>,
+    told: Vec<ProcessId>,
     gone_since: Option<Instant>,
     pub have_handlers: bool,
     /// Then the job's status is a shell's, and says nothing of the save.
@@ -61,9 +62,14 @@ fn launches(tree: &Tree, pid: u32, depth: usize) -> bool {
 
 impl Savers {
     /// Signals those among the children of `parent` that `is_the_jobs`, and their descendants. If none handles the
-    /// signal, all get it.
-    pub fn signal(parent: u32, is_the_jobs: impl Fn(u32) -> bool, signal: Signal) -> Self {
-        let (tree, mut savers) = (Tree::scan(), Self { signal: Some(signal), ..Self::default() });
+    /// signal, all get it. Those in `told` have had it by another way, and are only waited for.
+    pub fn signal(
+        parent: u32,
+        is_the_jobs: impl Fn(u32) -> bool,
+        signal: Signal,
+        told: Vec<ProcessId>,
+    ) -> Self {
+        let (tree, mut savers) = (Tree::scan(), Self { signal: Some(signal), told, ..Self::default() });
         let tops: Vec<_> = tree
             .children(parent)
             .filter(|(child, name)| is_the_jobs(child.pid) && !INDEPENDENT.contains(name))
@@ -76,7 +82,14 @@ impl Savers {
             savers.processes = tops.iter().flat_map(|(top, _)| family(*top)).collect();
         }
         crate::signal::freeze(&savers.shells);
-        signal.send_to(&savers.processes);
+        signal.send_to(
+            &savers
+                .processes
+                .iter()
+                .copied()
+                .filter(|process| !savers.told.contains(process))
+                .collect::<Vec<_>>(),
+        );
         signal.send_to(&savers.sleepers);
         savers
     }
@@ -97,7 +110,7 @@ impl Savers {
         let is_helper = saver.is_some_and(|saver| variables(pid, &RANKED) == variables(saver, &RANKED));
         let (is_shell, catches) = (!is_helper && is_shell(pid, name), inspect::catches(pid, signal.number()));
         let is_launcher = !is_helper && !is_shell && launches(tree, pid, 0);
-        let saves = catches && !(is_helper || is_shell || is_launcher);
+        let saves = self.told.contains(&process) || (catches && !(is_helper || is_shell || is_launcher));
         self.launchers.extend(is_launcher.then_some(process));
         self.processes.extend(saves.then_some(process));
         tree.children(pid)

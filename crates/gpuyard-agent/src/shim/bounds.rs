@@ -33,12 +33,19 @@ pub struct Bounds {
 impl Bounds {
     /// With the doors of its cgroup, if it has one.
     pub fn set(order: &Order) -> (Self, Vec<File>) {
-        let cgroups = cgroup::own();
-        cgroup::leave_any_job(&cgroups);
-        let made = order
-            .wants_cgroup
-            .then(|| cgroup::create(&cgroups, &order.token, order.cpu_limit, order.ram_limit))
-            .flatten();
+        let make = || {
+            let cgroups = cgroup::own();
+            cgroup::leave_any_job(&cgroups);
+            order
+                .wants_cgroup
+                .then(|| cgroup::create(&cgroups, &order.token, order.cpu_limit, order.ram_limit))?
+        };
+        let given = order.confinement.clone().map(|given| cgroup::Prepared {
+            cgroup: given.cgroup,
+            doors: Vec::new(),
+            limits_ram: given.limits_ram,
+        });
+        let made = given.or_else(make);
         let is_enforced = made.as_ref().is_some_and(|made| made.limits_ram);
         let (cgroup, doors) = made.map(|made| (made.cgroup, made.doors)).unzip();
         let weigh_at = order.ram_limit.map(|_| Instant::now() + WEIGH_EVERY);

@@ -30,8 +30,11 @@ use self::relay::Relay;
 pub use self::relay::{Report, relayed};
 use self::supervisor::Supervisor;
 use crate::attempt::{Cause, Files, Order, Outcome};
+use crate::client::Client;
 use crate::error::{Doing, Result};
+use crate::home::Home;
 use crate::hook::{self, Hook};
+use crate::identity::Handover;
 use crate::invocation::{Command, Context, Raw};
 use crate::role::Role;
 use crate::{OWN_FAILURE, claims, lines, logs, os};
@@ -55,12 +58,14 @@ pub enum Setting {
     /// The job inherits everything from the shim, and the shim from `run`, which listens on this socket.
     Foreground {
         client: RawFd,
+        /// The home of the service, which the shim asks to be put in the job's cgroup.
+        service: Option<Raw>,
     },
 }
 
 impl Launch {
     /// `stdin` is the shim's own, and the job's only in the foreground.
-    pub fn spawn(&self, stdin: Stdio) -> Result<Child> {
+    pub fn spawn(&self, stdin: Stdio, handover: Option<Handover>) -> Result<Child> {
         let spawn = || {
             let file = lines::in_memory(self, false)?;
             let mut command = Role::Shim.command();
@@ -68,6 +73,7 @@ impl Launch {
             if let Setting::Detached { .. } = self.setting {
                 command.env_clear().stdout(Stdio::null()).stderr(Stdio::null());
             }
+            handover.iter().for_each(|handover| handover.apply_to(&mut command));
             command.spawn()
         };
         spawn().doing("start the job's shim")
@@ -87,7 +93,7 @@ impl Launch {
 pub fn run() -> ExitCode {
     let Ok(launch) = Launch::receive() else { return ExitCode::from(OWN_FAILURE) };
     let mut relay = match launch.setting {
-        Setting::Foreground { client } => {
+        Setting::Foreground { client, .. } => {
             os::inherited(client).ok().map(|socket| Relay::new(UnixStream::from(socket)))
         }
         Setting::Detached { .. } => {
@@ -115,6 +121,11 @@ fn attend(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> 
     let own = ProcessId::current().ok_or(io::ErrorKind::NotFound).doing("read /proc/self/stat")?;
 
     let Launch { order, attempts, command, setting } = launch;
+    if let (Setting::Foreground { service: Some(root), .. }, Some(_)) = (&setting, &order.confinement)
+        && !Client::at(Home::service_in(root.as_path().to_owned()), |_| ()).enter(order.job, &order.token)?
+    {
+        return Ok(None);
+    }
     let files = Files::new(attempts.as_path(), &order.token);
     let Ok(control) = files.listen() else { return Ok(None) };
     // The pipe must not break before the outcome is written, or the daemon would look too early.
@@ -155,7 +166,7 @@ fn attend(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> 
         }
     };
     bounds.close(own, &mut outcome);
-    hook::store(&order.token, state, order.job);
+    hook::store(&order.token, None, state, order.job);
     outcome.out_of_memory = outcome.exit_code != 0 && last_words::say_out_of_memory(log.as_ref(), &files);
     outcome.log_bytes = log.map(|log| log.stored());
     // A copy-on-write disk that is full refuses even this. The outcome is worth waiting for space.

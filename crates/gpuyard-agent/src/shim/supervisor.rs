@@ -27,6 +27,8 @@ const LINGER: Duration = Duration::from_secs(1);
 const KILL_INTERVAL: Duration = Duration::from_millis(100);
 /// They need not be our children, so their ends are no events.
 const SAVERS_INTERVAL: Duration = Duration::from_millis(20);
+/// systemd gives processes 90 seconds from SIGTERM.
+const SHUTDOWN_TAKES: Duration = Duration::from_secs(120);
 const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
 #[derive(Clone, Copy)]
@@ -59,6 +61,7 @@ pub struct Supervisor<'a> {
     /// What is left of its time limit, while it is suspended.
     time_left: Option<Duration>,
     stop: Option<Stop>,
+    told_to_end: Option<Instant>,
 }
 
 impl<'a> Supervisor<'a> {
@@ -94,6 +97,7 @@ impl<'a> Supervisor<'a> {
             savers: None,
             time_left: None,
             stop: None,
+            told_to_end: None,
         }
     }
 
@@ -151,6 +155,7 @@ impl<'a> Supervisor<'a> {
             signal,
             left_behind: self.left_behind,
             stop: self.stop,
+            told_to_end: self.told_to_end.is_some_and(|then| then.elapsed() < SHUTDOWN_TAKES),
             ..Outcome::new(exit_code, self.cause)
         }
     }
@@ -188,7 +193,11 @@ impl<'a> Supervisor<'a> {
             unistd::getpgid(Some(unistd::Pid::from_raw(main.as_raw_pid()))) == Ok(unistd::getpgrp())
         });
         let Some(relay) = &mut self.relay else {
-            while let Ok(Some(_)) = self.signals.read_signal() {}
+            while let Ok(Some(signal)) = self.signals.read_signal() {
+                if signal.ssi_signo as i32 == libc::SIGTERM {
+                    self.told_to_end = Some(Instant::now());
+                }
+            }
             return;
         };
         // `run`'s copies are read first, so that our own copy of each is already here to be matched.
@@ -242,12 +251,13 @@ impl<'a> Supervisor<'a> {
                 (Ok(Control::Stop), _) => self.stop(Cause::Cancelled),
                 (Ok(Control::Contain(registration)), _) => self.containers.expect(registration),
                 (Ok(Control::Move), Phase::Running(_)) => {
-                    // A container hears of it from its client.
-                    let spared = self.spared();
+                    // podman's client would pass it on too, but drops one that comes just after the start.
+                    let (spared, clients) = (self.spared(), self.containers.signal(self.order.signal));
                     let savers = self.savers.insert(Savers::signal(
                         self.own.pid,
                         |pid| !tasks::is_named(pid, &spared),
                         self.order.signal,
+                        clients,
                     ));
                     self.stop = Some(match savers {
                         Savers { have_handlers: false, .. } => Stop::Unhandled,

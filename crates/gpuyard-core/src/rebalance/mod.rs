@@ -194,7 +194,7 @@ impl Rebalancer {
     ) -> Vec<Plan> {
         let since = |job| self.blocked_since.get(&job).map_or(occasion.now, |since| occasion.now.min(*since));
         self.blocked_since = scheduler
-            .blocked()
+            .blocked(occasion.now)
             .take(planner::MOST_BLOCKED)
             .map(|blocked| (blocked.job, since(blocked.job)))
             .collect();

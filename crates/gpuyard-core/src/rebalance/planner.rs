@@ -216,7 +216,7 @@ impl<'a> Planner<'a> {
 
     /// Returns whether a waiting job can start, now or after a plan.
     fn make_room(&mut self) -> bool {
-        let blocked: Vec<_> = self.scheduler.blocked().take(MOST_BLOCKED).collect();
+        let blocked: Vec<_> = self.scheduler.blocked(self.occasion.now).take(MOST_BLOCKED).collect();
         for waiter in blocked {
             let may_preempt = self.rebalancer.settings.preempts
                 && self.movable.iter().any(|job| job.priority < waiter.priority);
@@ -299,7 +299,7 @@ impl<'a> Planner<'a> {
             .collect();
         open.sort_by(|one, other| other.1.total_cmp(&one.1));
         // An empty GPU is worth more to a job that waits for several.
-        let spares_empty = self.scheduler.blocked().next().is_some();
+        let spares_empty = self.scheduler.blocked(self.occasion.now).next().is_some();
         for (source, demand) in open.iter().copied().filter(|(_, demand)| *demand > NEARLY_FULL) {
             let load = self.loads.get(&source.key)?.clone();
             if asked.is_none() && load.full_since.is_none_or(|since| now - since < settings.patience) {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::owners::Quota;
 use super::pool::{Pool, Shortage};
 use super::queue::Rank;
 use super::seat::{Counts, Seat, in_the_way, is_running};
@@ -19,6 +20,9 @@ pub enum Wait {
     Parked,
     /// This many of its group may run at once, and as many run or are ahead of it.
     Group(usize),
+    Quota(Quota),
+    /// It may not be gone in this time, when the server is to be empty.
+    Closing(Millis),
     /// The queue is strict, and this job, which is ahead, can't start.
     Behind(JobId),
     /// The driver has given no reading that can be trusted.
@@ -154,6 +158,18 @@ impl fmt::Display for Wait {
                 "job {job} is ahead of it and can't start yet, and no job may pass another (queue.policy is fifo)"
             ),
             Self::Group(most) => write!(out, "{most} of its group may run at once (--max-running)"),
+            Self::Quota(quota) => write!(out, "it is over a quota: {quota}"),
+            Self::Closing(left) if *left < Millis::seconds(1) => {
+                out.write_str("the server is drained for maintenance")
+            }
+            Self::Closing(left) => {
+                let unit = if *left > Millis::seconds(120) { 60_000 } else { 1000 };
+                write!(
+                    out,
+                    "the server is to be empty in {}, so only jobs whose --time and --grace end by then start",
+                    Millis(left.0 / unit * unit)
+                )
+            }
             Self::Driver => out.write_str("the GPU driver has not answered yet"),
             Self::Starting => out.write_str("about to start"),
             Self::Gpus { needs, ready, obstacles } => {
@@ -174,24 +190,23 @@ impl fmt::Display for Wait {
                 }
             }
             Self::Host { shortage, reserved_for } => {
-                match shortage {
-                    Shortage::Cpus { needed, free } => write!(out, "needs --cpus {needed}, with {free} free"),
-                    Shortage::Ram { needed, free } => write!(out, "needs {needed} of RAM, with {free} free"),
-                    Shortage::Pressure => out.write_str("the machine is short of memory, and another job would make that worse (queue.hold_under_pressure)"),
-Shortage::Running(most) => {
-                        write!(out, "{} may run at once (queue.max_running)", count(*most, "job"))
-                    }
-                    Shortage::Unbooked(most) => {
-                        write!(
-                            out,
-                            "{} with no GPU and no --cpus may run at once (queue.max_unbooked)",
-                            count(*most, "job")
-                        )
-                    }
-                }?;
+                write!(out, "{shortage}")?;
                 reserved_for.map_or(Ok(()), |job| write!(out, "; the rest is reserved for job {job}"))
             }
         }
+    }
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+Self::Cpus { needed, free } => write!(out, "needs --cpus {needed}, with {free} free"),
+Self::Ram { needed, free } => write!(out, "needs {needed} of RAM, with {free} free"),
+Self::Pressure => out.write_str(
+"the machine is short of memory, and another job would make that worse (queue.hold_under_pressure)"),
+Self::Running(most) => write!(out, "{} may run at once (queue.max_running)", count(*most, "job")),
+Self::Unbooked(most) => write!(out, "{} with no GPU and no --cpus may run at once (queue.max_unbooked)", count(*most, "job")),
+}
     }
 }
 

@@ -12,6 +12,7 @@ mod cluster;
 mod explain;
 mod groups;
 mod moves;
+mod owners;
 mod pass;
 mod pool;
 mod queue;
@@ -28,6 +29,8 @@ use self::cluster::Cluster;
 pub use self::explain::{Obstacle, Wait};
 use self::groups::Group;
 pub use self::moves::Moves;
+use self::owners::Owners;
+pub use self::owners::{Limit, OwnerId, Quota, Terms, decayed};
 pub use self::pool::Shortage;
 use self::queue::{Queue, Rank};
 pub use self::relocation::{Blocked, Displaceable, Room};
@@ -96,6 +99,7 @@ pub enum Action {
 #[derive(Debug, Clone)]
 pub struct Submission<'a> {
     pub job: JobId,
+    pub owner: OwnerId,
     pub priority: i32,
     /// Without them it waits for [`Scheduler::admit`].
     pub needs: Option<Needs>,
@@ -112,6 +116,7 @@ impl Submission<'_> {
     pub fn new(job: JobId, needs: Needs) -> Self {
         Self {
             job,
+            owner: 0,
             priority: 0,
             needs: Some(needs),
             after: &[],
@@ -136,6 +141,7 @@ pub enum Trust {
 #[derive(Debug)]
 struct Entry {
     rank: Rank,
+    owner: OwnerId,
     needs: Option<Needs>,
     after: BTreeSet<JobId>,
     parked: bool,
@@ -157,6 +163,9 @@ pub struct Scheduler {
     leaving: Vec<(usize, JobId)>,
     queue: Queue,
     groups: BTreeMap<String, Group>,
+    owners: Owners,
+    closes_at: Option<Millis>,
+    largest_gpu: Bytes,
     settings: Settings,
     /// The nodes as the last pass left them, reservations included.
     cluster: Cluster,
@@ -205,7 +214,7 @@ impl Scheduler {
     }
 
     fn enter(&mut self, submission: Submission) -> Rank {
-        let Submission { job, priority, needs, after, affinity, group, most_running } = submission;
+        let Submission { job, owner, priority, needs, after, affinity, group, most_running } = submission;
         group.into_iter().for_each(|name| self.join_group(name, most_running));
         let after: BTreeSet<_> =
             after.iter().copied().filter(|other| self.entries.contains_key(other)).collect();
@@ -220,6 +229,7 @@ impl Scheduler {
             job,
             Entry {
                 rank,
+                owner,
                 needs,
                 after,
                 parked: false,
@@ -262,6 +272,7 @@ impl Scheduler {
         if let Some(entry) = self.entries.get(&job) {
             self.cluster.move_in(entry.rank, grant);
         }
+        self.recount(job);
         self.regroup(job, false);
         self.considered = None;
     }
@@ -307,6 +318,8 @@ impl Scheduler {
 
     /// Nodes are numbered from zero.
     pub fn observe(&mut self, node: usize, accounts: Vec<Account>) {
+        let sizes = accounts.iter().filter_map(|account| Some(account.device.memory?.total));
+        self.largest_gpu = sizes.fold(self.largest_gpu, Bytes::max);
         if self.cluster.observe(node, accounts) {
             self.note_new_room();
         }
@@ -358,17 +371,19 @@ impl Scheduler {
     pub fn explain(&self, job: JobId, now: Millis) -> Option<Wait> {
         let entry = self.entries.get(&job).filter(|_| !self.cluster.runs(job))?;
         let group = entry.group.as_ref().and_then(|name| self.groups.get(name));
-        let barrier = self.barrier.filter(|barrier| *barrier < entry.rank && self.considered.is_some());
+        let rank = self.queue.standing(entry.owner, entry.rank);
+        let barrier = self.barrier.filter(|barrier| *barrier < rank && self.considered.is_some());
         Some(match &entry.needs {
             _ if !entry.after.is_empty() => Wait::Dependencies(entry.after.iter().copied().collect()),
             _ if entry.parked => Wait::Parked,
             _ if let Some(group) = group.filter(|group| group.held_back.contains(&entry.rank)) => {
                 Wait::Group(group.most.unwrap_or_default())
             }
+            _ if let Some(wait) = self.bar(entry, now) => wait,
             Some(needs) if needs.gpus == 0 || !self.driver_down => match barrier {
                 Some(barrier) => Wait::Behind(barrier.job),
                 None => {
-                    let waits = self.cluster.pools().iter().map(|pool| pool.explain(entry.rank, needs, now));
+                    let waits = self.cluster.pools().iter().map(|pool| pool.explain(rank, needs, now));
                     waits.min_by_key(Wait::distance).unwrap_or(Wait::Driver)
                 }
             },
@@ -397,6 +412,7 @@ impl Scheduler {
             Some(false) => self.leaving.extend(self.cluster.begin_leaving(job).map(|node| (node, job))),
             None => {}
         }
+        self.recount(job);
     }
 
     fn change(&mut self, job: JobId, edit: impl FnOnce(&mut Entry)) {
@@ -424,9 +440,9 @@ impl Scheduler {
     }
 
     fn insert_in_queue(&mut self, job: JobId) {
-        if let Some(Entry { rank, needs: Some(needs), .. }) = self.entries.get(&job)
-            && self.queue.insert(needs, *rank)
-            && Some(*rank) <= self.considered
+        if let Some(Entry { rank, owner, needs: Some(needs), .. }) = self.entries.get(&job)
+            && self.queue.insert(*owner, needs, *rank)
+            && Some(self.queue.standing(*owner, *rank)) <= self.considered
         {
             self.considered = None;
         }

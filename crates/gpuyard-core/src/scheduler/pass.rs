@@ -60,6 +60,7 @@ impl Scheduler {
     fn restart_pass(&mut self) {
         (self.considered, self.barrier, self.awaits_reading) = (None, None, false);
         self.unplaced.clear();
+        self.owners.waiting.clear();
         self.cluster.drop_reservations();
     }
 
@@ -71,6 +72,9 @@ impl Scheduler {
         trust: Trust,
         actions: &mut Vec<Action>,
     ) -> Option<Needs> {
+        if self.is_barred(rank, now) {
+            return None;
+        }
         let entry = self.entries.get(&rank.job)?;
         let needs = entry.needs.clone().filter(|needs| needs.gpus == 0 || !self.driver_down)?;
         // A job that differs from one that failed only by running longer is in line behind that one.
@@ -112,7 +116,7 @@ impl Scheduler {
     }
 
     fn start_queued(&mut self, rank: Rank, needs: &Needs, place: (Offer, Grant), now: Millis) -> Action {
-        self.queue.remove(needs, rank);
+        self.queue.remove(needs, Rank::new(rank.priority(), rank.job));
         self.kept.take_if(|(job, _)| *job == rank.job);
         // It isn't moved before it has had time to start.
         self.unsettle(rank.job, now);
@@ -146,6 +150,7 @@ impl Scheduler {
         self.gpus_given += grant.bookings.len().max(1) as u64;
         self.cluster.placer.note_start(&offer);
         self.cluster.move_in(rank, grant.clone());
+        self.recount(rank.job);
         Action::Start { job: rank.job, grant, reason: offer.reason }
     }
 }

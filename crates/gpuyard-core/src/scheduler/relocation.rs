@@ -107,9 +107,12 @@ impl Scheduler {
     }
 
     /// Those for which room could be made, in order.
-    pub fn blocked(&self) -> impl Iterator<Item = Blocked> {
+    pub fn blocked(&self, now: Millis) -> impl Iterator<Item = Blocked> {
         let heads =
             std::iter::successors(self.queue.next_head(None), |rank| self.queue.next_head(Some(*rank)));
+        let heads = heads.filter(move |rank| {
+            self.entries.get(&rank.job).is_some_and(|entry| self.bar(entry, now).is_none())
+        });
         heads.take(if self.settings.queue == QueuePolicy::Fifo { 1 } else { usize::MAX }).filter_map(|rank| {
             let gpus = self.entries.get(&rank.job)?.needs.as_ref()?.gpus;
             (gpus > 0).then_some(Blocked { job: rank.job, priority: rank.priority(), gpus })
@@ -126,7 +129,7 @@ impl Scheduler {
     /// The place that disturbs the least important of `candidates`. If the job fits as things are, nobody is displaced.
     pub fn room_for(&mut self, job: JobId, mut candidates: Vec<Displaceable>, now: Millis) -> Option<Room> {
         let entry = self.entries.get(&job)?;
-        let (rank, needs) = (entry.rank, entry.needs.clone()?);
+        let (rank, needs) = (self.queue.standing(entry.owner, entry.rank), entry.needs.clone()?);
         // One that has submitted jobs may be waiting for this very one.
         candidates.retain(|other| !self.cluster.parents.contains(&other.job));
         candidates.sort_by_key(|other| Reverse((other.priority, other.cost)));

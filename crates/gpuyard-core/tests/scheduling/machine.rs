@@ -5,7 +5,7 @@ use gpuyard_core::job::JobId;
 use gpuyard_core::ledger::{Ledger, Owner, Tenant, Tolerance};
 use gpuyard_core::placement::Policy;
 use gpuyard_core::request::{Host, Needs};
-use gpuyard_core::scheduler::{Action, Grant, Scheduler, Settings, Submission, Trust};
+use gpuyard_core::scheduler::{Action, Grant, OwnerId, Scheduler, Settings, Submission, Trust};
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 
 pub const CAPACITY: Bytes = Bytes::gib(80);
@@ -125,6 +125,12 @@ impl Machine {
             after: &after,
             ..Submission::new(JobId(self.last_id), needs)
         });
+        self.last_id
+    }
+
+    pub fn enqueue_as(&mut self, owner: OwnerId, needs: Needs) -> u64 {
+        self.last_id += 1;
+        self.scheduler.submit(Submission { owner, ..Submission::new(JobId(self.last_id), needs) });
         self.last_id
     }
 

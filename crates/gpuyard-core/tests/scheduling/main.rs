@@ -8,3 +8,4 @@ mod order;
 mod policies;
 mod properties;
 mod rebalancing;
+mod sharing;

@@ -161,7 +161,7 @@ impl RestartMigrator {
         // Once their parent is gone they can't be found.
         let all: Vec<_> = ProcessId::of(pid).into_iter().chain(Tree::scan().descendants(pid, &[])).collect();
         let are_gone = || !all.iter().any(ProcessId::is_alive);
-        let mut savers = Savers::signal(std::process::id(), |top| top == pid, self.signal);
+        let mut savers = Savers::signal(std::process::id(), |top| top == pid, self.signal, Vec::new());
         if wait_until(self.grace, || savers.have_finished()) {
             Signal::TERM.send_to(&all);
             wait_until(self.grace.saturating_sub(began.elapsed()), are_gone);

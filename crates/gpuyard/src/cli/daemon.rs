@@ -10,7 +10,11 @@ use super::{figures, output};
 #[derive(clap::Subcommand)]
 pub enum Daemon {
     /// Run the daemon in the foreground
-    Run,
+    Run {
+        /// As root: serve every user, each as themselves
+        #[arg(long)]
+        system: bool,
+    },
     /// Stop the daemon; running jobs carry on, and the next command starts it again
     Stop {
         /// Give jobs again to GPUs that have had a hardware Xid
@@ -28,7 +32,7 @@ pub enum Daemon {
 impl Daemon {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Run => gpuyard_agent::daemon::run()?,
+            Self::Run { system } => gpuyard_agent::daemon::run(system)?,
             Self::Stop { forget_faults } => stop(forget_faults)?,
             Self::Status { json } => return status(json),
         }
@@ -47,9 +51,10 @@ fn stop(forget_faults: bool) -> anyhow::Result<()> {
         None => output::notice("no daemon is running"),
         Some(last) if last.running_jobs + last.queued_jobs == 0 => {}
         Some(last) => output::notice(&format!(
-            "stopped, leaving {} running and {} queued until the next command",
+            "stopped, leaving {} running and {} queued until {}",
             count(last.running_jobs, "job"),
-            last.queued_jobs
+            last.queued_jobs,
+            if last.system { "it is started again" } else { "the next command" }
         )),
     }
     Ok(())
@@ -65,15 +70,25 @@ fn status(as_json: bool) -> anyhow::Result<ExitCode> {
             (object["running"], object["state_dir"]) = (status.is_some().into(), state.into());
             output::json(&object)?;
         }
+        None if client.home.is_service => {
+            output::line("the system service isn't running; an admin must start it")?
+        }
         None => output::line("not running; it starts when a command needs it")?,
         Some(status) => {
             let uptime = figures::whole_seconds(gpuyard_agent::now() - status.started_ms);
-            output::line(format!("gpuyard {} has run for {uptime} as pid {}", status.version, status.pid))?;
+            let role = if status.system { ", the system service," } else { "" };
+            output::line(format!(
+                "gpuyard {}{role} has run for {uptime} as pid {}",
+                status.version, status.pid
+            ))?;
             output::line(format!(
                 "{} running, {} queued",
                 count(status.running_jobs, "job"),
                 status.queued_jobs
             ))?;
+            if let Some(closing) = status.closes_ms {
+                output::line(format!("drained for maintenance from {}", super::moment::local(closing)))?;
+            }
             output::line(format!("state in {}", printable(&state)))?;
             status
                 .problems

@@ -1,24 +1,31 @@
 use std::process::ExitCode;
 
 use gpuyard_core::job::Means;
-use gpuyard_core::text::packed;
+use gpuyard_core::text::{list, packed};
 
+use super::moment::{self, Moment};
 use super::output;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Jobs that can't be moved run on. It returns once no more can be moved, and says which are left."
+    after_help = "Examples:\n  gpuyard drain 2\n  gpuyard drain --by '2027-01-31 09:00'\n\nJobs that can't be moved run on. It returns once no more can be moved, and says which are left."
 )]
 pub struct Drain {
-    #[arg(required = true, value_name = "INDEX", value_delimiter = ',')]
+    #[arg(required_unless_present_any = ["by", "undo"], value_name = "INDEX", value_delimiter = ',')]
     gpus: Vec<u32>,
-    /// Give it jobs again
+    /// Have the whole server empty in this time, or by this date, starting only what will have ended by then
+    #[arg(long, value_name = "WHEN", conflicts_with_all = ["gpus", "undo"])]
+    by: Option<Moment>,
+    /// Give it jobs again; with no INDEX, the server
     #[arg(long)]
     undo: bool,
 }
 
 impl Drain {
     pub fn execute(mut self) -> anyhow::Result<ExitCode> {
+        if self.gpus.is_empty() {
+            return whole_server(self.by).map(|()| ExitCode::SUCCESS);
+        }
         self.gpus.sort();
         self.gpus.dedup();
         let mut client = super::client()?;
@@ -47,4 +54,28 @@ impl Drain {
         output::line(format!("no job starts on GPU {names} until `gpuyard drain --undo {names}`"))?;
         Ok(status)
     }
+}
+
+fn whole_server(by: Option<Moment>) -> anyhow::Result<()> {
+    let now = gpuyard_agent::now();
+    let within = match by {
+        Some(Moment::Absolute(moment)) if moment < now => {
+            anyhow::bail!("{} has passed; `--by 0s` drains at once", moment::local(moment))
+        }
+        Some(Moment::Absolute(moment)) => Some(moment - now),
+        Some(Moment::Relative(span)) => Some(span),
+        None => None,
+    };
+    let overstayers = super::client()?.close(within)?;
+    let Some(within) = within else { return output::line("jobs may start again") };
+    if !overstayers.is_empty() {
+        output::notice(&format!(
+            "these jobs may still run then, and can't restart: {}; cancel them, or tell their owners",
+            list(overstayers, 64)
+        ));
+    }
+    output::line(format!(
+        "only jobs that end by {} start, until `gpuyard drain --undo`",
+        moment::local(now + within)
+    ))
 }

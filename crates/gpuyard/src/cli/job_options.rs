@@ -139,6 +139,7 @@ impl JobOptions {
         Ok((
             request,
             Options {
+                is_named: name.is_some(),
                 name,
                 priority,
                 after,

@@ -21,8 +21,8 @@ pub struct Logs {
 impl Logs {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         let mut client = super::client()?;
-        let job = client.show(self.id)?;
-        let path = client.home.log(job.id);
+        let job = super::show::unless_redacted(client.show(self.id)?, "log")?;
+        let path = client.home.of_user(job.uid).log(job.id);
         if job.foreground {
             bail!("job {} was started with `gpuyard run`, so its output went to that terminal", job.id);
         }
@@ -31,8 +31,9 @@ impl Logs {
         }
         if job.log_bytes > Some(Bytes::ZERO) && !path.exists() {
             bail!(
-                "job {}'s log has been deleted; the oldest go when all logs together exceed logs.total",
-                job.id
+                "job {}'s log has been deleted; the oldest go when all logs together exceed {}",
+                job.id,
+                if client.home.is_service { "their owner's max_logs" } else { "logs.total" }
             );
         }
         if let (JobState::Queued, Some(reason)) = (job.state, &job.reason) {

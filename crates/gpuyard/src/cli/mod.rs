@@ -2,6 +2,7 @@
 
 mod adopt;
 mod amend;
+mod audit;
 mod cancel;
 mod container;
 mod daemon;
@@ -16,6 +17,7 @@ mod job_options;
 mod labels;
 mod logs;
 mod metrics;
+mod moment;
 mod r#move;
 mod output;
 mod profile;
@@ -33,6 +35,7 @@ mod suspend;
 mod sweep;
 mod table;
 mod top;
+mod usage;
 mod wait;
 
 use std::process::ExitCode;
@@ -90,7 +93,7 @@ enum Verb {
     Suspend(suspend::Suspend),
     /// Let a suspended job go on
     Resume(resume::Resume),
-    /// Keep new jobs off a GPU, and move those on it away
+    /// Empty a GPU, or the whole server by a deadline
     Drain(drain::Drain),
     /// Make the moves that pay, now
     Rebalance(rebalance::Rebalance),
@@ -104,6 +107,10 @@ enum Verb {
     Top(top::Top),
     /// Measure the machine, its GPUs and who uses them, now or in the past
     Metrics(metrics::ShowMetrics),
+    /// Say how many GPU-hours and how much energy each user has had
+    Usage(usage::Usage),
+    /// List who did what on the system service
+    Audit(audit::Audit),
     /// Serve metrics to Prometheus
     Exporter(exporter::Exporter),
     #[command(about = labels::ABOUT)]
@@ -169,6 +176,8 @@ fn execute(verb: Verb) -> anyhow::Result<ExitCode> {
         Verb::Gpus(verb) => verb.execute(),
         Verb::Top(verb) => verb.execute(),
         Verb::Metrics(verb) => verb.execute(),
+        Verb::Usage(verb) => verb.execute(),
+        Verb::Audit(verb) => verb.execute(),
         Verb::Exporter(verb) => verb.execute(),
         Verb::Doctor(verb) => verb.execute(),
         Verb::Simulate(verb) => verb.execute(),

@@ -2,16 +2,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitCode;
 
 use comfy_table::{Cell, Color};
-use gpuyard_agent::view::JobView;
+use gpuyard_agent::client::Client;
+use gpuyard_agent::daemon::MOST_UNFOLDED;
+use gpuyard_agent::home::Home;
+use gpuyard_agent::view::{JobView, Omitted};
 use gpuyard_core::job::JobState;
-use gpuyard_core::text::list;
+use gpuyard_core::text::{count, list};
 
 use super::output;
 use super::report::text;
 use super::table::{self, cell, optional};
-
-/// A larger group takes one line.
-const MOST_UNFOLDED: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Ps {
@@ -21,6 +21,9 @@ pub struct Ps {
     /// Only the jobs of this group, one by one
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
+    /// Every waiting job, however long the queue is
+    #[arg(long)]
+    full: bool,
     /// Print an array of jobs
     #[arg(long)]
     json: bool,
@@ -28,7 +31,15 @@ pub struct Ps {
 
 impl Ps {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let mut jobs = super::client()?.list(self.all, self.group.as_deref())?;
+        let mut client = super::client()?;
+        let (mut jobs, omitted) = if self.all || self.full || self.json || self.group.is_some() {
+            (client.list(self.all, self.group.as_deref())?, Vec::new())
+        } else {
+            client.overview()?
+        };
+        if client.home.is_service && !client.home.is_private {
+            mention_own_daemon();
+        }
         if self.json {
             output::json(&jobs)?;
         } else if jobs.is_empty() {
@@ -42,40 +53,102 @@ impl Ps {
             jobs.sort_by_key(|job| {
                 (job.state == JobState::Queued, !job.state.is_final(), job.position.unwrap_or(usize::MAX))
             });
-            let mut above = None;
-            let has_phases = jobs.iter().any(|job| job.training.is_some());
-            let mut groups: BTreeMap<&str, Vec<&JobView>> = BTreeMap::new();
-            for job in jobs.iter().filter(|_| self.group.is_none()) {
-                job.group.iter().for_each(|group| groups.entry(group).or_default().push(job));
-            }
-            groups.retain(|_, members| members.len() > MOST_UNFOLDED);
-            let rows = jobs.iter().filter_map(|job| {
-                match job.group.as_deref().and_then(|name| groups.get_key_value(name)) {
-                    Some((name, members)) => (members[0].id == job.id).then(|| {
-                        above = None;
-                        folded(name, members, has_phases)
-                    }),
-                    None => Some(row(job, above.replace(job), has_phases)),
-                }
-            });
-            let mut header = vec!["ID", "NAME", "STATE", "GPU", "MEM", "TIME"];
-            header.extend(has_phases.then_some("PHASE").into_iter().chain(["DETAIL"]));
-            table::print(&header, rows)?;
+            let columns = Columns {
+                user: client.home.is_service,
+                phase: jobs.iter().any(|job| job.training.is_some()),
+            };
+            columns.print(&jobs, &omitted, self.group.is_none())?;
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn folded(name: &str, members: &[&JobView], has_phases: bool) -> Vec<Cell> {
+/// Jobs from before the service was installed are still in it.
+fn mention_own_daemon() {
+    let status = Home::own().and_then(|home| Client::at(home, |_| ()).status());
+    if let Some(jobs) =
+        status.ok().flatten().map(|own| own.running_jobs + own.queued_jobs).filter(|jobs| *jobs > 0)
+    {
+        output::notice(&format!(
+            "your own daemon still has {}; `GPUYARD_OWN=1 gpuyard ps` lists them",
+            count(jobs, "job")
+        ));
+    }
+}
+
+/// Those that aren't always there.
+#[derive(Clone, Copy)]
+struct Columns {
+    user: bool,
+    phase: bool,
+}
+
+impl Columns {
+    fn print(self, jobs: &[JobView], omitted: &[Omitted], folds: bool) -> anyhow::Result<()> {
+        fn key(job: &JobView) -> Option<(&str, &str)> {
+            Some((&job.user, job.group.as_deref()?))
+        }
+        let rest_of = |(user, name): (&str, &str)| {
+            omitted.iter().find(|rest| rest.user == user && rest.group.as_deref() == Some(name))
+        };
+        let mut groups: BTreeMap<(&str, &str), Vec<&JobView>> = BTreeMap::new();
+        for job in jobs.iter().filter(|_| folds) {
+            key(job).into_iter().for_each(|group| groups.entry(group).or_default().push(job));
+        }
+        groups.retain(|group, members| members.len() > MOST_UNFOLDED || rest_of(*group).is_some());
+        let mut above = None;
+        let rows = jobs.iter().filter_map(|job| {
+            let cells = match key(job).and_then(|group| groups.get_key_value(&group)) {
+                Some((_, members)) if members[0].id != job.id => return None,
+                Some((group, members)) => {
+                    above = None;
+                    folded(group.1, members, rest_of(*group), self.phase)
+                }
+                None => row(job, above.replace(job), self.phase),
+            };
+            Some(self.with_user(cells, cell(&job.user)))
+        });
+        let others = omitted.iter().filter(|rest| rest.group.is_none()).map(|rest| {
+            let mut cells = vec![
+                cell(format!("{}-{}", rest.ids.0, rest.ids.1)),
+                cell(table::ABSENT),
+                table::state(JobState::Queued),
+            ];
+            cells.extend((0..3 + usize::from(self.phase)).map(|_| cell(table::ABSENT)));
+            cells.push(cell(format!("{} more; --full lists them", rest.queued + rest.held)));
+            self.with_user(cells, cell(&rest.user))
+        });
+        let mut header = self.with_user(vec!["ID", "NAME", "STATE", "GPU", "MEM", "TIME"], "USER");
+        header.extend(self.phase.then_some("PHASE").into_iter().chain(["DETAIL"]));
+        table::print(&header, rows.chain(others))
+    }
+
+    fn with_user<T>(self, mut cells: Vec<T>, user: T) -> Vec<T> {
+        cells.splice(1..1, self.user.then_some(user));
+        cells
+    }
+}
+
+fn folded(name: &str, members: &[&JobView], rest: Option<&Omitted>, has_phases: bool) -> Vec<Cell> {
     let mut counts: Vec<(String, usize)> = Vec::new();
-    for state in members.iter().map(|job| if job.held { "held".to_owned() } else { job.state.to_string() }) {
+    let shown =
+        members.iter().map(|job| (if job.held { "held".to_owned() } else { job.state.to_string() }, 1));
+    let unshown = rest
+        .into_iter()
+        .flat_map(|rest| [("queued".to_owned(), rest.queued), ("held".to_owned(), rest.held)]);
+    for (state, more) in shown.chain(unshown).filter(|(_, more)| *more > 0) {
         match counts.iter_mut().find(|(known, _)| *known == state) {
-            Some((_, count)) => *count += 1,
-            None => counts.push((state, 1)),
+            Some((_, count)) => *count += more,
+            None => counts.push((state, more)),
         }
     }
-    let (ids, live) =
-        (members.iter().map(|job| job.id.0), members.iter().filter(|job| !job.state.is_final()));
+    let (ids, live) = (
+        members
+            .iter()
+            .map(|job| job.id.0)
+            .chain(rest.into_iter().flat_map(|rest| [rest.ids.0.0, rest.ids.1.0])),
+        members.iter().filter(|job| !job.state.is_final()),
+    );
     let gpus: BTreeSet<_> = live.clone().flat_map(|job| &job.gpus).collect();
     let first_wait =
         live.filter_map(|job| job.reason.as_ref()).next().map(|reason| format!("; next: {reason}"));
@@ -113,7 +186,7 @@ fn row(job: &JobView, above: Option<&JobView>, has_phases: bool) -> Vec<Cell> {
     };
     let mut cells = vec![
         cell(job.id),
-        cell(table::shortened(&job.name, 20)),
+        optional((!job.name.is_empty()).then(|| table::shortened(&job.name, 20))),
         table::state(job.state),
         optional(table::gpus(job)),
         optional((job.request.gpus != Some(0)).then_some(memory)),

@@ -42,7 +42,7 @@ pub fn attend(request: Request, options: Options, command: Command) -> anyhow::R
     let ending =
         foreground::run(&mut client, request, options, command, &mut |progress| narrator.tell(progress))?;
     ending.reason.iter().for_each(|reason| output::notice(reason));
-    let report = Report::of(&hook::stored(&client.home, ending.job));
+    let report = Report::of(&hook::stored(&client.home.of_this_user(), ending.job));
     if report.steps > Some(0) {
         super::report::text::brief(&report).iter().for_each(|line| output::notice(line));
     }

@@ -28,6 +28,16 @@ impl Show {
     }
 }
 
+pub fn unless_redacted(job: JobView, what: &str) -> anyhow::Result<JobView> {
+    anyhow::ensure!(
+        !job.redacted,
+        "job {} is {}'s, and only they or an admin may read its {what}",
+        job.id,
+        job.user
+    );
+    Ok(job)
+}
+
 fn describe(job: &JobView) -> anyhow::Result<()> {
     table::print(&[], fields(job).map(|(name, value)| vec![cell(name), value]))
 }
@@ -38,7 +48,7 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
     let training = job.training.as_ref();
     let mut fields = vec![
         ("job", Some(cell(job.id))),
-        ("name", Some(cell(&job.name))),
+        ("name", (!job.name.is_empty()).then(|| cell(&job.name))),
         ("group", job.group.as_ref().map(cell)),
         ("user", Some(cell(&job.user))),
         ("state", Some(table::state(job.state))),
@@ -48,9 +58,9 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
     ];
     fields.extend(job.warnings.iter().map(|warning| ("warning", Some(cell(warning).fg(Color::DarkYellow)))));
     fields.extend([
-        ("command", Some(cell(table::command(job)))),
+        ("command", (!job.redacted).then(|| cell(table::command(job)))),
         ("pids", (!job.pids.is_empty()).then(|| cell(list(&job.pids, 8)))),
-        ("folder", Some(cell(&job.cwd))),
+        ("folder", (!job.redacted).then(|| cell(&job.cwd))),
         ("request", Some(cell(flags(&job.request, job.priority)))),
         ("GPU", table::gpus(job).map(|gpus| cell(format!("{gpus}  {uuids}")))),
         ("placement", job.placement.as_ref().map(cell)),

@@ -83,7 +83,7 @@ fn malformed_and_oversized_requests_are_refused() {
     };
     assert_has(answer(b"\xff\0hello\n"), "malformed");
     assert_has(answer(b"{\"version\":999,\"request\":{\"show\":1}}\n"), "daemon stop");
-    assert_has(answer(b"{\"version\":3,\"request\":{\"show\":18446744073709551615}}\n"), "refused");
+    assert_has(answer(b"{\"version\":4,\"request\":{\"show\":18446744073709551615}}\n"), "refused");
     assert_has(answer(&vec![b'['; 33 << 20]), "limited to 32M");
     assert_eq!(rig.daemon_pid(), pid);
 }

@@ -172,6 +172,7 @@ impl Daemon {
     pub(super) fn advance_live(&mut self, id: JobId) {
         let path = self.logbook_path(id).unwrap_or_default();
         let is_lost = self.flight(id).is_some_and(|flight| flight.stage == Stage::Lost);
+        let owner = self.jobs.get(&id).and_then(|job| job.owner.clone());
         let Some(progress) = self.moves.underway.get_mut(&id) else { return };
         if is_lost {
             return progress.look_at = Instant::now() + LONGEST_PAUSE;
@@ -196,7 +197,7 @@ impl Daemon {
             logbook => {
                 (progress.runs, progress.since) = (progress.runs + 1, Instant::now());
                 logbook.and_then(|logbook| {
-                    mover::start(&logbook, None).map(drop).map_err(|error| error.to_string())
+                    mover::start(&logbook, None, owner.as_ref()).map(drop).map_err(|error| error.to_string())
                 })
             }
         };

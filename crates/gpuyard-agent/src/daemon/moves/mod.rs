@@ -2,6 +2,7 @@
 //! and is picked up from its record by whichever daemon comes next.
 
 mod live;
+mod orders;
 mod restart;
 mod rounds;
 mod suspension;
@@ -131,6 +132,9 @@ impl Daemon {
 
     /// Changes what an attempt holds, for the scheduler and for other gpuyards.
     fn hold(&mut self, id: JobId, grant: Grant) {
+        // One that holds two places on its way is charged for one.
+        let is_moving = self.flight(id).is_some_and(|flight| !flight.source.bookings.is_empty());
+        self.charge(id, crate::now(), (!is_moving).then(|| self.gpus_in(&grant)));
         let Some(attempt) = self.jobs.get_mut(&id).and_then(|job| job.attempt.as_mut()) else { return };
         attempt.grant = grant.clone();
         self.watches.entry(id).and_modify(|watch| watch.has_gpus = !grant.bookings.is_empty());

@@ -90,8 +90,10 @@ impl Daemon {
         let has_live =
             self.opted_in().any(|id| self.jobs.get(&id).is_some_and(|job| job.options.means == Means::Live));
         let proof = if has_live { self.proof() } else { Err(String::new()) };
+        let endangered = self.endangered();
         let is_ready = |job: &Movable| {
-            job.means != Means::Live || (job.bytes > Bytes::ZERO && self.check_ram(job).is_ok())
+            !endangered.contains(&job.job)
+                && (job.means != Means::Live || (job.bytes > Bytes::ZERO && self.check_ram(job).is_ok()))
         };
         let movable: Vec<_> =
             self.opted_in().filter_map(|id| self.movable(id, &proof).ok()).filter(is_ready).collect();
@@ -116,6 +118,8 @@ impl Daemon {
             self.land(id, stopped, folder);
         }
         self.grant_petitions();
+        self.uphold_bookings();
+        self.empty_for_maintenance();
         let (plans, movable, occasion) = self.plans(self.moves.asked);
         if !occasion.awaits_room {
             let room = plans.iter().find_map(|plan| plan.room.clone());

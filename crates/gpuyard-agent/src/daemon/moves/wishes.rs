@@ -20,7 +20,6 @@ use crate::protocol::{Reply, Wish};
 /// A job that has only just been started gets this long to be ready for a move.
 const START_WITHIN: Duration = Duration::from_secs(6);
 const MOST_GPUS_NAMED: usize = 256;
-const ASKED: &str = "its owner asked for that";
 
 /// A client's request, by how far it has got. The first three wait for a reading from after `since`.
 pub enum Petition {
@@ -163,6 +162,7 @@ impl Daemon {
         wish: &Wish,
         ticket: u64,
     ) -> Result<Option<Petition>, String> {
+        let asked = self.wish_of(connection.caller.as_ref(), id);
         let mut needless = |notice: String| {
             connection.send(&Reply::Notice(notice));
             connection.send(&Reply::Moves(Vec::new()));
@@ -171,7 +171,7 @@ impl Daemon {
         let suspended =
             self.jobs.get_mut(&id).filter(|job| job.state == JobState::Suspended && *wish == Wish::Suspend);
         if let Some(suspension) = suspended.and_then(|job| job.suspension.as_mut()) {
-            (suspension.wakes, suspension.reason) = (false, ASKED.to_owned());
+            (suspension.wakes, suspension.reason) = (false, asked);
             self.journal.changed(id);
             self.queue_suspended(id);
             return needless(format!("job {id} was suspended already, and now stays so until it is resumed"));
@@ -188,7 +188,7 @@ impl Daemon {
         {
             return needless(format!("job {id} is on GPU {} already", list(self.indexes(same), usize::MAX)));
         }
-        self.begin_move(&job, target, Purpose::Request, ASKED.to_owned(), ticket)?;
+        self.begin_move(&job, target, Purpose::Request, asked, ticket)?;
         Ok(Some(Petition::Flying { job: id, ticket }))
     }
 
@@ -205,7 +205,12 @@ impl Daemon {
         }
     }
 
-    fn target(&mut self, job: &Movable, indexes: &[u32], proof: Option<Proof>) -> Result<Grant, String> {
+    pub(super) fn target(
+        &mut self,
+        job: &Movable,
+        indexes: &[u32],
+        proof: Option<Proof>,
+    ) -> Result<Grant, String> {
         let own = self.scheduler.grant_of(job.job).cloned().unwrap_or_default();
         let mut keys: BTreeSet<DeviceKey> = self.named(indexes)?.into_iter().map(Device::key).collect();
         if indexes.is_empty() {

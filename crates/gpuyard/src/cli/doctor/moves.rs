@@ -15,6 +15,15 @@ pub fn check(inventory: &Inventory, again: bool) -> Option<Finding> {
     let home = Home::locate().ok()?;
     let config = Config::load(&home.config).ok()?;
     let known = Proof::load(&home, inventory);
+    if home.is_service && !rustix::process::geteuid().is_root() {
+        return Some(Finding::ok(
+            CHECK,
+            match known {
+                Some(_) => "the service's test has passed under this driver",
+                None => "not offered until root has run `gpuyard doctor`; --move restart works",
+            },
+        ));
+    }
     let proof = match known
         .clone()
         .filter(|proof| proof.can_move() && !again)

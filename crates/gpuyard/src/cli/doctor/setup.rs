@@ -32,7 +32,7 @@ pub fn check() -> Vec<Finding> {
     };
     let mut findings = vec![home(&client.home), config_finding];
     findings.extend(config.as_ref().map(claims));
-    findings.push(lifespan);
+    findings.extend((!client.home.is_service).then_some(lifespan));
     findings.extend(daemon(&mut client));
     findings
 }
@@ -76,6 +76,11 @@ fn daemon(client: &mut Client) -> Vec<Finding> {
     const CHECK: &str = "daemon";
     match client.status() {
         Err(error) => vec![Finding::new(CHECK, Level::Problem, error)],
+        Ok(None) if client.home.is_service => vec![Finding::new(
+            CHECK,
+            Level::Problem,
+            "the system service isn't running; an admin must start it",
+        )],
         Ok(None) => vec![Finding::ok(CHECK, "not running, which is no fault")],
         Ok(Some(status)) if !status.problems.is_empty() => {
             status.problems.iter().map(|problem| Finding::new(CHECK, Level::Problem, problem)).collect()

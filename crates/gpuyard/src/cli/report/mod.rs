@@ -72,8 +72,8 @@ pub struct ShowReport {
 impl ShowReport {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         let mut client = super::client()?;
-        let job = client.show(self.id)?;
-        let rings = gpuyard_agent::hook::recorded(&client.home, job.id);
+        let job = super::show::unless_redacted(client.show(self.id)?, "report")?;
+        let rings = gpuyard_agent::hook::recorded(&client.home, job.id, job.uid);
         let mut report = Report::of(&rings);
         if rings.is_empty() {
             report.notes.push(

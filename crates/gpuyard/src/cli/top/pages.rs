@@ -103,8 +103,9 @@ fn describe(who: &Consumer, row: &Row) -> Vec<(&'static str, String)> {
     fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
-pub fn log(buffer: &mut Buffer, mut area: Rect, state: &mut State, job: JobId) {
-    let (mut reader, mut bytes) = (Reader::near_end(state.home.log(job), LOG_TAIL), Vec::new());
+pub fn log(buffer: &mut Buffer, mut area: Rect, state: &mut State, job: JobId, owner: Option<u32>) {
+    let (mut reader, mut bytes) =
+        (Reader::near_end(state.home.of_user(owner).log(job), LOG_TAIL), Vec::new());
     while let Ok(Some(piece)) = reader.next_piece()
         && bytes.len() as u64 <= 2 * LOG_TAIL.0
     {

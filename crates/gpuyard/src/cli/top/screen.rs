@@ -26,7 +26,7 @@ pub fn draw(frame: &mut Frame, state: &mut State) {
     match state.mode {
         Mode::Help => pages::help(buffer, area, state),
         Mode::Details => pages::details(buffer, area, state),
-        Mode::Log(job) => pages::log(buffer, area, state, job),
+        Mode::Log(job, owner) => pages::log(buffer, area, state, job, owner),
         Mode::Gpus => gpus::page(buffer, area, state),
         Mode::Jobs | Mode::Filtering | Mode::Confirming(_) => overview(buffer, area, state),
     }

@@ -22,7 +22,8 @@ pub enum Mode {
     Filtering,
     Confirming(JobId),
     Details,
-    Log(JobId),
+    /// With its owner under the service.
+    Log(JobId, Option<u32>),
     Help,
 }
 
@@ -190,7 +191,7 @@ impl State {
         match self.mode {
             Mode::Jobs => self.move_selection(by),
             Mode::Gpus => self.gpu = self.gpu.saturating_add_signed(by),
-            Mode::Log(_) => self.offset = self.offset.saturating_add_signed(-by),
+            Mode::Log(..) => self.offset = self.offset.saturating_add_signed(-by),
             _ => self.offset = self.offset.saturating_add_signed(by),
         }
     }
@@ -215,7 +216,12 @@ impl State {
             (KeyCode::Char('s'), _) => self.order = self.order.next(),
             (KeyCode::Char('r'), _) => self.reversed = !self.reversed,
             (KeyCode::Enter, _) if self.selected.is_some() => self.open(Mode::Details),
-            (KeyCode::Char('l'), Some((job, false))) => self.open(Mode::Log(job)),
+            (KeyCode::Char('l'), Some((job, _))) if own.is_some_and(|job| job.redacted) => {
+                self.message = Some(format!("job {job} isn't yours, so its log isn't either"))
+            }
+            (KeyCode::Char('l'), Some((job, false))) => {
+                self.open(Mode::Log(job, own.and_then(|job| job.uid)))
+            }
             (KeyCode::Char('l'), Some((job, true))) => {
                 self.message = Some(format!(
                     "job {job} was started with `gpuyard run`, so its output goes to that terminal"

@@ -1,9 +1,11 @@
 //! Where a daemon keeps its things.
 
+mod service;
+
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use gpuyard_core::job::JobId;
@@ -11,6 +13,7 @@ use gpuyard_core::text::digest;
 use gpuyard_core::units::Bytes;
 use gpuyard_probe::host;
 
+pub(crate) use self::service::give_folder;
 use crate::error::{Doing, Error, Result};
 
 /// New jobs are refused a little before the disk is full, which leaves room to record the ones that run.
@@ -27,6 +30,8 @@ pub struct Home {
     /// This host's alone.
     pub state: PathBuf,
     pub is_private: bool,
+    /// It is the system service's, which root runs for everybody.
+    pub is_service: bool,
 }
 
 fn variable(name: &str) -> Option<PathBuf> {
@@ -34,8 +39,13 @@ fn variable(name: &str) -> Option<PathBuf> {
 }
 
 impl Home {
-    /// `GPUYARD_HOME` if it is set, else this user's.
+    /// `GPUYARD_HOME` if it is set, else the system service's if there is one, else this user's.
     pub fn locate() -> Result<Self> {
+        Self::running_service().map_or_else(Self::own, Ok)
+    }
+
+    /// The same, but never the service's.
+    pub fn own() -> Result<Self> {
         let private = variable("GPUYARD_HOME");
         let (root, config) = match &private {
             Some(folder) => {
@@ -47,11 +57,20 @@ impl Home {
             }
         };
         let state = root.join("hosts").join(host_key());
-        Ok(Self { root, config: config.join("config.toml"), state, is_private: private.is_some() })
+        Ok(Self {
+            root,
+            config: config.join("config.toml"),
+            state,
+            is_private: private.is_some(),
+            is_service: false,
+        })
     }
 
     /// Makes the folders, readable by their owner alone.
     pub fn create(&self) -> Result<()> {
+        if self.is_service {
+            return Ok(());
+        }
         let make = |folder: &Path| {
             DirBuilder::new().recursive(true).mode(0o700).create(folder).doing_to("create", folder)
         };
@@ -118,6 +137,10 @@ impl Home {
         self.state.join("drained.json")
     }
 
+    pub(crate) fn maintenance(&self) -> PathBuf {
+        self.state.join("maintenance.json")
+    }
+
     pub fn history(&self) -> PathBuf {
         self.state.join("history")
     }
@@ -131,11 +154,32 @@ impl Home {
     }
 }
 
+/// Opens a file in a folder where its owner may have put a link or a pipe instead.
+pub(crate) fn open_plain(path: &Path, options: &mut fs::OpenOptions) -> io::Result<File> {
+    let file = options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it isn't a plain file")) }
+}
+
+/// Up to `limit` bytes of such a file; none if it can't be read.
+pub(crate) fn read_plain(path: &Path, limit: usize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    _ = open_plain(path, File::options().read(true))
+        .and_then(|file| io::Read::read_to_end(&mut io::Read::take(file, limit as u64), &mut bytes));
+    bytes
+}
+
+/// Whatever the umask. It is then the folder that says who can read the file.
+pub(crate) fn readable(file: File) -> File {
+    _ = file.set_permissions(fs::Permissions::from_mode(0o644));
+    file
+}
+
 /// Leaves the old contents or the new, whatever happens.
 pub(crate) fn replace(path: &Path, contents: &[u8]) -> Result<()> {
     let draft = path.with_extension(format!("{:x}", crate::os::random()));
     let write = |mut file: File| io::Write::write_all(&mut file, contents).and_then(|()| file.sync_all());
-    let replaced = File::create(&draft).and_then(write).and_then(|()| fs::rename(&draft, path));
+    let replaced =
+        File::create_new(&draft).map(readable).and_then(write).and_then(|()| fs::rename(&draft, path));
     replaced.inspect_err(|_| _ = fs::remove_file(&draft)).doing_to("write", path)
 }
 

@@ -1,5 +1,8 @@
 //! `config.toml`. Every setting has a default, and the file need not exist.
 
+mod team;
+
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs;
 use std::io;
@@ -18,8 +21,11 @@ use gpuyard_core::units::{Bytes, Millis};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+pub(crate) use self::team::Allowed;
+pub use self::team::{Bookings, GroupLimits, Limits, Overuse, Service};
 use crate::error::{Doing, Error, Result};
 use crate::exporter::{Address, HostLabel};
+use crate::home::Home;
 
 const LARGEST_FILE: Bytes = Bytes(64 << 10);
 
@@ -35,6 +41,11 @@ pub struct Config {
     pub logs: Logs,
     pub metrics: Metrics,
     pub exporter: Exporter,
+    pub bookings: Bookings,
+    pub service: Service,
+    pub limits: Limits,
+    pub users: BTreeMap<String, Limits>,
+    pub groups: BTreeMap<String, GroupLimits>,
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -101,6 +112,8 @@ pub struct Queue {
     #[serde(deserialize_with = "number::<_, 1, 100_000_000>")]
     pub keep_finished: usize,
     #[serde(deserialize_with = "quantity")]
+    pub keep_for: Millis,
+    #[serde(deserialize_with = "quantity")]
     pub grace: Millis,
     pub hold_under_pressure: bool,
 }
@@ -113,6 +126,7 @@ impl Default for Queue {
             max_running: 1024,
             max_unbooked: 0,
             keep_finished: 100_000,
+            keep_for: Millis::days(180),
             grace: Millis::seconds(10),
             hold_under_pressure: true,
         }
@@ -321,6 +335,7 @@ impl Config {
 /// The config in force, which follows the file for as long as the file is good.
 pub(crate) struct Watched {
     path: PathBuf,
+    must_be_roots: bool,
     stamp: Option<(u64, u64, i64, i64)>,
     pub current: Config,
     /// What is wrong with the file now.
@@ -328,13 +343,23 @@ pub(crate) struct Watched {
 }
 
 impl Watched {
-    pub fn load(path: &Path) -> Result<Self> {
-        Ok(Self {
-            stamp: Self::stamp(path),
-            current: Config::load(path)?,
-            path: path.to_owned(),
+    pub fn load(home: &Home) -> Result<Self> {
+        let (path, must_be_roots) = (home.config.clone(), home.is_service);
+        let mut watched = Self {
+            stamp: Self::stamp(&path),
+            current: Config::default(),
+            path,
+            must_be_roots,
             problem: None,
-        })
+        };
+        watched.read().map(|()| watched)
+    }
+
+    fn read(&mut self) -> Result<()> {
+        if self.must_be_roots {
+            Home::check_config_owner(&self.path)?;
+        }
+        Config::load(&self.path).map(|config| self.current = config)
     }
 
     fn stamp(path: &Path) -> Option<(u64, u64, i64, i64)> {
@@ -348,8 +373,7 @@ impl Watched {
             return false;
         }
         self.stamp = stamp;
-        let loaded = Config::load(&self.path).map(|config| self.current = config);
-        self.problem = loaded.err().map(|error| format!("{error}; the last good config stays in force"));
+        self.problem = self.read().err().map(|error| format!("{error}; the last good config stays in force"));
         true
     }
 }

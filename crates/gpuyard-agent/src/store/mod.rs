@@ -1,21 +1,26 @@
 //! The job database. A commit that has returned survives a crash or a power cut.
 
+mod audit;
+mod usage;
+
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use gpuyard_core::job::JobId;
-use gpuyard_core::units::Bytes;
+use gpuyard_core::units::{Bytes, Millis};
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
-use rusqlite::{Connection, ErrorCode, OptionalExtension, Params, params};
+use rusqlite::{Connection, ErrorCode, Params, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::usage::{Hour, Use};
 use crate::error::{Error, Result};
 use crate::invocation::{Command, Context};
 use crate::job::Job;
+use crate::view::AuditView;
 
 /// Step N takes the schema from version N to N + 1. Released steps never change.
-const MIGRATIONS: [&str; 2] = [
+const MIGRATIONS: [&str; 3] = [
     "
     CREATE TABLE contexts (id INTEGER PRIMARY KEY, context TEXT NOT NULL);
     CREATE TABLE jobs (
@@ -34,6 +39,22 @@ const MIGRATIONS: [&str; 2] = [
     ALTER TABLE jobs ADD COLUMN group_name TEXT;
     CREATE INDEX grouped_jobs ON jobs (group_name, id) WHERE group_name NOTNULL;
 ",
+    "
+    ALTER TABLE jobs ADD COLUMN uid INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD COLUMN size INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX users_jobs ON jobs (uid, ended, size, log_bytes) WHERE size > 0;
+    CREATE TABLE usage (
+        hour INTEGER NOT NULL,
+        user TEXT NOT NULL,
+        booked REAL NOT NULL,
+        outside REAL NOT NULL,
+        idle REAL,
+        joules REAL,
+        PRIMARY KEY (hour, user)
+    ) WITHOUT ROWID;
+    CREATE TABLE audit (id INTEGER PRIMARY KEY, time INTEGER NOT NULL, uid INTEGER, entry TEXT NOT NULL);
+    CREATE INDEX users_audit ON audit (uid, id);
+",
 ];
 
 /// What is stored once, when a job is submitted.
@@ -42,6 +63,15 @@ pub struct Arrival {
     pub token: i64,
     pub command: Command,
     pub context: Option<Rc<Context>>,
+    /// What it counts for against its user's space, under the service.
+    pub size: Bytes,
+}
+
+/// What a commit stores beside the jobs.
+#[derive(Default)]
+pub struct Books {
+    pub usage: std::collections::BTreeMap<(Hour, String), Use>,
+    pub audit: Vec<AuditView>,
 }
 
 pub struct Store {
@@ -147,22 +177,34 @@ impl Store {
     }
 
     /// With `all`, those that have ended too.
-    pub fn members(&self, group: &str, all: bool, after: JobId, most: usize) -> Result<Vec<JobId>> {
-        let query =
-            "SELECT id FROM jobs WHERE group_name = ? AND id > ? AND (? OR ended ISNULL) ORDER BY id LIMIT ?";
-        Ok(self.rows(query, params![group, after.0, all, most])?.into_iter().map(JobId).collect())
+    pub fn members(
+        &self,
+        (uid, group): (u32, &str),
+        all: bool,
+        after: JobId,
+        most: usize,
+    ) -> Result<Vec<JobId>> {
+        let query = "SELECT id FROM jobs WHERE group_name = ? AND uid = ? AND id > ? AND (? OR ended ISNULL) ORDER BY id LIMIT ?";
+        Ok(self.rows(query, params![group, uid, after.0, all, most])?.into_iter().map(JobId).collect())
     }
 
     /// How many jobs a group has had, and how many of those have succeeded.
-    pub fn tally(&self, group: &str) -> Result<(usize, usize)> {
-        let succeeded: Vec<bool> =
-            self.rows("SELECT record ->> 'state' = 'succeeded' FROM jobs WHERE group_name = ?", [group])?;
+    pub fn tally(&self, uid: u32, group: &str) -> Result<(usize, usize)> {
+        let succeeded: Vec<bool> = self.rows(
+            "SELECT record ->> 'state' = 'succeeded' FROM jobs WHERE group_name = ? AND uid = ?",
+            params![group, uid],
+        )?;
         Ok((succeeded.len(), succeeded.iter().filter(|did| **did).count()))
     }
 
     /// Needed only after a broken connection, so it scans rather than make every submission update an index.
-    pub fn id_with_token(&self, token: i64) -> Result<Option<JobId>> {
-        Ok(self.row("SELECT id FROM jobs WHERE token = ? ORDER BY id DESC LIMIT 1", [token])?.map(JobId))
+    pub fn id_with_token(&self, token: i64, uid: u32) -> Result<Option<JobId>> {
+        Ok(self
+            .row(
+                "SELECT id FROM jobs WHERE token = ? AND uid = ? ORDER BY id DESC LIMIT 1",
+                params![token, uid],
+            )?
+            .map(JobId))
     }
 
     pub fn command(&self, id: JobId) -> Result<Command> {
@@ -183,7 +225,12 @@ impl Store {
     }
 
     /// Stores all of it or none. Each arrival's job must be among `jobs`, and both must be in order of id.
-    pub fn commit<'a>(&mut self, arrivals: &[Arrival], jobs: impl Iterator<Item = &'a Job>) -> Result<()> {
+    pub fn commit<'a>(
+        &mut self,
+        arrivals: &[Arrival],
+        jobs: impl Iterator<Item = &'a Job>,
+        books: &Books,
+    ) -> Result<()> {
         let mut shared = self.last_context.take();
         let write = || {
             let transaction = self.connection.transaction()?;
@@ -209,9 +256,11 @@ impl Store {
                 }
                 let context = arrival.context.as_ref().and(shared.as_ref()).map(|(id, _)| id);
                 transaction
-                    .prepare_cached("INSERT INTO jobs (id, token, ended, context, record, command, group_name) VALUES (?, ?, ?, ?, ?, ?, ?)")?
-                    .execute(params![job.id.0, arrival.token, ended, context, record, json(&arrival.command)?, job.options.group])?;
+                    .prepare_cached("INSERT INTO jobs (id, token, ended, context, record, command, group_name, uid, size) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?
+                    .execute(params![job.id.0, arrival.token, ended, context, record, json(&arrival.command)?, job.options.group, job.uid().unwrap_or(0), arrival.size.0])?;
             }
+            usage::add(&transaction, &books.usage)?;
+            audit::add(&transaction, &books.audit)?;
             transaction.commit()
         };
         write().map_err(|error| describe(&self.path, &error))?;
@@ -219,46 +268,63 @@ impl Store {
         Ok(())
     }
 
-    /// The log space of finished jobs.
-    pub fn log_bytes(&self) -> Result<Bytes> {
+    /// Jobs, each with its uid.
+    fn owned(&self, query: &str, parameters: impl Params) -> Result<Vec<(JobId, u32)>> {
+        let run = || {
+            self.connection
+                .prepare_cached(query)?
+                .query_map(parameters, |row| Ok((JobId(row.get(0)?), row.get(1)?)))?
+                .collect::<Result<_, _>>()
+        };
+        run().map_err(|error| describe(&self.path, &error))
+    }
+
+    /// Forgets the logs of the jobs that ended first, until those of `uid`, or of all, fit in `limit`. Returns whose they were.
+    pub fn prune_logs(&mut self, uid: Option<u32>, limit: Bytes) -> Result<Vec<(JobId, u32)>> {
+        let theirs = if uid.is_some() { "size > 0 AND uid = ?1" } else { "?1 ISNULL" };
+        let total = format!("SELECT coalesce(sum(log_bytes), 0) FROM jobs WHERE log_bytes > 0 AND {theirs}");
+        if self.row(&total, [uid])? <= Some(limit.0) {
+            return Ok(Vec::new());
+        }
+        let beyond = format!("UPDATE jobs SET log_bytes = 0 WHERE id IN (SELECT id FROM
+                (SELECT id, sum(log_bytes) OVER (ORDER BY ended DESC, id DESC) AS newer FROM jobs WHERE log_bytes > 0 AND {theirs})
+                WHERE newer > ?2) RETURNING id, uid");
+        self.owned(&beyond, params![uid, limit.0])
+    }
+
+    /// Forgets all but the last `keep` jobs to end, and those that ended before `oldest`. Those from `spared` on stay.
+    pub fn prune_jobs(&mut self, keep: usize, oldest: Millis, spared: JobId) -> Result<Vec<(JobId, u32)>> {
+        let beyond = "DELETE FROM jobs WHERE id < ? AND (ended < ? OR id IN
+            (SELECT id FROM jobs WHERE ended NOTNULL ORDER BY ended DESC, id DESC LIMIT -1 OFFSET ?)) RETURNING id, uid";
+        self.forget(beyond, params![spared.0, oldest.0, keep])
+    }
+
+    /// What a user's jobs take of the database.
+    pub fn size(&self, uid: u32) -> Result<Bytes> {
         Ok(Bytes(
-            self.row("SELECT coalesce(sum(log_bytes), 0) FROM jobs WHERE log_bytes > 0", [])?.unwrap_or(0),
+            self.row("SELECT coalesce(sum(size), 0) FROM jobs WHERE size > 0 AND uid = ?", [uid])?
+                .unwrap_or(0),
         ))
     }
 
-    /// Has `remove` delete the logs of the jobs that ended first until `excess` is freed.
-    pub fn prune_logs(&mut self, excess: Bytes, remove: impl Fn(JobId)) -> Result<()> {
-        let mut prune = || {
-            let transaction = self.connection.transaction()?;
-            let mut freed = Bytes::ZERO;
-            let oldest = "SELECT id, log_bytes FROM jobs WHERE log_bytes > 0 ORDER BY ended LIMIT 1";
-            while freed < excess
-                && let Some((id, bytes)) =
-                    transaction.query_row(oldest, [], |row| Ok((row.get(0)?, row.get(1)?))).optional()?
-            {
-                remove(JobId(id));
-                transaction.execute("UPDATE jobs SET log_bytes = 0 WHERE id = ?", [id])?;
-                freed += Bytes(bytes);
-            }
-            transaction.commit()
-        };
-        prune().map_err(|error| describe(&self.path, &error))
+    /// Forgets a user's jobs that ended first, until those that have ended fit in `limit`.
+    pub fn prune_users_jobs(&mut self, uid: u32, limit: Bytes, spared: JobId) -> Result<Vec<(JobId, u32)>> {
+        let beyond = "DELETE FROM jobs WHERE id < ? AND id IN (SELECT id FROM
+            (SELECT id, sum(size) OVER (ORDER BY ended DESC, id DESC) AS newer FROM jobs WHERE size > 0 AND uid = ? AND ended NOTNULL)
+            WHERE newer > ?) RETURNING id, uid";
+        self.forget(beyond, params![spared.0, uid, limit.0])
     }
 
-    /// Forgets all but the last `keep` jobs to end, and returns them. Those from `spared` on stay.
-    pub fn prune_jobs(&mut self, keep: usize, spared: JobId) -> Result<Vec<JobId>> {
-        let beyond = "DELETE FROM jobs WHERE id < ? AND id IN
-            (SELECT id FROM jobs WHERE ended NOTNULL ORDER BY ended DESC, id DESC LIMIT -1 OFFSET ?) RETURNING id";
-        let removed: Vec<u64> = self.rows(beyond, params![spared.0, keep])?;
-        if removed.is_empty() {
-            return Ok(Vec::new());
+    fn forget(&mut self, deletion: &str, parameters: impl Params) -> Result<Vec<(JobId, u32)>> {
+        let removed = self.owned(deletion, parameters)?;
+        if !removed.is_empty() {
+            self.last_context = None;
+            self.rows::<i64>(
+                "DELETE FROM contexts WHERE id NOT IN (SELECT context FROM jobs WHERE context NOTNULL)",
+                [],
+            )?;
         }
-        self.last_context = None;
-        self.rows::<i64>(
-            "DELETE FROM contexts WHERE id NOT IN (SELECT context FROM jobs WHERE context NOTNULL)",
-            [],
-        )?;
-        Ok(removed.into_iter().map(JobId).collect())
+        Ok(removed)
     }
 }
 
@@ -275,7 +341,7 @@ mod tests {
         Connection::open(&path).unwrap().execute_batch(&format!("{}{insert}", MIGRATIONS[0])).unwrap();
         let store = Store::open(&path).unwrap();
         assert_eq!(
-            (store.last_id().unwrap(), store.members("any", true, JobId(0), 1).unwrap()),
+            (store.last_id().unwrap(), store.members((0, "any"), true, JobId(0), 1).unwrap()),
             (JobId(7), vec![])
         );
     }

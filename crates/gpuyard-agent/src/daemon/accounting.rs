@@ -1,0 +1,174 @@
+//! Charging users for GPUs, inside the queue and around it, and telling the scheduler how they stand.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use gpuyard_core::inventory::DeviceLabel;
+use gpuyard_core::job::JobId;
+use gpuyard_core::metrics::IDLE_PERCENT;
+use gpuyard_core::scheduler::{Grant, Terms, decayed};
+use gpuyard_core::units::{Bytes, Millis};
+
+use super::{Daemon, IDLE_TICK, TICK, log};
+use crate::identity::user_id;
+use crate::monitor::Snapshot;
+use crate::store::Use;
+use crate::view::UsageView;
+
+/// Older use counts for less than a millionth.
+const HALF_LIVES: u64 = 20;
+
+#[derive(Default)]
+pub struct Accounting {
+    /// GPU-seconds by user, as they counted at `decayed_at`.
+    recent: BTreeMap<String, f64>,
+    decayed_at: Millis,
+    sampled_at: Option<Instant>,
+}
+
+impl Daemon {
+    /// The part of a GPU that this much of its memory is.
+    fn part_of(&self, gpu: DeviceLabel, bytes: Bytes) -> Option<f64> {
+        let device = self.sensor.inventory.as_ref()?.devices.iter().find(|device| device.label() == gpu)?;
+        let memory = device.memory?;
+        Some(if bytes >= memory.capacity() { 1.0 } else { bytes.0 as f64 / memory.total.0 as f64 })
+    }
+
+    /// How many GPUs a grant counts as.
+    pub(super) fn gpus_in(&self, grant: &Grant) -> f64 {
+        let part = |booking: &gpuyard_core::ledger::Booking| {
+            let gpu = self.sensor.inventory.as_ref()?.device(&booking.device).filter(|_| !booking.whole)?;
+            self.part_of(gpu.label(), booking.bytes)
+        };
+        grant.bookings.iter().map(|booking| part(booking).unwrap_or(1.0)).sum()
+    }
+
+    /// Charges an attempt up to `until`, and has it count as `gpus` from then on. Both go into one commit.
+    pub(super) fn charge(&mut self, id: JobId, until: Millis, gpus: Option<f64>) {
+        let Some(attempt) = self.jobs.get_mut(&id).and_then(|job| job.attempt.as_mut()) else { return };
+        let (held, since) = attempt.charge;
+        attempt.charge = (gpus.unwrap_or(held), until.max(since));
+        self.journal.changed(id);
+        if let Some(job) = self.jobs.get(&id).filter(|_| held > 0.0) {
+            let booked = held * (until - since).as_duration().as_secs_f64();
+            self.add_use(self.user_of(job), Use { booked, ..Use::default() });
+        }
+    }
+
+    pub(super) fn charge_running(&mut self) {
+        self.watches
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.charge(id, crate::now(), None));
+    }
+
+    fn add_use(&mut self, user: String, used: Use) {
+        *self.accounting.recent.entry(user.clone()).or_default() += used.booked + used.outside;
+        self.journal.add_use(user, used);
+    }
+
+    /// What only a sample shows. Outside the queue, a user is charged the greater of their parts of a GPU's memory and time.
+    pub(super) fn account_for(&mut self, snapshot: &Snapshot) {
+        let Some(before) = self.accounting.sampled_at.replace(Instant::now()) else { return };
+        let seconds = before.elapsed().min(IDLE_TICK + TICK).as_secs_f64();
+        let mut outside: BTreeMap<(&String, DeviceLabel), (f64, f64)> = BTreeMap::new();
+        for who in snapshot.jobs.iter().chain(&snapshot.processes).filter(|who| !who.gpus.is_empty()) {
+            let Some(user) = &who.user else { continue };
+            let mut used =
+                Use { joules: who.gpu_power_watts.map(|watts| f64::from(watts) * seconds), ..Use::default() };
+            for gpu in &who.gpus {
+                let held = gpu
+                    .booked_bytes
+                    .max(gpu.memory_bytes)
+                    .and_then(|bytes| self.part_of(gpu.label(), bytes))
+                    .unwrap_or(0.0);
+                let idle = gpu
+                    .utilization_percent
+                    .map(|percent| if percent <= IDLE_PERCENT { held * seconds } else { 0.0 });
+                used += Use { idle, ..Use::default() };
+                if !who.own || gpu.booked_bytes.is_none() {
+                    let (memory, time) = outside.entry((user, gpu.label())).or_default();
+                    *memory += held;
+                    *time += f64::from(gpu.utilization_percent.unwrap_or(0)) / 100.0;
+                }
+            }
+            self.add_use(user.clone(), used);
+        }
+        for ((user, _), (memory, time)) in outside {
+            self.add_use(
+                user.clone(),
+                Use { outside: memory.max(time).min(1.0) * seconds, ..Use::default() },
+            );
+        }
+    }
+
+    /// At the start, and when the half-life may have changed.
+    pub(super) fn recall_usage(&mut self) {
+        let (now, half_life) = (crate::now(), self.config.current.service.half_life);
+        let mut recent: BTreeMap<String, f64> = BTreeMap::new();
+        let recalled =
+            self.each_use(now - Millis(half_life.0 * HALF_LIVES), now + Millis(1), |hour, user, used| {
+                *recent.entry(user.to_owned()).or_default() +=
+                    decayed(used.booked + used.outside, now - hour.middle(), half_life)
+            });
+        recalled.err().into_iter().for_each(log);
+        (self.accounting.recent, self.accounting.decayed_at) = (recent, now);
+        self.share_out();
+    }
+
+    /// What is on disk, and what is about to be.
+    fn each_use(
+        &self,
+        since: Millis,
+        until: Millis,
+        mut visit: impl FnMut(crate::store::Hour, &str, Use),
+    ) -> crate::Result<()> {
+        let hours = crate::store::Hour::of(since)..=crate::store::Hour::of(until - Millis(1));
+        let pending = self.journal.books.usage.iter().filter(|((hour, _), _)| hours.contains(hour));
+        pending.for_each(|((hour, user), used)| visit(*hour, user, *used));
+        self.store.usage(since, until, visit)
+    }
+
+    /// Tells the scheduler how the users who have jobs stand.
+    pub(super) fn share_out(&mut self) {
+        let age = crate::now() - std::mem::replace(&mut self.accounting.decayed_at, crate::now());
+        let half_life = self.config.current.service.half_life;
+        self.accounting.recent.values_mut().for_each(|used| *used = decayed(*used, age, half_life));
+        let terms = self.users.known.iter().filter(|(_, user)| user.jobs > 0).filter_map(|(uid, user)| {
+            let gpu_seconds = self.accounting.recent.get(&user.name).copied().unwrap_or(0.0);
+            Some((
+                *uid,
+                Terms {
+                    weight: self.users.allowed(*uid).weight,
+                    gpu_seconds,
+                    quotas: self.users.quotas(user.identity.as_ref()?),
+                },
+            ))
+        });
+        self.scheduler.set_terms(terms.collect());
+    }
+
+    /// The heaviest first.
+    pub(super) fn usage_views(&self, since: Millis, until: Millis) -> Result<Vec<UsageView>, String> {
+        let mut totals: BTreeMap<String, Use> = BTreeMap::new();
+        self.each_use(since, until, |_, user, used| *totals.entry(user.to_owned()).or_default() += used)
+            .map_err(|error| error.to_string())?;
+        let hours = |seconds: f64| seconds / 3600.0;
+        let view = |(user, used): (String, Use)| UsageView {
+            gpu_hours: hours(used.booked),
+            outside_gpu_hours: hours(used.outside),
+            idle_gpu_hours: used.idle.map(hours),
+            energy_kwh: used.joules.map(|joules| joules / 3.6e6),
+            decayed_gpu_hours: hours(self.accounting.recent.get(&user).copied().unwrap_or(0.0)),
+            weight: self.users.allowed(user_id(&user).unwrap_or(u32::MAX)).weight,
+            user,
+        };
+        let mut views: Vec<_> = totals.into_iter().map(view).collect();
+        views.sort_by(|one, other| {
+            (other.gpu_hours + other.outside_gpu_hours).total_cmp(&(one.gpu_hours + one.outside_gpu_hours))
+        });
+        Ok(views)
+    }
+}

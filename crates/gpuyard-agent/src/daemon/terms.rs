@@ -1,0 +1,142 @@
+//! Holding a submission to what the service allows its user.
+
+use gpuyard_core::job::{JobId, Means};
+use gpuyard_core::request::Needs;
+use gpuyard_core::units::Bytes;
+use gpuyard_core::visibility::Viewpoint;
+use gpuyard_probe::inspect;
+
+use super::Daemon;
+use crate::identity::Identity;
+use crate::invocation::{Context, Raw};
+use crate::protocol::{Mode, Submission};
+use crate::{lines, os};
+
+/// What one user's commands and environments may take of the database.
+const MOST_STORED: Bytes = Bytes::mib(256);
+/// A job's record, apart from what its user wrote.
+const RECORD: usize = 1024;
+
+/// What each job of a submission takes, as their mean.
+pub fn size_of_each(submission: &Submission) -> Bytes {
+    let Submission { request, options, command, mode, more, .. } = submission;
+    let each = lines::encode(&(request, options, &command.cwd)).len() + RECORD;
+    let words = command.argv.iter().chain(more.iter().flat_map(|point| &point.1));
+    // JSON can take six bytes for one.
+    let word_size = |word: &Raw| {
+        if word.as_os_str().as_encoded_bytes().iter().all(|byte| (b' '..=b'~').contains(byte)) {
+            word.as_os_str().len() + 3
+        } else {
+            lines::encode(word).len()
+        }
+    };
+    let once = lines::encode(mode).len() + words.map(word_size).sum::<usize>();
+    Bytes((each + once.div_ceil(more.len() + 1)) as u64)
+}
+
+/// The client could say anything of its limits, so the kernel is asked. If it can't be, none goes above our own.
+fn verify_limits(context: &mut Context, caller: &Identity, pid: Option<u32>) {
+    let real = pid.and_then(|pid| inspect::limits(pid).filter(|_| inspect::owner(pid) == Some(caller.uid)));
+    let claimed = std::mem::take(&mut context.attributes.limits);
+    let capped = |(resource, soft, hard)| match claimed.iter().find(|limit| limit.0 == resource) {
+        Some((_, their_soft, their_hard)) => {
+            (resource, u64::min(hard, *their_soft), u64::min(hard, *their_hard))
+        }
+        None => (resource, soft, hard),
+    };
+    context.attributes.limits = real.unwrap_or_else(|| os::limits().into_iter().map(capped).collect());
+}
+
+impl Daemon {
+    /// Refuses it, or fills in what the service decides.
+    pub(super) fn impose_terms(
+        &mut self,
+        caller: &Identity,
+        pid: Option<u32>,
+        submission: &mut Submission,
+    ) -> Result<(), String> {
+        let (allowed, count) = (self.users.allowed(caller.uid), submission.more.len() + 1);
+        self.check_room(caller.uid, count)?;
+        self.check_space(caller.uid, Bytes(size_of_each(submission).0 * count as u64))?;
+        let Submission { request, options, mode, .. } = submission;
+        self.check_priority(caller, options.priority)?;
+        request.time = request.time.or(allowed.default_time);
+        if !self.users.is_admin(caller) {
+            if let Some(most) = allowed.time.filter(|most| request.time > Some(*most)) {
+                return Err(format!(
+                    "your --time is limited to {most} (max_time); save and resume in parts, or ask an admin"
+                ));
+            }
+            if options.grace > Some(allowed.grace) {
+                return Err(format!("your --grace is limited to {} (max_grace)", allowed.grace));
+            }
+        }
+        if options.means == Means::Live && !self.config.current.service.live_moves {
+            return Err(
+                "this server doesn't offer --move live (service.live_moves); use --move restart".to_owned()
+            );
+        }
+        if let Mode::Detached(context)
+        | Mode::Foreground(_, Some(context))
+        | Mode::Adopted(_, Some(context)) = mode
+        {
+            verify_limits(context, caller, pid);
+        }
+
+        let parent_id =
+            options.parent.as_ref().and_then(|token| token.split_once('-')?.0.parse::<JobId>().ok());
+        let parent =
+            parent_id.and_then(|id| self.jobs.get(&id)).filter(|parent| parent.uid() == Some(caller.uid));
+        options.parent.take_if(|_| parent.is_none());
+        // A job's fence is no limit on the jobs that it submits, unless it has chosen a mask from inside.
+        let masks = |viewpoint: &Viewpoint| Viewpoint { minors: None, ..viewpoint.clone() };
+        if let Some(outer) = parent
+            .map(|parent| &parent.request.viewpoint)
+            .filter(|outer| masks(outer) == masks(&request.viewpoint))
+        {
+            request.viewpoint = outer.clone();
+        }
+        if !self.home.of_user(Some(caller.uid)).attempts().exists() {
+            self.home.furnish(caller.uid, self.users.admins).map_err(|error| error.to_string())?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_room(&mut self, uid: u32, more: usize) -> Result<(), String> {
+        match (self.users.allowed(uid).jobs, self.users.meet(uid)) {
+            (most, user) if user.jobs + more > most => Err(format!(
+                "{} may have {most} jobs queued or running (max_jobs) and has {}, so nothing was queued; wait, or cancel some",
+                user.name, user.jobs
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// The user's oldest jobs that have ended make way.
+    fn check_space(&mut self, uid: u32, more: Bytes) -> Result<(), String> {
+        let measure = |daemon: &Self| daemon.store.size(uid).map_err(|error| error.to_string());
+        let mut stored = self.users.meet(uid).stored.map_or_else(|| measure(self), Ok)?;
+        if stored + more > MOST_STORED {
+            let pruned = self
+                .spared()
+                .and_then(|spared| self.store.prune_users_jobs(uid, Bytes(MOST_STORED.0 / 4), spared));
+            self.remove_files(pruned.map_err(|error| error.to_string())?);
+            stored = measure(self)? + self.journal.arriving_size();
+        }
+        self.users.meet(uid).stored = Some(stored);
+        if stored + more > MOST_STORED {
+            return Err(format!(
+                "your jobs' commands and environments are limited to {MOST_STORED} together; wait, or cancel some"
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_quotas(&self, owner: Option<&Identity>, needs: Option<&Needs>) -> Result<(), String> {
+        let Some((owner, needs)) = owner.zip(needs) else { return Ok(()) };
+        let quotas = self.users.quotas(owner);
+        self.scheduler
+            .unmeetable_quota(&quotas, needs)
+            .map_or(Ok(()), |quota| Err(format!("the job could never start, since {quota}")))
+    }
+}

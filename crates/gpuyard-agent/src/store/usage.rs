@@ -1,0 +1,82 @@
+//! What each user has had of the GPUs, by the hour.
+
+use std::collections::BTreeMap;
+
+use gpuyard_core::units::Millis;
+use rusqlite::{Connection, params};
+
+use super::{Store, describe};
+use crate::error::Result;
+
+const HOUR: u64 = 3_600_000;
+
+/// Counted from the Unix epoch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Hour(u64);
+
+impl Hour {
+    pub fn of(moment: Millis) -> Self {
+        Self(moment.0 / HOUR)
+    }
+
+    pub fn middle(self) -> Millis {
+        Millis(self.0 * HOUR + HOUR / 2)
+    }
+}
+
+/// In GPU-seconds, but for the energy.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Use {
+    pub booked: f64,
+    pub outside: f64,
+    pub idle: Option<f64>,
+    pub joules: Option<f64>,
+}
+
+impl std::ops::AddAssign for Use {
+    fn add_assign(&mut self, more: Self) {
+        let both = |one: Option<f64>, other: Option<f64>| {
+            one.into_iter().chain(other).reduce(|sum, part| sum + part)
+        };
+        (self.booked, self.outside) = (self.booked + more.booked, self.outside + more.outside);
+        (self.idle, self.joules) = (both(self.idle, more.idle), both(self.joules, more.joules));
+    }
+}
+
+pub(super) fn add(database: &Connection, usage: &BTreeMap<(Hour, String), Use>) -> rusqlite::Result<()> {
+    let upsert = "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE SET booked = booked + ?3,
+        outside = outside + ?4, idle = coalesce(idle + ?5, idle, ?5), joules = coalesce(joules + ?6, joules, ?6)";
+    for ((hour, user), used) in usage {
+        database.prepare_cached(upsert)?.execute(params![
+            hour.0,
+            user,
+            used.booked,
+            used.outside,
+            used.idle,
+            used.joules
+        ])?;
+    }
+    Ok(())
+}
+
+impl Store {
+    /// Visits each user's use in each hour that is at least partly from `since` and before `until`.
+    pub fn usage(&self, since: Millis, until: Millis, mut visit: impl FnMut(Hour, &str, Use)) -> Result<()> {
+        let mut run = || {
+            let mut query =
+                self.connection.prepare_cached("SELECT * FROM usage WHERE hour >= ? AND hour < ?")?;
+            let mut rows = query.query([Hour::of(since).0, until.0.div_ceil(HOUR)])?;
+            while let Some(row) = rows.next()? {
+                let used =
+                    Use { booked: row.get(2)?, outside: row.get(3)?, idle: row.get(4)?, joules: row.get(5)? };
+                visit(Hour(row.get(0)?), row.get_ref(1)?.as_str()?, used);
+            }
+            Ok(())
+        };
+        run().map_err(|error| describe(&self.path, &error))
+    }
+
+    pub fn prune_usage(&mut self, oldest: Millis) -> Result<()> {
+        self.rows::<i64>("DELETE FROM usage WHERE hour < ?", [Hour::of(oldest).0]).map(drop)
+    }
+}

@@ -1,0 +1,164 @@
+"""The system service: shares, quotas, and what keeps one user from stopping it for the rest."""
+
+import os
+import subprocess
+
+from rig import until
+
+HOLD = ["--", "sleep", "600"]
+
+
+def running(user):
+    return sorted(job["user"] for job in user.json("ps") if job["state"] == "running")
+
+
+def test_quotas_hold_for_users_and_groups_and_follow_the_config(team):
+    alice, bob = team.alice, team.bob
+    team.configure("users.alice.max_gpus = 1\ngroups.lab.max_gpus = 1.5\ngroups.nobodys.max_gpus = 1")
+    assert "could never start, since alice may hold 1 GPU at once" in alice.fails("submit", "--gpus", "2", *HOLD)
+    assert '"nobodys"' in alice.ok("daemon", "status")
+    first, second = alice.submit(*HOLD), alice.submit(*HOLD)
+    alice.reaches(first, "running")
+    half = bob.submit("--mem", "40G", *HOLD)
+    third = bob.submit("--mem", "1G", "--pin", bob.reaches(half, "running")["gpus"][0], *HOLD)
+    assert "alice may hold 1 GPU" in alice.json("show", second)["reason"]
+    assert "group lab may hold 1.5 GPUs" in bob.json("show", third)["reason"]
+    team.configure("")
+    until(lambda: running(bob) == ["alice", "alice", "bob", "bob"], "all run")
+
+    team.configure("limits.max_gpus = 'many'")
+    assert "the last good config stays" in bob.run("ps").stderr
+    assert [bool(entry["refusal"]) for entry in team.root.json("audit") if entry["action"] == "reload"] == [0, 0, 1]
+
+
+def test_priority_and_time_are_capped_but_for_admins(team):
+    team.configure('limits = {max_priority = 2, default_time = "1h", max_time = "2h"}\nusers.bob.max_time = "30m"')
+    alice, job = team.alice, team.alice.submit("--priority", "2", *HOLD)
+    assert alice.json("show", job)["request"]["time_ms"] == 3_600_000
+    assert alice.json("show", team.bob.submit(*HOLD))["request"]["time_ms"] == 1_800_000
+    assert "limited to 2" in alice.fails("priority", "--to", "3", job)
+    for flags, limit in [(["--priority", "3"], "priority"), (["--time", "3h"], "time"), (["--grace", "1h"], "grace")]:
+        assert f"max_{limit}" in alice.fails("submit", *flags, *HOLD)
+        team.carol.submit("--gpus", "0", *flags, *HOLD)
+
+
+def test_going_around_the_queue_is_charged_and_loses_its_turn(team):
+    alice, bob, carol = team.alice, team.bob, team.carol
+
+    def used(user):
+        return next((row for row in bob.json("usage") if row["user"] == user), {"outside_gpu_hours": 0})
+
+    outsider = alice.outsider(0, "40G")
+    until(lambda: used("alice")["outside_gpu_hours"] > 1 / 3600, "she is charged")
+    outsider.kill()
+    blocker = carol.submit("--gpus", "3", "--", "testjob", "--hold", "1h")
+    until(lambda: used("carol").get("energy_kwh") and used("carol")["idle_gpu_hours"], "carol is measured")
+    team.stop()
+    team.start()
+    hers, his = alice.submit("--gpus", "3", *HOLD), bob.submit("--gpus", "3", *HOLD)
+    carol.ok("cancel", blocker)
+    bob.reaches(his, "running")
+    assert alice.json("show", hers)["state"] == "queued"
+
+    job = carol.json("show", blocker)
+    assert abs(used("carol")["gpu_hours"] * 3600 - 3 * (job["ended_ms"] - job["started_ms"]) / 1000) < 0.5
+    assert used("alice")["gpu_hours"] == 0 and used("carol")["outside_gpu_hours"] == 0
+    assert bob.json("usage", "--since", "2020-01-01", "--until", "2020-02-01") == []
+
+
+def test_a_long_queue_is_limited_and_summed_up(team):
+    alice, bob = team.alice, team.bob
+    team.configure("limits.max_jobs = 300")
+    alice.ok("submit", "--group", "big", "--each", "n=" + ",".join(map(str, range(290))), "--", "sleep", "60{n}")
+    assert "max_jobs" in alice.fails("submit", "--each", "n=" + ",".join(map(str, range(11))), "--", "echo", "{n}")
+    until(lambda: len(running(bob)) == 3, "the GPUs are full")
+    bob.shell("for n in $(seq 30); do gpuyard submit -- sleep 600; done")
+    table = bob.ok("ps")
+    assert "3 running, 287 queued" in table and "20 more; --full" in table and len(table.splitlines()) == 13
+    assert len(bob.ok("ps", "--full").splitlines()) == 32
+
+
+def test_floods_are_refused_and_others_are_served(team):
+    team.configure("limits.max_connections = 20")
+    flood = """
+import contextlib, socket, sys
+held = [socket.socket(socket.AF_UNIX) for _ in range(int(sys.argv[1]))]
+for daemon in held:
+    daemon.connect("/var/lib/gpuyard/gpuyard.sock")
+    with contextlib.suppress(OSError):
+        daemon.sendall(b"[" * int(sys.argv[2]))
+print(held[-1].makefile().readline(), end="", flush=True)
+sys.stdin.read()
+"""
+    team.bob.ok("ps")
+    for count, size, refusal in [(3, 30 << 20, "limited to 64M together"), (50, 0, "max_connections")]:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        flooder = team.alice.start("python3", "-c", flood, count, size, **pipes)
+        assert refusal in flooder.stdout.readline()
+        assert team.bob.prints("--", "echo", "served") == "served\n"
+        flooder.communicate()
+
+
+def test_old_logs_and_jobs_are_pruned_at_their_owners_cost(team):
+    alice, bob = team.alice, team.bob
+    team.configure('limits.max_logs = "256K"')
+    bob.prints("--", "echo", "kept")
+    for _ in range(4):
+        alice.prints("--", "seq", "20000")
+    until(lambda: "has been deleted" in alice.run("logs", 3).stderr, "her oldest logs go")
+    assert sorted(alice.shell(f"ls {team.folder_of(alice)}/logs").split()) == ["4.log", "5.log"]
+    assert len(alice.prints("--", "seq", "1000000")) < 260 << 10
+    assert bob.ok("logs", 1) == "kept\n"
+
+    team.configure('queue.keep_for = "0s"')
+    until(lambda: [job["id"] for job in bob.json("ps", "--all")] == [6], "all but the newest are forgotten")
+    assert bob.shell(f"ls {team.folder_of(bob)}/logs") == ""
+
+
+def test_the_job_that_outgrows_its_booking_is_moved_or_stopped_and_never_its_neighbour(team):
+    alice, bob = team.alice, team.bob
+    movable = ["--move", "restart", "--signal", "USR1"]
+    neighbour = bob.submit("--mem", "50G", "--pin", "0", *movable, "--", "testjob", "--train", "steps")
+    harmless = alice.submit("--mem", "2G", "--pin", "0", "--", "testjob", "--alloc", "8G", "--hold", "1h")
+    until(lambda: "more than the 2G" in str(alice.json("show", harmless)["warnings"]), "she is warned")
+
+    greedy = alice.submit("--mem", "2G", "--pin", "0", "--", "testjob", "--alloc", "30G", "--hold", "1h")
+    assert f"endangered job {neighbour}" in alice.reaches(greedy, "cancelled")["reason"]
+
+    blocker = team.carol.submit("--gpus", "2", "--pin", "1,2", *HOLD)
+    growing = "until [ -e go ]; do sleep 0.05; done; exec testjob --alloc 30G --train steps"
+    mover = alice.submit("--mem", "2G", *movable, "--", "sh", "-c", growing)
+    assert alice.reaches(mover, "running")["gpus"] == [0]
+    team.carol.ok("cancel", blocker)
+    (alice.home / "go").touch()
+    job = until(lambda: (job := alice.json("show", mover))["restarts"] and job["state"] == "running" and job, "moved")
+    assert job["gpus"] != [0] and job["request"]["mem_bytes"] > 30 << 30
+
+    assert alice.json("show", harmless)["state"] == "running"
+    assert (bob.json("show", neighbour)["state"], bob.json("show", neighbour)["moves"]) == ("running", [])
+
+
+def test_an_idle_gpu_is_reported_and_reclaimed_if_the_admin_says(team):
+    alice = team.alice
+    team.configure('metrics.idle_after = "1s"')
+    idle, busy = alice.submit(*HOLD), alice.submit("--", "testjob", "--busy", "90", "--hold", "1h")
+    saver = alice.submit("--move", "restart", "--signal", "USR1", "--", "testjob", "--hold", "1h")
+    until(lambda: team.bob.json("show", idle)["held_idle"] and team.bob.json("show", saver)["held_idle"], "reported")
+    team.configure('bookings.reclaim_idle = "1s"')
+    assert "without using it" in alice.reaches(idle, "cancelled")["reason"]
+    alice.reaches(saver, "suspended")
+    assert alice.json("show", busy)["state"] == "running"
+
+
+def test_own_daemons_stay_reachable_and_their_jobs_count(idle_team):
+    team, alice = idle_team, idle_team.alice
+    old = alice.submit("--gpus", "3", "--", "testjob", "--hold", "1h")
+    alice.reaches(old, "running")
+    assert os.path.exists(alice.home / ".local/state/gpuyard")
+    team.start()
+    waiting = team.bob.submit(*HOLD)
+    until(lambda: "alice's job 1" in team.bob.json("show", waiting)["reason"], "bob waits for her")
+    until(lambda: any(row["outside_gpu_hours"] for row in alice.json("usage")), "she is charged")
+    assert "GPUYARD_OWN=1" in alice.run("ps").stderr
+    alice.shell(f"GPUYARD_OWN=1 gpuyard cancel {old}")
+    team.bob.reaches(waiting, "running")
