@@ -88,7 +88,7 @@ def measure(folder: Path, environment: Environment, queued: int, rounds: int) ->
 
     (folder / "sweep").write_text("sleep 1h\n" * (queued // len(UIDS)))
     for uid in UIDS:
-        command = [environment["GPUYARD"], "submit", "--from", folder / "sweep"]
+        command = [environment["GPUYARD"], "submit", "--from", str(folder / "sweep")]
         subprocess.run(command, env=environment, user=uid, capture_output=True, check=True)
     print("| 50 clients | Answers a second | `ps`, median (ms) | 99th | `submit`, median (ms) | 99th |")
     print("|---|---:|---:|---:|---:|---:|")

@@ -21,9 +21,10 @@ class Team:
         people = "".join(f"{name}:x:{uid}:{uid}::/:/bin/sh\n" for name, uid in NAMES.items())
         (etc / "passwd").write_text(Path("/etc/passwd").read_text() + people)
         (etc / "group").write_text(Path("/etc/group").read_text() + f"yard:x:{ADMINS}:\nlab:x:{LAB}:\n")
-        # The GPUs' files have the numbers of harmless devices: zero, full, and two that nothing here needs.
+        # The GPUs' files have the numbers of harmless devices: zero, full and random.
         setup = f"""mount -t tmpfs -o mode=755 none /var/lib && mkdir /var/lib/etc /var/lib/work /var/lib/dev &&
-            cp -r {etc}/. /var/lib/etc && mount -t overlay -o lowerdir=/etc,upperdir=/var/lib/etc,workdir=/var/lib/work none /etc &&
+            cp -r {etc}/. /var/lib/etc &&
+            mount -t overlay -o lowerdir=/etc,upperdir=/var/lib/etc,workdir=/var/lib/work none /etc &&
             cd /var/lib/dev && cp -a /dev/null /dev/urandom /dev/tty /dev/fd /dev/stdin /dev/stdout /dev/stderr . &&
             mkdir -m 1777 shm && mknod -m 666 nvidiactl c 1 3 && mknod -m 666 nvidia0 c 1 5 &&
             mknod -m 666 nvidia1 c 1 7 && mknod -m 666 nvidia2 c 1 8 && mount --bind . /dev"""

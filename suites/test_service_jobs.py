@@ -60,7 +60,8 @@ def test_a_job_cannot_leave_its_cgroup_or_outlive_its_end(team, verb):
     alice, folder = team.alice, team.folder_of(team.alice)
     marker = f"9{os.getpid()}"
     flee = f"""for door in $(find /sys/fs/cgroup -maxdepth 3 -name cgroup.procs); do echo $$ > $door; done 2>/dev/null
-        cat /proc/self/cgroup > groups; cp /bin/sleep gpuyard-shim; (setsid env -i ./gpuyard-shim {marker} >&- 2>&- &)"""
+        cat /proc/self/cgroup > groups; cp /bin/sleep gpuyard-shim
+        (setsid env -i ./gpuyard-shim {marker} >&- 2>&- &)"""
     alice.ok(verb, "--", "sh", "-c", flee)
     alice.ok("wait", 1)
     assert is_gone(f"gpuyard-shim {marker}")
