@@ -134,7 +134,8 @@ impl Writer {
     fn open(folder: &Path, position: usize) -> io::Result<Self> {
         let tier = &TIERS[position];
         let [old, current] = tier.files(folder);
-        let mut file = File::options().append(true).create(true).open(&current).map(crate::home::readable)?;
+        let mut file = File::options().append(true).create(true).open(&current)?;
+        crate::home::open_up(&current);
         let bytes = contents(&current);
         if bytes.last().is_some_and(|last| *last != b'\n') {
             file.write_all(b"\n")?;
@@ -153,8 +154,8 @@ impl Writer {
         if is_old || self.bytes + line.len() as u64 > LARGEST_FILE {
             let [old, current] = self.tier.files(folder);
             fs::rename(&current, old)?;
-            (self.file, self.bytes, self.began) =
-                (File::create(current).map(crate::home::readable)?, 0, None);
+            (self.file, self.bytes, self.began) = (File::create(&current)?, 0, None);
+            crate::home::open_up(&current);
         }
         self.began.get_or_insert(point.end());
         self.bytes += line.len() as u64;

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+
 use std::path::{Path, PathBuf};
 
 use gpuyard_core::job::JobId;
@@ -13,7 +13,7 @@ use gpuyard_probe::cgroup::JobCgroup;
 use gpuyard_probe::rings::{self, Detail};
 use serde::{Deserialize, Serialize};
 
-use crate::home::Home;
+use crate::home::{Home, open_up};
 use crate::identity::Guise;
 
 macro_rules! sources {
@@ -58,13 +58,9 @@ pub fn install(parent: &Path) -> io::Result<PathBuf> {
     if !folder.exists() {
         let draft = parent.join(format!(".{FOLDER_PREFIX}{:x}", crate::os::random()));
         let written = fs::create_dir_all(draft.join("_gpuyard"))
+            .inspect(|()| [draft.clone(), draft.join("_gpuyard")].iter().for_each(|folder| open_up(folder)))
             .and_then(|()| {
                 SOURCES.iter().try_for_each(|(name, text)| write_readable(&draft.join(name), text.as_bytes()))
-            })
-            .and_then(|()| {
-                [draft.join("_gpuyard"), draft.clone()]
-                    .iter()
-                    .try_for_each(|folder| fs::set_permissions(folder, fs::Permissions::from_mode(0o755)))
             })
             .and_then(|()| fs::rename(&draft, &folder));
         _ = fs::remove_dir_all(&draft);
@@ -75,7 +71,7 @@ pub fn install(parent: &Path) -> io::Result<PathBuf> {
 }
 
 fn write_readable(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    io::Write::write_all(&mut fs::File::create_new(path).map(crate::home::readable)?, bytes)
+    io::Write::write_all(&mut fs::File::create_new(path).inspect(|_| open_up(path))?, bytes)
 }
 
 /// A job's hook.

@@ -168,18 +168,27 @@ pub(crate) fn read_plain(path: &Path, limit: usize) -> Vec<u8> {
     bytes
 }
 
-/// Whatever the umask. It is then the folder that says who can read the file.
-pub(crate) fn readable(file: File) -> File {
-    _ = file.set_permissions(fs::Permissions::from_mode(0o644));
-    file
+/// Whatever the umask, lets a file or a folder be read by all who may enter the folder that has it.
+pub(crate) fn open_up(path: &Path) {
+    if path
+        .parent()
+        .and_then(|folder| fs::metadata(folder).ok())
+        .is_some_and(|folder| folder.mode() & 0o011 != 0)
+        && let Ok(file) =
+            File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)
+    {
+        _ = file.set_permissions(fs::Permissions::from_mode(if path.is_dir() { 0o755 } else { 0o644 }));
+    }
 }
 
 /// Leaves the old contents or the new, whatever happens.
 pub(crate) fn replace(path: &Path, contents: &[u8]) -> Result<()> {
     let draft = path.with_extension(format!("{:x}", crate::os::random()));
     let write = |mut file: File| io::Write::write_all(&mut file, contents).and_then(|()| file.sync_all());
-    let replaced =
-        File::create_new(&draft).map(readable).and_then(write).and_then(|()| fs::rename(&draft, path));
+    let replaced = File::create_new(&draft)
+        .inspect(|_| open_up(&draft))
+        .and_then(write)
+        .and_then(|()| fs::rename(&draft, path));
     replaced.inspect_err(|_| _ = fs::remove_file(&draft)).doing_to("write", path)
 }
 

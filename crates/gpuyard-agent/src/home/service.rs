@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::{Home, readable, variable};
+use super::{Home, open_up, variable};
 use crate::error::{Doing, Error, Result};
 
 const ROOT: &str = "/var/lib/gpuyard";
@@ -75,7 +75,9 @@ impl Home {
 
     pub(crate) fn beat(&self) {
         let file = File::options().write(true).create(true).truncate(false).open(self.heartbeat());
-        _ = file.map(readable).and_then(|file| file.set_modified(SystemTime::now()));
+        _ = file
+            .inspect(|_| open_up(&self.heartbeat()))
+            .and_then(|file| file.set_modified(SystemTime::now()));
     }
 
     /// Returns what is unwise about its place, if anything.
@@ -163,5 +165,5 @@ pub(crate) fn give_folder(folder: &Path, uid: u32, admins: Option<u32>) -> std::
     let flags = rustix::fs::OFlags::DIRECTORY | rustix::fs::OFlags::NOFOLLOW | rustix::fs::OFlags::CLOEXEC;
     let folder = File::from(rustix::fs::open(folder, flags, rustix::fs::Mode::empty())?);
     std::os::unix::fs::fchown(&folder, Some(uid), Some(admins.unwrap_or(0)))?;
-    folder.set_permissions(Permissions::from_mode(if admins.is_some() { 0o750 } else { 0o700 }))
+    folder.set_permissions(Permissions::from_mode(0o750))
 }

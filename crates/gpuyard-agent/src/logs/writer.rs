@@ -1,6 +1,7 @@
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
 use gpuyard_core::units::Bytes;
@@ -100,5 +101,6 @@ impl Writer {
 }
 
 fn open(path: PathBuf) -> io::Result<File> {
-    crate::home::open_plain(&path, OpenOptions::new().append(true).create(true)).map(crate::home::readable)
+    crate::home::open_plain(&path, OpenOptions::new().append(true).create(true).mode(0o600))
+        .inspect(|_| crate::home::open_up(&path))
 }
