@@ -66,8 +66,8 @@ def test_the_hardware_check_passes_and_can_fail(node, user):
     tool = node.folder / "bin" / "nvidia-smi"
     check = [sys.executable, REPOSITORY / "checks" / "hardware.py", "gpuyard"]
     for tampering, closing in [
-        ("cat", "10 passed, 0 failed, 1 skipped"),
-        ("sed 's/81920/40960/; s/ 34,/ 64,/'", "7 passed, 3 failed, 1 skipped"),
+        ("cat", "10 passed, 0 failed, 2 skipped"),
+        ("sed 's/81920/40960/; s/ 34,/ 64,/'", "7 passed, 3 failed, 2 skipped"),
     ]:
         tool.write_text(f"#!/bin/sh\n{sys.executable} {SCRIPTS / 'read_nvml.py'} --csv $1 | {tampering}\n")
         tool.chmod(0o755)
