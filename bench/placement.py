@@ -10,9 +10,10 @@ from statistics import mean, median
 from typing import Any
 
 import workloads
+from queues import BUILD
 from workloads import Node, Pod
 
-GPUYARD = Path(__file__).resolve().parent.parent / "target" / "release" / "gpuyard"
+GPUYARD = BUILD / "gpuyard"
 POLICIES = "--policy=default,fgd,best-fit"
 DEMAND = 1.3
 SEEDS = range(11, 21)

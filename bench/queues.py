@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-BUILD = Path(__file__).resolve().parent.parent / "target" / "release"
+BUILD = Path(os.environ.get("GPUYARD_BUILD", Path(__file__).resolve().parent.parent / "target" / "release"))
 
 
 @dataclass

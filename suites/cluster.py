@@ -1,5 +1,6 @@
 """A real Kubernetes API server on loopback, with an administrator and a user who has no rights yet."""
 
+import functools
 import json
 import socket
 import ssl
@@ -10,6 +11,7 @@ import urllib.request
 from rig import until
 
 LABELLER = "labeller"
+SERVICE_ADDRESS = "10.96.0.1"
 
 
 def free_ports(count):
@@ -21,10 +23,13 @@ def free_ports(count):
 
 
 class Cluster:
-    def __init__(self, programs, folder):
+    def __init__(self, programs, folder, for_pods=False):
+        """With `for_pods` it has the address at which pods look for it, so it needs a network of its own."""
         self.programs, self.folder = programs, folder
         self.store_port, peer_port, self.port = free_ports(3)
-        self.url, self.certificate = f"https://127.0.0.1:{self.port}", folder / "certs/apiserver.crt"
+        self.for_pods = for_pods
+        self.address, self.port = (SERVICE_ADDRESS, 443) if for_pods else ("127.0.0.1", self.port)
+        self.url, self.certificate = f"https://{self.address}:{self.port}", folder / "certs/apiserver.crt"
         self.server = None
         subprocess.run(["openssl", "genrsa", "-out", folder / "sa.key", "2048"], check=True, capture_output=True)
         (folder / "tokens.csv").write_text(f"admin,admin,1,system:masters\n{LABELLER},{LABELLER},2\n")
@@ -39,6 +44,7 @@ class Cluster:
             f"--listen-client-urls={store}",
             f"--advertise-client-urls={store}",
             f"--listen-peer-urls=http://127.0.0.1:{peer_port}",
+            "--unsafe-no-fsync",
         )
 
     def spawn(self, program, *arguments):
@@ -50,8 +56,8 @@ class Cluster:
             "kube-apiserver",
             f"--etcd-servers=http://127.0.0.1:{self.store_port}",
             f"--secure-port={self.port}",
-            "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1",
+            f"--bind-address={self.address}",
+            f"--advertise-address={self.address}",
             "--endpoint-reconciler-type=none",
             "--cert-dir=certs",
             "--token-auth-file=tokens.csv",
@@ -60,7 +66,7 @@ class Cluster:
             "--service-account-signing-key-file=sa.key",
             "--service-account-issuer=https://localhost",
             "--service-cluster-ip-range=10.96.0.0/24",
-            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            f"--disable-admission-plugins=TaintNodesByCondition{'' if self.for_pods else ',ServiceAccount'}",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             "--audit-policy-file=audit.json",
             "--audit-log-path=audit.log",
@@ -85,17 +91,19 @@ class Cluster:
         self.store.kill()
         self.store.wait()
 
+    @functools.cached_property
+    def opener(self):
+        secure = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.certificate))
+        return urllib.request.build_opener(urllib.request.ProxyHandler({}), secure)
+
     def request(self, method, path, body=None):
         """As the administrator. Gives the status and the text."""
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, {"Authorization": "Bearer admin", "Content-Type": kind})
         request.method = method
-        secure = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.certificate))
         try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({}), secure).open(
-                request, timeout=60
-            ) as reply:
+            with self.opener.open(request, timeout=60) as reply:
                 return reply.status, reply.read().decode()
         except urllib.error.HTTPError as refusal:
             return refusal.code, refusal.read().decode()
@@ -105,17 +113,17 @@ class Cluster:
         assert status < 300, text
         return json.loads(text)
 
-    def kubeconfig(self):
+    def kubeconfig(self, name=LABELLER, token=LABELLER):
         config = {
             "clusters": [
                 {"name": "test", "cluster": {"server": self.url, "certificate-authority": "certs/apiserver.crt"}}
             ],
-            "users": [{"name": LABELLER, "user": {"token": LABELLER}}],
+            "users": [{"name": LABELLER, "user": {"token": token}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": LABELLER}}],
             "current-context": "test",
         }
-        (self.folder / "kubeconfig").write_text(json.dumps({"apiVersion": "v1", "kind": "Config"} | config))
-        return self.folder / "kubeconfig"
+        (self.folder / f"{name}.kubeconfig").write_text(json.dumps({"apiVersion": "v1", "kind": "Config"} | config))
+        return self.folder / f"{name}.kubeconfig"
 
     def requests_in(self, namespace):
         """The verb, resource and status of each that the labeller has made."""

@@ -183,6 +183,9 @@ impl Client {
         command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
         // The rest of the environment stays, since it may say where the driver is. None of it reaches a job.
         command.env_remove("CUDA_VISIBLE_DEVICES").env_remove(crate::attempt::MARKER);
+        let keeper =
+            gpuyard_probe::slurm::Allocation::keeper().and_then(|keeper| serde_json::to_string(&keeper).ok());
+        command.env_remove(crate::daemon::KEEPER).envs(keeper.map(|keeper| (crate::daemon::KEEPER, keeper)));
         if self.home.is_private {
             command.env("GPUYARD_HOME", &self.home.root);
         }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use gpuyard_core::visibility::{CUDA_MASK, ROCR_MASK, Viewpoint};
 use gpuyard_probe::host;
+use gpuyard_probe::slurm::Allocation;
 use rustix::fs::Mode;
 use serde::{Deserialize, Serialize};
 
@@ -143,10 +144,14 @@ pub fn viewpoint() -> Viewpoint {
     let is_ours =
         variable(GIVEN_MASK).is_some_and(|given| variable(CUDA_MASK).or(variable(ROCR_MASK)) == Some(given));
     let outer = variable(OUTER_MASK).filter(|_| is_ours).and_then(|masks| serde_json::from_str(&masks).ok());
-    Viewpoint {
+    let mut viewpoint = Viewpoint {
         minors: host::openable_gpu_minors(),
         ..outer.unwrap_or_else(|| Viewpoint::with_masks(variable))
+    };
+    if Allocation::current().is_some() && viewpoint.mask.is_none() && viewpoint.rocr_mask.is_none() {
+        viewpoint.mask = Allocation::mask(viewpoint.minors.as_ref().map(|minors| minors.len()));
     }
+    viewpoint
 }
 
 /// Whether a folder of `path`, a value of `PATH`, has `program`. With no `PATH` it may be anywhere.

@@ -25,7 +25,7 @@ pub enum Error {
     #[error("can't use the kubeconfig {}: {cause}", path.display())]
     Kubeconfig { path: PathBuf, cause: String },
     #[error(
-        "this isn't a pod with a service account ({0}); give --kubeconfig, or write the labels to a file with \
+        "this isn't a pod with a service account ({0}); give --kubeconfig, or for `labels` write to a file with \
          --use-node-feature-api=false"
     )]
     NotInCluster(String),
@@ -43,13 +43,17 @@ pub enum Error {
         "can't {action}: {cause}; check the server's address, its certificate authority and the credentials"
     )]
     Misconfigured { action: String, cause: String },
-    #[error("can't {action}: {message} (HTTP {code}){}", advice(*code))]
+    #[error("can't {action}: {message} (HTTP {code}){}", advice(action, *code))]
     Answered { action: String, code: u16, message: String, retry_after: Duration },
+    #[error("can't listen on {address}: {cause}; give another, or stop what has this one")]
+    Listen { address: String, cause: std::io::Error },
 }
 
-fn advice(code: u16) -> &'static str {
+fn advice(action: &str, code: u16) -> &'static str {
     match code {
         401 => "; check the credentials",
+        403 if !action.contains("NodeFeature") => "; it needs the permissions that the Helm chart gives it",
+        404 if !action.contains("NodeFeature") => "",
         403 => "; it needs get, create and update on nodefeatures, and get on pods",
         404 => "; check that the namespace exists and that Node Feature Discovery is installed",
         _ => "",
@@ -57,7 +61,7 @@ fn advice(code: u16) -> &'static str {
 }
 
 /// With its causes, which is where these libraries put what happened.
-fn described(error: &dyn std::error::Error) -> String {
+pub(crate) fn described(error: &dyn std::error::Error) -> String {
     let mut text = error.to_string();
     for cause in std::iter::successors(error.source(), |error| error.source()).map(ToString::to_string) {
         if !text.contains(&cause) {
@@ -79,23 +83,8 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub fn open(access: &Access) -> Result<Self, Error> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(|error| Error::Client(error.to_string()))?;
-        let client = runtime.block_on(async {
-            let mut config = match &access.kubeconfig {
-                None => Config::incluster().map_err(|error| Error::NotInCluster(described(&error)))?,
-                Some(path) => {
-                    let unusable = |error| Error::Kubeconfig { path: path.clone(), cause: described(&error) };
-                    let file = Kubeconfig::read_from(path).map_err(unusable)?;
-                    Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
-                        .await
-                        .map_err(unusable)?
-                }
-            };
-            // Callers retry, so that they can report it and be stopped meanwhile.
-            config.default_retry = false;
-            Client::try_from(config).map_err(|error| Error::Client(described(&error)))
-        })?;
+        let runtime = runtime()?;
+        let client = runtime.block_on(client(access.kubeconfig.as_ref()))?;
         let spacing = Duration::try_from_secs_f64(1.0 / access.requests_per_second)
             .unwrap_or_default()
             .min(Duration::from_secs(3600));
@@ -111,34 +100,63 @@ impl Connection {
         let now = Instant::now();
         self.paid_until = self.paid_until.max(now) + self.spacing;
         let wait = (self.paid_until - now).saturating_sub(self.spacing.saturating_mul(self.burst));
-        let answer = self.runtime.block_on(async {
+        self.runtime.block_on(async {
             tokio::time::sleep(wait).await;
-            tokio::time::timeout(REQUEST_PATIENCE, request).await
-        });
-        let action = action.to_owned();
-        match answer {
-            Ok(Ok(value)) => Ok(value),
-            Ok(Err(kube::Error::Api(status))) => Err(Error::Answered {
-                action,
-                code: status.code,
-                message: status.message.trim().chars().take(500).collect(),
-                retry_after: Duration::from_secs(
-                    status.details.map_or(0, |details| details.retry_after_seconds.into()),
-                ),
-            }),
-            Ok(Err(error)) => {
-                let cause = described(&error);
-                // TLS errors arrive wrapped in several layers of I/O error, which keep only their text.
-                match matches!(error, kube::Error::SerdeError(_) | kube::Error::Auth(_))
-                    || cause.contains("invalid peer certificate")
-                {
-                    true => Err(Error::Misconfigured { action, cause }),
-                    false => Err(Error::Unreachable { action, cause }),
-                }
-            }
-            Err(_) => {
-                Err(Error::Unreachable { action, cause: format!("{}s passed", REQUEST_PATIENCE.as_secs()) })
-            }
+            answer(action, request).await
+        })
+    }
+}
+
+pub(crate) fn runtime() -> Result<Runtime, Error> {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(|error| Error::Client(error.to_string()))
+}
+
+/// `None` is the pod's service account.
+pub(crate) async fn client(kubeconfig: Option<&PathBuf>) -> Result<Client, Error> {
+    let mut config = match kubeconfig {
+        None => Config::incluster().map_err(|error| Error::NotInCluster(described(&error)))?,
+        Some(path) => {
+            let unusable = |error| Error::Kubeconfig { path: path.clone(), cause: described(&error) };
+            let file = Kubeconfig::read_from(path).map_err(unusable)?;
+            Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(unusable)?
         }
+    };
+    // Callers retry, so that they can report it and be stopped meanwhile.
+    config.default_retry = false;
+    Client::try_from(config).map_err(|error| Error::Client(described(&error)))
+}
+
+/// `action` completes "can't …".
+pub(crate) async fn answer<T>(
+    action: &str,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, Error> {
+    match tokio::time::timeout(REQUEST_PATIENCE, request).await {
+        Ok(answer) => answer.map_err(|error| explained(action.to_owned(), error)),
+        Err(_) => Err(Error::Unreachable {
+            action: action.to_owned(),
+            cause: format!("{}s passed", REQUEST_PATIENCE.as_secs()),
+        }),
+    }
+}
+
+fn explained(action: String, error: kube::Error) -> Error {
+    let cause = described(&error);
+    match error {
+        kube::Error::Api(status) => Error::Answered {
+            action,
+            code: status.code,
+            message: status.message.trim().chars().take(500).collect(),
+            retry_after: Duration::from_secs(
+                status.details.map_or(0, |details| details.retry_after_seconds.into()),
+            ),
+        },
+        kube::Error::SerdeError(_) | kube::Error::Auth(_) => Error::Misconfigured { action, cause },
+        // TLS errors arrive wrapped in several layers of I/O error, which keep only their text.
+        _ if cause.contains("invalid peer certificate") => Error::Misconfigured { action, cause },
+        _ => Error::Unreachable { action, cause },
     }
 }

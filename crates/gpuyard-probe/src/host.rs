@@ -76,7 +76,9 @@ pub enum Lifespan {
 }
 
 pub fn lifespan(user: &str) -> Option<Lifespan> {
-    lifespan_under(Path::new("/"), user)
+    crate::slurm::Allocation::current()
+        .map(|_| Lifespan::EndsWithAllocation)
+        .or_else(|| lifespan_under(Path::new("/"), user))
 }
 
 fn lifespan_under(root: &Path, user: &str) -> Option<Lifespan> {

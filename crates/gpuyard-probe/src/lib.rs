@@ -13,6 +13,7 @@ pub mod pci;
 pub mod process;
 pub mod rings;
 pub mod simulated;
+pub mod slurm;
 pub mod survey;
 pub mod tasks;
 pub mod trainers;

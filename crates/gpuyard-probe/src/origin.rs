@@ -5,7 +5,15 @@ use gpuyard_core::metrics::usage::Origin;
 use crate::files::text;
 
 pub fn of(pid: u32) -> Origin {
-    parse(&text(format!("/proc/{pid}/cgroup")))
+    let mut origin = parse(&text(format!("/proc/{pid}/cgroup")));
+    // Slurm may run without cgroups, or name them otherwise. Only the process's owner and root can read this.
+    let told = || {
+        crate::inspect::environment(pid)
+            .iter()
+            .find_map(|entry| entry.strip_prefix("SLURM_JOB_ID=")?.parse::<u32>().ok())
+    };
+    origin.slurm_job = origin.slurm_job.or_else(|| told().map(|job| job.to_string()));
+    origin
 }
 
 fn parse(membership: &str) -> Origin {
@@ -13,7 +21,9 @@ fn parse(membership: &str) -> Origin {
     for path in membership.lines().filter_map(|line| line.splitn(3, ':').nth(2)) {
         for part in path.split(['/', ':']) {
             origin.container = container(part).or(origin.container);
-            origin.pod = pod(part).filter(|_| path.contains("kubepods")).or(origin.pod);
+            // From another pod's cgroup namespace, the path leads up to just below `kubepods`.
+            origin.pod =
+                pod(part).filter(|_| path.contains("kubepods") || path.starts_with("/../")).or(origin.pod);
             origin.slurm_job = slurm_job(part).filter(|_| path.contains("slurm")).or(origin.slurm_job);
         }
     }

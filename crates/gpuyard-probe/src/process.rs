@@ -65,7 +65,7 @@ pub(crate) struct Stat {
     pid: u32,
     pub name: String,
     is_dead: bool,
-    parent: u32,
+    pub parent: u32,
     /// In clock ticks: its own, and that of the children that it has collected.
     pub cpu: [u64; 2],
     pub threads: u64,

@@ -186,6 +186,8 @@ class Recorder:
         if self.words[ring.WORLD] > 1:
             return self.words[ring.RANK], self.words[ring.WORLD]
         rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+        if not (rank and world):
+            rank, world = os.environ.get("SLURM_PROCID", ""), os.environ.get("SLURM_STEP_NUM_TASKS", "")
         return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() else (0, 1)
 
     def look_at_gpu(self) -> None:

@@ -6,6 +6,7 @@
 mod access;
 mod accounting;
 mod adoption;
+mod allocation;
 mod amendments;
 mod answers;
 mod attempts;
@@ -46,6 +47,7 @@ use nix::sys::signalfd::SignalFd;
 use rustix::process::WaitOptions;
 
 use self::accounting::Accounting;
+pub(crate) use self::allocation::KEEPER;
 use self::attempts::Watch;
 use self::connections::Connections;
 use self::groups::Group;
@@ -96,6 +98,8 @@ struct Daemon {
     closes_at: Option<Millis>,
     /// What is unwise about the service's folder.
     home_problem: Option<String>,
+    /// The process with which its Slurm allocation ends.
+    keeper: Option<gpuyard_probe::process::ProcessId>,
     /// Those that have jobs yet to end.
     groups: BTreeMap<String, Group>,
     /// Jobs that are queued or running, or whose end is not yet on disk.
@@ -170,7 +174,7 @@ impl Daemon {
         self.notify();
         self.answer(ticked);
         self.ask_driver();
-        let is_idle = self.jobs.is_empty() && !self.observer.has_audience();
+        let is_idle = self.jobs.is_empty() && !self.observer.has_audience() && self.keeper.is_none();
         self.next_tick = self.next_tick.min(Instant::now() + if is_idle { IDLE_TICK } else { TICK });
     }
 
@@ -186,6 +190,7 @@ impl Daemon {
         self.poll_guests();
         self.poll_attempts();
         self.patrol();
+        self.end_with_allocation();
         self.share_out();
         self.check_unattended();
         self.keep_house();

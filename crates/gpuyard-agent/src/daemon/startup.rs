@@ -121,8 +121,10 @@ pub fn run(is_service: bool) -> Result<()> {
 /// The daemon that a client starts. Standard error leads to that client until the socket is ready.
 pub fn run_detached() -> ExitCode {
     os::close_inherited_files();
-    // The first client may be pinned to a core; the machine isn't.
-    os::run_on(0..);
+    // The first client may be pinned to a core; the machine isn't. An allocation is.
+    if gpuyard_probe::slurm::Allocation::current().is_none() {
+        os::run_on(0..);
+    }
     match Home::own().and_then(Daemon::start) {
         Ok(mut daemon) => {
             let file = OpenOptions::new().append(true).create(true).open(daemon.home.daemon_log());
@@ -192,6 +194,7 @@ impl Daemon {
             warden: Default::default(),
             closes_at: None,
             home_problem,
+            keeper: super::allocation::keeper(),
             jobs: Default::default(),
             watches: Default::default(),
             unadmitted: Default::default(),
@@ -266,6 +269,7 @@ impl Daemon {
         self.load_faults();
         self.load_drained();
         self.load_maintenance();
+        self.forget_old_allocations();
         if self.home.is_service {
             self.configure_users()
         } else {

@@ -1,5 +1,8 @@
 //! dcgm-exporter's default metrics, in its units and with its labels, for the dashboards that expect them.
 
+use std::collections::BTreeSet;
+
+use gpuyard_core::inventory::DeviceLabel;
 use gpuyard_core::metrics::GpuMetrics;
 use gpuyard_core::sensors::{is_recent, xid_meaning};
 
@@ -77,6 +80,20 @@ fn own_memory(gpu: &GpuMetrics) -> Option<gpuyard_core::inventory::Memory> {
     gpu.memory_bytes.filter(|memory| !memory.unified)
 }
 
+/// Only where one pod or one Slurm job has the GPU, since the figures are the whole GPU's.
+fn with_user(labels: Labels, snapshot: &Snapshot, gpu: &GpuMetrics) -> Labels {
+    let place = DeviceLabel { index: gpu.index, mig: gpu.mig_slot };
+    let pods: Vec<_> = snapshot.pods.iter().filter(|pod| pod.gpu == place).collect();
+    let users = snapshot
+        .jobs
+        .iter()
+        .chain(&snapshot.processes)
+        .filter(|who| who.gpus.iter().any(|on| on.label() == place));
+    let jobs: BTreeSet<_> = users.filter_map(|who| who.origin.slurm_job.as_ref()).collect();
+    let labels = labels.with_any("hpc_job", jobs.first().filter(|_| jobs.len() == 1));
+    if let [pod] = pods[..] { super::pods::named(labels, pod) } else { labels }
+}
+
 pub fn write(page: &mut Page, snapshot: &Snapshot, host_label: &HostLabel) {
     let (metrics, host) = (&snapshot.metrics, gpuyard_probe::host::name());
     let mut rows = Vec::new();
@@ -98,8 +115,9 @@ pub fn write(page: &mut Page, snapshot: &Snapshot, host_label: &HostLabel) {
             ));
         }
     }
+    rows.iter_mut().for_each(|(labels, gpu)| *labels = with_user(std::mem::take(labels), snapshot, gpu));
     // Compute instances of one GPU instance would repeat its series.
-    let mut seen = std::collections::BTreeSet::new();
+    let mut seen = BTreeSet::new();
     rows.retain(|(labels, _)| seen.insert(labels.clone()));
 
     let xids = rows.iter().filter_map(|(labels, gpu)| {

@@ -6,6 +6,7 @@ mod host;
 mod http;
 mod jobs;
 mod page;
+mod pods;
 mod training;
 
 use std::fmt;
@@ -140,6 +141,7 @@ fn render(snapshot: Option<(&Snapshot, bool)>, dcgm: Option<&HostLabel>) -> Stri
     if is_fresh {
         host::write(&mut page, snapshot);
         jobs::write(&mut page, snapshot);
+        pods::write(&mut page, snapshot);
         dcgm.into_iter().for_each(|label| dcgm::write(&mut page, snapshot, label));
     }
     page.into_text()

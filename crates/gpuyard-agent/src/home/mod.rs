@@ -12,12 +12,14 @@ use gpuyard_core::job::JobId;
 use gpuyard_core::text::digest;
 use gpuyard_core::units::Bytes;
 use gpuyard_probe::host;
+use gpuyard_probe::slurm::Allocation;
 
 pub(crate) use self::service::give_folder;
 use crate::error::{Doing, Error, Result};
 
 /// New jobs are refused a little before the disk is full, which leaves room to record the ones that run.
 pub const SPACE_TO_KEEP: Bytes = Bytes(256 << 10);
+pub(crate) const ALLOCATION_PREFIX: &str = "slurm-";
 const SOCKET: &str = "gpuyard.sock";
 /// A socket address holds 108 bytes.
 const LONGEST_SOCKET_PATH: usize = 100;
@@ -41,7 +43,8 @@ fn variable(name: &str) -> Option<PathBuf> {
 impl Home {
     /// `GPUYARD_HOME` if it is set, else the system service's if there is one, else this user's.
     pub fn locate() -> Result<Self> {
-        Self::running_service().map_or_else(Self::own, Ok)
+        // Inside an allocation the GPUs are Slurm's to give, and not the service's.
+        Self::running_service().filter(|_| Allocation::current().is_none()).map_or_else(Self::own, Ok)
     }
 
     /// The same, but never the service's.
@@ -56,7 +59,8 @@ impl Home {
                 (user_folder("XDG_STATE_HOME", ".local/state")?, user_folder("XDG_CONFIG_HOME", ".config")?)
             }
         };
-        let state = root.join("hosts").join(host_key());
+        let state = Allocation::current()
+            .map_or_else(|| root.join("hosts").join(host_key()), |allocation| state_in(&root, &allocation));
         Ok(Self {
             root,
             config: config.join("config.toml"),
@@ -203,6 +207,20 @@ fn user_folder(xdg_variable: &str, under_home: &str) -> Result<PathBuf> {
     Ok(base.join("gpuyard"))
 }
 
+/// A step has its own, since it ends first, unless its job's batch script has one already.
+fn state_in(root: &Path, Allocation { job, step, node }: &Allocation) -> PathBuf {
+    let cluster = variable("SLURM_CLUSTER_NAME").unwrap_or_default();
+    let folder = |step: &str| {
+        root.join("hosts")
+            .join(plain(&format!("{ALLOCATION_PREFIX}{}-{job}{step}-{node}", cluster.display())))
+    };
+    step.filter(|_| !folder("").exists()).map_or_else(|| folder(""), |step| folder(&format!("_{step}")))
+}
+
+fn plain(name: &str) -> String {
+    name.chars().take(128).map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' }).collect()
+}
+
 /// Names alone can repeat (`localhost`), and so can the machine ids of cloned images; the two together rarely do.
 fn host_key() -> String {
     let chosen = variable("GPUYARD_HOST").map(|name| name.to_string_lossy().into_owned());
@@ -210,5 +228,5 @@ fn host_key() -> String {
         // The id itself is confidential, so only a digest is used.
         format!("{}-{:08x}", host::name(), digest(&[&host::machine_id().unwrap_or_default()]))
     });
-    key.chars().take(128).map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' }).collect()
+    plain(&key)
 }

@@ -79,6 +79,11 @@ impl Alone {
         snapshot
     }
 
+    /// The GPUs as the last sample found them.
+    pub fn inventory(&self) -> Option<&gpuyard_core::inventory::Inventory> {
+        self.sensor.inventory.as_ref()
+    }
+
     fn config(&self) -> Config {
         self.config.as_ref().map(|config| config.current.clone()).unwrap_or_default()
     }

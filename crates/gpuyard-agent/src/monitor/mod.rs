@@ -11,7 +11,7 @@ use std::time::Instant;
 use gpuyard_core::inventory::{DeviceKey, Inventory, XidTallies};
 use gpuyard_core::job::{JobId, Means};
 use gpuyard_core::ledger::{Booking, Ledger, Owner, Tenant};
-use gpuyard_core::metrics::usage::{Consumer, Totals, Tracker};
+use gpuyard_core::metrics::usage::{Consumer, PodUse, Totals, Tracker};
 use gpuyard_core::metrics::{Meter, Metrics, Sample};
 
 use gpuyard_core::rebalance::Purpose;
@@ -38,6 +38,9 @@ pub struct Snapshot {
     /// Those that its daemon has made since it started.
     #[serde(default)]
     pub moves: Vec<MoveTally>,
+    /// Filled in by `kube node`.
+    #[serde(skip)]
+    pub pods: Vec<PodUse>,
     /// The attempt of each of `jobs`.
     #[serde(skip)]
     pub(crate) tokens: Vec<String>,
@@ -198,6 +201,7 @@ impl Monitor {
             metrics,
             jobs,
             processes,
+            pods: Vec::new(),
         }
     }
 

@@ -72,6 +72,8 @@ impl Launch {
             command.args([format!("job-{}", self.order.job), file.as_raw_fd().to_string()]).stdin(stdin);
             if let Setting::Detached { .. } = self.setting {
                 command.env_clear().stdout(Stdio::null()).stderr(Stdio::null());
+                // Where Slurm has no cgroups, a monitor tells a job's allocation by this.
+                command.envs(std::env::var_os("SLURM_JOB_ID").map(|job| ("SLURM_JOB_ID", job)));
             }
             handover.iter().for_each(|handover| handover.apply_to(&mut command));
             command.spawn()

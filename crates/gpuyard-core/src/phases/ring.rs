@@ -123,6 +123,22 @@ impl Ring {
         self
     }
 
+    /// As it would be on a clock that is this far ahead, such as another machine's.
+    pub fn later_by(mut self, nanoseconds: u64) -> Self {
+        let tallies = [24, 36].into_iter().chain((RECENT.0..EVENTS.0).step_by(TALLY));
+        let times = [5, ENDED, 13].into_iter().chain(tallies).map(|index| (index, nanoseconds));
+        let events =
+            [7].into_iter().chain(EVENTS.0..EVENTS.0 + EVENTS.1).map(|index| (index, nanoseconds << 5));
+        for (index, shift) in times.chain(events) {
+            self.words
+                .get_mut(index)
+                .filter(|word| **word != 0)
+                .into_iter()
+                .for_each(|word| *word = word.wrapping_add(shift));
+        }
+        self
+    }
+
     pub fn into_bytes(mut self) -> Vec<u8> {
         self.words.resize(SIZE / 8, 0);
         self.words.into_iter().flat_map(u64::to_le_bytes).collect()

@@ -176,6 +176,16 @@ impl Cluster {
 
     /// The best place for a job that starts now.
     pub fn place(&mut self, needs: &Needs, affinity: u64, now: Millis) -> Option<(Offer, Grant)> {
+        self.place_where(needs, affinity, now, |_| true)
+    }
+
+    pub fn place_where(
+        &mut self,
+        needs: &Needs,
+        affinity: u64,
+        now: Millis,
+        may_use: impl Fn(usize) -> bool,
+    ) -> Option<(Offer, Grant)> {
         self.sync();
         let (pools, counts) = (&self.pools, in_the_way(needs, now));
         let roomier = if needs.duration.is_some() { &self.reserved[..] } else { &[] };
@@ -184,7 +194,7 @@ impl Cluster {
                 .then(|| pools[node].room(counts, |seat| seat.portion(needs).is_some()))
         };
         let accept = |offer: &Offer| {
-            let pool = &pools[offer.node];
+            let pool = may_use(offer.node).then(|| &pools[offer.node])?;
             let grant = pool.grant(needs, &offer.taken);
             let until = needs.duration.map(|duration| now + duration);
             pool.host_lacks(&grant, counts).is_none().then(|| Grant {

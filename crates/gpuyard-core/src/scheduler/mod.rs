@@ -10,6 +10,7 @@
 
 mod cluster;
 mod explain;
+mod fleet;
 mod groups;
 mod moves;
 mod owners;
@@ -27,6 +28,7 @@ use serde::{Deserialize, Serialize};
 
 use self::cluster::Cluster;
 pub use self::explain::{Obstacle, Wait};
+pub use self::fleet::{Fleet, Lack, Occupier, Vacancy};
 use self::groups::Group;
 pub use self::moves::Moves;
 use self::owners::Owners;

@@ -2,7 +2,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use gpuyard_agent::exporter::{Address, HostLabel, Server};
-use gpuyard_agent::monitor::{Alone, Latest};
+use gpuyard_agent::monitor::{Alone, Latest, Snapshot};
 
 use super::output;
 
@@ -20,18 +20,29 @@ pub struct Exporter {
     dcgm_host_label: HostLabel,
 }
 
+/// As a container's first process it would otherwise ignore these.
+pub fn exit_on_signals() -> std::io::Result<()> {
+    for signal in [signal_hook::consts::SIGTERM, signal_hook::consts::SIGINT] {
+        signal_hook::flag::register_conditional_shutdown(signal, 0, std::sync::Arc::new(true.into()))?;
+    }
+    Ok(())
+}
+
 impl Exporter {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        // As a container's first process it would otherwise ignore these.
-        for signal in [signal_hook::consts::SIGTERM, signal_hook::consts::SIGINT] {
-            signal_hook::flag::register_conditional_shutdown(signal, 0, std::sync::Arc::new(true.into()))?;
-        }
+        self.serve(|_, _| ())
+    }
+
+    /// `complete` sees each sample before it is served.
+    pub fn serve(self, mut complete: impl FnMut(&mut Snapshot, &Alone)) -> anyhow::Result<ExitCode> {
+        exit_on_signals()?;
         let latest = Latest::default();
         let server = Server::start(&self.listen, self.dcgm.then_some(self.dcgm_host_label), latest.clone())?;
         output::notice(&format!("serving http://{}/metrics", server.address));
         let (mut monitor, mut problem) = (Alone::new(true, output::notice), None);
         loop {
-            let snapshot = monitor.next_sample(Duration::from_secs(1));
+            let mut snapshot = monitor.next_sample(Duration::from_secs(1));
+            complete(&mut snapshot, &monitor);
             if snapshot.metrics.driver_problem != problem {
                 problem = snapshot.metrics.driver_problem.clone();
                 output::notice(problem.as_deref().unwrap_or("the GPU driver works again"));

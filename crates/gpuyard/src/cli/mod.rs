@@ -14,6 +14,8 @@ mod figures;
 mod gpus;
 mod history;
 mod job_options;
+#[cfg(feature = "kube")]
+mod kube;
 mod labels;
 mod logs;
 mod metrics;
@@ -30,6 +32,7 @@ mod selection;
 mod shell;
 mod show;
 mod simulate;
+mod slurm;
 mod submit;
 mod suspend;
 mod sweep;
@@ -115,6 +118,13 @@ enum Verb {
     Exporter(exporter::Exporter),
     #[command(about = labels::ABOUT)]
     Labels,
+    /// Share, place and rebalance GPUs on Kubernetes
+    #[cfg(feature = "kube")]
+    #[command(subcommand)]
+    Kube(kube::Kube),
+    /// Describe this node's GPUs to Slurm, or check their health for it
+    #[command(subcommand)]
+    Slurm(slurm::Slurm),
     /// Check the driver, permissions and set-up, and say how to fix what is wrong
     Doctor(doctor::Doctor),
     /// See packing, a wait and a move, on simulated GPUs
@@ -179,6 +189,9 @@ fn execute(verb: Verb) -> anyhow::Result<ExitCode> {
         Verb::Usage(verb) => verb.execute(),
         Verb::Audit(verb) => verb.execute(),
         Verb::Exporter(verb) => verb.execute(),
+        #[cfg(feature = "kube")]
+        Verb::Kube(verb) => verb.execute(),
+        Verb::Slurm(verb) => verb.execute(),
         Verb::Doctor(verb) => verb.execute(),
         Verb::Simulate(verb) => verb.execute(),
         Verb::Daemon(verb) => verb.execute(),

@@ -65,6 +65,19 @@ impl GpuUse {
     }
 }
 
+/// What a pod has of one GPU.
+#[derive(Debug, Clone, PartialEq)]
+pub struct PodUse {
+    pub namespace: String,
+    pub pod: String,
+    /// `None` if several of its containers have GPUs.
+    pub container: Option<String>,
+    pub gpu: DeviceLabel,
+    pub booked_bytes: Option<Bytes>,
+    pub memory_bytes: Option<Bytes>,
+    pub utilization_percent: Option<u32>,
+}
+
 /// Over one attempt of a job.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -1,6 +1,7 @@
 //! `gpuyard profile`: a report with no daemon, for a command or for a process that already runs.
 
 mod attach;
+pub mod ranks;
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
@@ -10,6 +11,7 @@ use anyhow::Context;
 use gpuyard_agent::hook::{Hook, Mode};
 use gpuyard_core::phases::Report;
 use gpuyard_core::units::Millis;
+use gpuyard_probe::slurm::Allocation;
 use rustix::process::{Pid, Signal};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
@@ -74,7 +76,29 @@ impl Profile {
                 }));
             }
         };
-        let rings: Vec<_> = rings.into_iter().map(|ring| ring.ended()).collect();
+        let mut rings: Vec<_> = rings.into_iter().map(|ring| ring.ended()).collect();
+        if let Some((step, task)) =
+            Allocation::current().filter(|step| step.tasks() > 1).zip(Allocation::task())
+        {
+            let folder =
+                ranks::Folder(format!("gpuyard-profile-{}.{}", step.job, step.step.unwrap_or(0)).into());
+            match folder.add(task, &rings) {
+                Err(error) => output::notice(&format!("{error:#}, so this report is of task {task} alone")),
+                Ok(()) if !folder.falls_to_us(step.tasks()) => {
+                    if task == 0 {
+                        output::notice(&format!(
+                            "the last task to end gives the report; if none does, run `gpuyard report --merge {}`",
+                            folder.0.display()
+                        ));
+                    }
+                    return Ok(ExitCode::from(status));
+                }
+                Ok(()) => {
+                    rings = folder.merge()?;
+                    _ = std::fs::remove_dir_all(&folder.0);
+                }
+            }
+        }
         let mut report = Report::of(&rings);
         report.notes.extend(rings.is_empty().then(|| NOTHING_SEEN.to_owned()));
         let stderr = std::io::stderr();

@@ -61,7 +61,11 @@ impl Files {
 
 #[derive(clap::Args)]
 pub struct ShowReport {
-    id: JobId,
+    #[arg(required_unless_present = "merge")]
+    id: Option<JobId>,
+    /// Instead of a job, the tasks that `profile` has left in this folder under `srun`
+    #[arg(long, value_name = "DIR", conflicts_with = "id")]
+    merge: Option<PathBuf>,
     /// Print it as JSON
     #[arg(long)]
     json: bool,
@@ -71,8 +75,15 @@ pub struct ShowReport {
 
 impl ShowReport {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
+        let Some(id) = self.id else {
+            let folder = super::profile::ranks::Folder(self.merge.unwrap_or_default());
+            let rings = folder.merge()?;
+            let report = Report::of(&rings);
+            self.files.write(&folder.0.to_string_lossy(), &report, &rings)?;
+            return print(&report, self.json);
+        };
         let mut client = super::client()?;
-        let job = super::show::unless_redacted(client.show(self.id)?, "report")?;
+        let job = super::show::unless_redacted(client.show(id)?, "report")?;
         let rings = gpuyard_agent::hook::recorded(&client.home, job.id, job.uid);
         let mut report = Report::of(&rings);
         if rings.is_empty() {

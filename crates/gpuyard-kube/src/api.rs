@@ -1,0 +1,214 @@
+//! The requests that the node agent, the extender and the rebalancer make.
+
+use std::path::PathBuf;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::{
+    Api, ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams,
+};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::Error;
+use crate::connection::{answer, client};
+use crate::objects::{Pod, PodName};
+use crate::records::{RECORD, Uid};
+
+/// What every component is told of the cluster.
+#[derive(Debug, Clone)]
+pub struct Cluster {
+    /// `None` is the pod's service account.
+    pub kubeconfig: Option<PathBuf>,
+    /// Where the records are.
+    pub namespace: String,
+    /// The name under which pods ask for GPUs.
+    pub resource: String,
+    /// Writes a line to the log.
+    pub log: fn(&str),
+}
+
+#[derive(Clone)]
+pub struct Server {
+    client: kube::Client,
+    pub cluster: Cluster,
+}
+
+fn kind(group: &str, kind: &str) -> ApiResource {
+    ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind))
+}
+
+fn unless_missing<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
+    match answer {
+        Err(Error::Answered { code: 404, .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Names go into paths, and some come from requests.
+fn checked<'a>(what: &'static str, name: &'a str) -> Result<&'a str, Error> {
+    Some(name)
+        .filter(|name| gpuyard_core::labels::legal::is_subdomain(name))
+        .ok_or_else(|| Error::Name { what, name: name.chars().take(80).collect() })
+}
+
+impl Server {
+    pub async fn connect(cluster: Cluster) -> Result<Self, Error> {
+        checked("namespace", &cluster.namespace)?;
+        if !cluster.resource.contains('/') || !gpuyard_core::labels::legal::is_key(&cluster.resource) {
+            return Err(Error::Client(format!(
+                "{:?} is no name for a resource; write one like gpuyard.io/gpu",
+                cluster.resource
+            )));
+        }
+        Ok(Self { client: client(cluster.kubeconfig.as_ref()).await?, cluster })
+    }
+
+    pub fn log(&self, line: impl ToString) {
+        (self.cluster.log)(&line.to_string());
+    }
+
+    pub fn all_pods(&self) -> Api<DynamicObject> {
+        Api::all_with(self.client.clone(), &kind("", "Pod"))
+    }
+
+    pub fn nodes(&self) -> Api<DynamicObject> {
+        Api::all_with(self.client.clone(), &kind("", "Node"))
+    }
+
+    pub fn leases(&self) -> Api<DynamicObject> {
+        Api::namespaced_with(
+            self.client.clone(),
+            &self.cluster.namespace,
+            &kind("coordination.k8s.io", "Lease"),
+        )
+    }
+
+    fn beside(&self, pod: &PodName, what: &str) -> Result<Api<DynamicObject>, Error> {
+        checked("pod name", &pod.name)?;
+        Ok(Api::namespaced_with(self.client.clone(), checked("namespace", &pod.namespace)?, &kind("", what)))
+    }
+
+    pub async fn pod(&self, pod: &PodName) -> Result<Option<Pod>, Error> {
+        Ok(unless_missing(answer(&format!("read pod {pod}"), self.beside(pod, "Pod")?.get(&pod.name)).await)?
+            .map(Pod::of))
+    }
+
+    /// As they are now, whatever any cache says. Those that have ended are left out.
+    pub async fn pods_on(&self, node: &str) -> Result<Vec<Pod>, Error> {
+        let selector = format!("spec.nodeName={},{UNFINISHED}", checked("node name", node)?);
+        let found = answer(
+            &format!("list the pods of node {node}"),
+            self.all_pods().list(&ListParams::default().fields(&selector)),
+        )
+        .await?;
+        Ok(found.items.into_iter().map(Pod::of).collect())
+    }
+
+    pub async fn node_uid(&self, node: &str) -> Result<Uid, Error> {
+        Ok(answer(&format!("read node {node}"), self.nodes().get(checked("node name", node)?))
+            .await?
+            .metadata
+            .uid
+            .unwrap_or_default())
+    }
+
+    /// Those that it set before and leaves out now are removed.
+    pub async fn label_node(&self, node: &str, uid: &str, labels: &impl Serialize) -> Result<(), Error> {
+        // With the uid, a node that has been deleted isn't made again.
+        let wanted = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node, "uid": uid, "labels": labels}});
+        answer(
+            &format!("label node {node}"),
+            self.nodes().patch(node, &PatchParams::apply("gpuyard").force(), &Patch::Apply(wanted)),
+        )
+        .await
+        .map(drop)
+    }
+
+    pub async fn record(&self, name: &str) -> Result<Option<DynamicObject>, Error> {
+        unless_missing(
+            answer(&format!("read Lease {name}"), self.leases().get(checked("record name", name)?)).await,
+        )
+    }
+
+    /// Fails with a conflict unless the Lease is still as `before`. It goes when its node does.
+    pub async fn swap_record(
+        &self,
+        name: &str,
+        before: Option<DynamicObject>,
+        owner: Option<(&str, &str)>,
+        record: &impl Serialize,
+        spec: Value,
+    ) -> Result<DynamicObject, Error> {
+        let (exists, action) = (before.is_some(), format!("write Lease {name}"));
+        let mut lease = before
+            .unwrap_or_else(|| DynamicObject::new(name, &kind("coordination.k8s.io", "Lease")))
+            .data(json!({"spec": spec}));
+        lease.metadata.labels.get_or_insert_default().insert(RECORD.to_owned(), "1".to_owned());
+        lease
+            .metadata
+            .annotations
+            .get_or_insert_default()
+            .insert(RECORD.to_owned(), serde_json::to_string(record).unwrap_or_default());
+        // Changing an owner later would take the permission to delete.
+        if let Some((node, uid)) = owner.filter(|_| !exists) {
+            let node = OwnerReference {
+                api_version: "v1".into(),
+                kind: "Node".into(),
+                name: node.into(),
+                uid: uid.into(),
+                ..Default::default()
+            };
+            lease.metadata.owner_references = Some(vec![node]);
+        }
+        match exists {
+            true => answer(&action, self.leases().replace(name, &PostParams::default(), &lease)).await,
+            false => answer(&action, self.leases().create(&PostParams::default(), &lease)).await,
+        }
+    }
+
+    /// The annotations go onto the pod in the same step.
+    pub async fn bind(&self, pod: &PodName, uid: &str, node: &str, annotations: Value) -> Result<(), Error> {
+        let metadata = json!({"name": pod.name, "uid": uid, "annotations": annotations});
+        let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"kind": "Node", "name": node}});
+        self.post(&format!("bind pod {pod}"), pod, "binding", binding).await
+    }
+
+    /// The API server refuses it with 429 where a disruption budget forbids it.
+    pub async fn evict(&self, pod: &PodName, uid: &str, dry_run: bool) -> Result<(), Error> {
+        let options =
+            json!({"preconditions": {"uid": uid}, "dryRun": if dry_run { &["All"][..] } else { &[] }});
+        let eviction =
+            json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": pod, "deleteOptions": options});
+        unless_missing(self.post(&format!("evict pod {pod}"), pod, "eviction", eviction).await).map(drop)
+    }
+
+    async fn post(&self, action: &str, pod: &PodName, subresource: &str, body: Value) -> Result<(), Error> {
+        let pods = self.beside(pod, "Pod")?;
+        answer(
+            action,
+            pods.create_subresource::<_, Value>(subresource, &pod.name, &PostParams::default(), &body),
+        )
+        .await
+        .map(drop)
+    }
+
+    /// Puts it in the pod's events, and in the log.
+    pub async fn tell(&self, pod: &PodName, uid: &str, reason: &str, message: &str) {
+        self.log(format!("pod {pod}: {message}"));
+        let now = k8s_openapi::jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
+        let mut event = DynamicObject::new("", &kind("", "Event")).data(json!({
+            "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": uid},
+            "type": "Warning", "reason": reason, "message": message, "source": {"component": "gpuyard"},
+            "firstTimestamp": now, "lastTimestamp": now, "count": 1,
+        }));
+        (event.metadata.name, event.metadata.generate_name) = (None, Some("gpuyard-".to_owned()));
+        let Ok(events) = self.beside(pod, "Event") else { return };
+        answer("record an event", events.create(&PostParams::default(), &event))
+            .await
+            .err()
+            .into_iter()
+            .for_each(|error| self.log(error));
+    }
+}
+
+pub const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";

@@ -1,0 +1,122 @@
+//! What a pod wants of GPUs.
+
+use std::ops::Range;
+
+use gpuyard_core::request::Needs;
+use gpuyard_core::units::Bytes;
+
+use crate::objects::{Container, Pod, amount};
+
+pub const MEMORY: &str = "gpuyard.io/gpu-memory";
+const MOST_GPUS: f64 = 256.0;
+/// Less is a number of mebibytes that has lost its unit.
+const LEAST_MEMORY: Bytes = Bytes::mib(1);
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Ask {
+    pub needs: Needs,
+    /// Those that want GPUs, in the order in which the kubelet asks for them, each with its part of the pod's.
+    pub containers: Vec<(String, Range<usize>)>,
+}
+
+fn of_container(container: &Container, resource: &str) -> Result<(usize, Option<Bytes>), String> {
+    let read = |key: &str| {
+        let bad = |value: &serde_json::Value| {
+            format!(
+                "{key} is {}, which isn't a quantity",
+                value.to_string().chars().take(40).collect::<String>()
+            )
+        };
+        container.wants(key).map(|value| amount(value).ok_or_else(|| bad(value))).transpose()
+    };
+    let (gpus, memory) =
+        (read(resource)?.unwrap_or(0.0), read(MEMORY)?.map(|bytes| Bytes(bytes.ceil() as u64)));
+    match memory {
+        _ if gpus.fract() != 0.0 || gpus > MOST_GPUS => {
+            Err(format!("{resource} must be a whole number up to {MOST_GPUS}; {MEMORY} shares a GPU"))
+        }
+        Some(_) if gpus == 0.0 => {
+            Err(format!("{MEMORY} is for each GPU, so it needs `{resource}: 1` beside it"))
+        }
+        Some(memory) if memory < LEAST_MEMORY => {
+            Err(format!("{MEMORY} is {} bytes; give it a unit, as in 20Gi", memory.0))
+        }
+        _ => Ok((gpus as usize, memory)),
+    }
+}
+
+impl Ask {
+    /// `None` if it wants no GPU.
+    pub fn of(pod: &Pod, resource: &str) -> Result<Option<Self>, String> {
+        let inits = pod.spec.init_containers.iter().map(|container| (container, container.is_sidecar()));
+        let (mut containers, mut memories, mut taken) = (Vec::new(), Vec::new(), 0);
+        for (container, lasts) in inits.chain(pod.spec.containers.iter().map(|container| (container, true))) {
+            let (gpus, memory) = of_container(container, resource)
+                .map_err(|problem| format!("in container {}, {problem}", container.name))?;
+            if gpus > 0 {
+                containers.push((container.name.clone(), taken..taken + gpus));
+                memories.push(memory);
+                taken += if lasts { gpus } else { 0 };
+            }
+        }
+        let Some(gpus) = containers.iter().map(|(_, part)| part.end).max() else { return Ok(None) };
+        memories.dedup();
+        let [mem] = memories[..] else {
+            return Err(format!("its containers must all ask for the same {MEMORY}, or none of them"));
+        };
+        let (cpus, ram) = pod.cpus_and_ram();
+        // Spreading shares, as on one server, would leave a cluster no whole GPU.
+        Ok(Some(Self {
+            needs: Needs { gpus: gpus as u32, mem, cpus, ram, books_compute: true, ..Needs::default() },
+            containers,
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde::Deserialize;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn ask(spec: Value) -> Result<Option<Ask>, String> {
+        Ask::of(&Pod::deserialize(json!({"spec": spec})).unwrap(), "gpu")
+    }
+
+    fn wanting(name: &str, limits: Value) -> Value {
+        json!({"name": name, "resources": {"limits": limits}})
+    }
+
+    #[test]
+    fn containers_that_run_together_get_different_gpus() {
+        let mut sidecar = wanting("side", json!({"gpu": "1"}));
+        sidecar["restartPolicy"] = "Always".into();
+        let inits = [sidecar, wanting("init", json!({"gpu": "3", "cpu": "4"}))];
+        let mains =
+            [wanting("plain", json!({"cpu": "1500m"})), wanting("main", json!({"gpu": 2, "cpu": "3"}))];
+        let found = ask(json!({"initContainers": inits, "containers": mains})).unwrap().unwrap();
+        assert_eq!(
+            found.containers.iter().map(|(_, part)| part.clone()).collect::<Vec<_>>(),
+            [0..1, 1..4, 1..3]
+        );
+        assert_eq!((found.needs.gpus, found.needs.cpus.0), (4, 4500));
+        assert_eq!(ask(json!({"containers": [mains[0]]})), Ok(None));
+    }
+
+    #[test]
+    fn a_malformed_request_has_a_reason() {
+        let cases = [
+            (json!({"gpu": "500m"}), "whole number"),
+            (json!({"gpu": "lots"}), "isn't a quantity"),
+            (json!({MEMORY: "20Gi"}), "needs `gpu: 1`"),
+            (json!({"gpu": "1", MEMORY: "20k"}), "give it a unit"),
+            (json!({"gpu": "1", MEMORY: "20Gi"}), "the same"),
+        ];
+        for (limits, reason) in cases {
+            let said = ask(json!({"containers": [wanting("a", limits), wanting("b", json!({"gpu": "1"}))]}))
+                .unwrap_err();
+            assert!(said.contains(reason), "{said}");
+        }
+    }
+}

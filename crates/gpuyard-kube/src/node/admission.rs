@@ -1,0 +1,154 @@
+//! Finding out which container the kubelet wants GPUs for, which it doesn't say.
+//!
+//! The lock lets only one pod that our scheduler has bound be on its way. But a pod that went around the scheduler can come at any
+//! moment, so the kubelet is asked too: it admits pods one at a time, and lists the one that it is admitting.
+
+use std::time::Duration;
+
+use gpuyard_core::inventory::DeviceKey;
+use gpuyard_core::units::{Bytes, Millis};
+
+use super::Agent;
+use super::messages::Resident;
+use super::plugin::slots_of;
+use crate::ask::Ask;
+use crate::booking::{Book, Failure, persist};
+use crate::objects::Pod;
+use crate::records::Booking;
+
+/// The kubelet admits no other pod meanwhile, and fails this one if there is no answer.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// Of a pod that was refused, so that it isn't taken for the next.
+const REFUSED: usize = usize::MAX;
+
+/// How many of a pod's containers the kubelet has GPUs for.
+fn served_by_kubelet(resident: &Resident, ask: &Ask, resource: &str) -> usize {
+    let has_gpus = |name: &String| {
+        resident
+            .containers
+            .iter()
+            .any(|it| it.name == *name && it.devices.iter().any(|devices| devices.resource == resource))
+    };
+    ask.containers.iter().rposition(|(name, _)| has_gpus(name)).map_or(0, |last| last + 1)
+}
+
+impl Agent {
+    /// The GPUs of the container that is being admitted, and its memory on each. Only `for_good` goes on to the next container.
+    pub(super) async fn admit(
+        &self,
+        count: usize,
+        for_good: bool,
+    ) -> Result<(Vec<DeviceKey>, Option<Bytes>), Failure> {
+        persist(PATIENCE, || self.try_to_admit(count, for_good)).await
+    }
+
+    async fn try_to_admit(
+        &self,
+        count: usize,
+        for_good: bool,
+    ) -> Result<(Vec<DeviceKey>, Option<Bytes>), Failure> {
+        let residents = self.kubelet.residents().await.map_err(Failure::Busy)?;
+        let mut book = Book::open(&self.server, &self.settings.node).await?;
+        self.state().residents = residents.clone();
+        self.restore(&mut book);
+        let pods = std::mem::take(&mut book.pods);
+        let (pod, ask, served) = self.newcomer(&pods, &residents, count)?;
+        let (uid, note) = (pod.uid(), |served| {
+            _ = for_good.then(|| self.state().served.insert(pod.uid().to_owned(), served))
+        });
+        let mut book_it = |ask: &Ask| {
+            match book.ledger.bookings.get(uid).filter(|booking| !booking.is_hold && booking.gpus.len() == ask.needs.gpus as usize) {
+            Some(booking) => Ok(booking.clone()),
+            None => book.add(&self.state().report, (&pod.name(), uid), &ask.needs, &[]).map_err(|failure| {
+                format!("pod {} went around gpuyard's scheduler, and {failure}; set its schedulerName, and it will wait for room", pod.name())
+            }),
+        }
+        };
+        let (ask, booking) = ask
+            .and_then(|ask| book_it(&ask).map(|booking| (ask, booking)))
+            .inspect_err(|_| note(REFUSED))
+            .map_err(Failure::Refused)?;
+        if for_good && served + 1 == ask.containers.len() {
+            book.ledger.lock.take_if(|(holder, _)| holder == uid);
+        }
+        let ledger = book.save(&self.server, None).await?;
+        self.state().ledger = ledger;
+        note(served + 1);
+        let part = ask.containers.get(served).and_then(|(_, part)| booking.gpus.get(part.clone()));
+        Ok((part.unwrap_or_default().to_vec(), booking.memory))
+    }
+
+    /// Books again, from the slots that the kubelet has given them, the pods of a ledger that has been deleted.
+    pub(super) fn restore(&self, book: &mut Book) {
+        let state = self.state();
+        for pod in &book.pods {
+            let (Ok(Some(ask)), Some(resident)) = (
+                Ask::of(pod, &self.server.cluster.resource),
+                state.residents.iter().find(|it| it.pod() == pod.name()),
+            ) else {
+                continue;
+            };
+            let ids: Vec<_> =
+                resident.containers.iter().flat_map(|it| &it.devices).flat_map(|it| &it.ids).collect();
+            let gpus: Vec<_> = state
+                .report
+                .gpus
+                .iter()
+                .map(|gpu| gpu.device.key())
+                .filter(|gpu| ids.iter().any(|id| id.starts_with(&slots_of(gpu))))
+                .collect();
+            if !gpus.is_empty() {
+                let booking = Booking {
+                    pod: pod.name(),
+                    gpus,
+                    memory: ask.needs.mem,
+                    until: Millis::ZERO,
+                    is_hold: false,
+                };
+                book.ledger.bookings.entry(pod.uid().to_owned()).or_insert(booking);
+            }
+        }
+    }
+
+    /// With what it asks for, and how many of its containers have had their turn.
+    fn newcomer<'a>(
+        &self,
+        pods: &'a [Pod],
+        residents: &[Resident],
+        count: usize,
+    ) -> Result<(&'a Pod, Result<Ask, String>, usize), Failure> {
+        let (mut state, resource) = (self.state(), &self.server.cluster.resource);
+        state.served.retain(|uid, _| pods.iter().any(|pod| pod.uid() == uid));
+        let unserved = |pod: &'a Pod| {
+            let resident = residents.iter().find(|resident| resident.pod() == pod.name())?;
+            let ask = Ask::of(pod, resource).transpose()?;
+            let served = ask
+                .iter()
+                .map(|ask| served_by_kubelet(resident, ask, resource))
+                .chain(state.served.get(pod.uid()).copied())
+                .max()
+                .unwrap_or(0);
+            let is_next = ask.as_ref().map_or(served != REFUSED, |ask| {
+                ask.containers.get(served).is_some_and(|(_, part)| part.len() == count)
+            });
+            is_next.then_some((pod, ask, served))
+        };
+        let mut found: Vec<_> = pods.iter().filter_map(unserved).collect();
+        // One that runs already may have had GPUs only for an init container, of which the kubelet doesn't tell.
+        if found.iter().any(|(pod, ..)| pod.status.start_time.is_none()) {
+            found.retain(|(pod, ..)| pod.status.start_time.is_none());
+        }
+        match (found.pop(), found.first()) {
+            (Some(only), None) => Ok(only),
+            // The kubelet may have turned one of them away, which its status will soon show.
+            (Some((one, ..)), Some((other, ..))) => Err(Failure::Busy(format!(
+                "these GPUs may be for pod {} or for pod {}",
+                one.name(),
+                other.name()
+            ))),
+            (None, _) => Err(Failure::Refused(format!(
+                "the API server has no pod on this node that waits for {count} of {resource}; a static pod can't have GPUs"
+            ))),
+        }
+    }
+}

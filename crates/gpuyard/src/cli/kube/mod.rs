@@ -1,0 +1,49 @@
+//! `gpuyard kube`: the three components that the Helm chart runs.
+
+mod node;
+mod rebalance;
+mod scheduler;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use gpuyard_kube::Cluster;
+
+#[derive(clap::Subcommand)]
+pub enum Kube {
+    /// On each GPU node: the device plugin, the labels and the exporter
+    Node(node::Node),
+    /// Beside a kube-scheduler: the extender that chooses each pod's GPUs
+    Scheduler(scheduler::Scheduler),
+    /// Evict pods that have opted in, to make room for waiting pods and to empty failed GPUs
+    Rebalance(rebalance::Rebalance),
+}
+
+#[derive(clap::Args)]
+struct Common {
+    /// Credentials, outside a pod
+    #[arg(long, value_name = "FILE", env = "KUBECONFIG")]
+    kubeconfig: Option<PathBuf>,
+    /// Where gpuyard keeps its records
+    #[arg(long, value_name = "NAME", env = "POD_NAMESPACE", default_value = "gpuyard")]
+    namespace: String,
+    /// What pods ask for; nvidia.com/gpu leaves existing pods' requests as they are
+    #[arg(long, value_name = "NAME", default_value = "gpuyard.io/gpu")]
+    resource: String,
+}
+
+impl From<Common> for Cluster {
+    fn from(Common { kubeconfig, namespace, resource }: Common) -> Self {
+        Self { kubeconfig, namespace, resource, log: super::output::notice }
+    }
+}
+
+impl Kube {
+    pub fn execute(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Node(verb) => verb.execute(),
+            Self::Scheduler(verb) => verb.execute(),
+            Self::Rebalance(verb) => verb.execute(),
+        }
+    }
+}

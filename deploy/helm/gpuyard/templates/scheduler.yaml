@@ -1,0 +1,82 @@
+{{- $version := regexFind "^v[0-9]+[.][0-9]+[.][0-9]+" .Capabilities.KubeVersion.Version }}
+{{- $ := dict "part" "scheduler" "Release" .Release "Values" .Values }}
+{{- $scheduler := .Values.scheduler }}
+{{- define "gpuyard.schedulerConfig" -}}
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+leaderElection:
+  leaderElect: {{ gt (int .Values.scheduler.replicas) 1 }}
+  resourceNamespace: {{ .Release.Namespace }}
+  resourceName: {{ .Release.Name }}-scheduler
+percentageOfNodesToScore: 100
+profiles:
+  - schedulerName: {{ .Values.schedulerName }}
+extenders:
+  - urlPrefix: http://127.0.0.1:9401
+    filterVerb: filter
+    prioritizeVerb: prioritize
+    bindVerb: bind
+    weight: 100
+    nodeCacheCapable: true
+    httpTimeout: 30s
+    # It is asked only about pods that want these, so no other pod depends on it.
+    managedResources:
+      - {name: {{ .Values.resource }}}
+      - {name: gpuyard.io/gpu-memory, ignoredByScheduler: true}
+{{- end }}
+{{ include "gpuyard.access" (merge (dict "leaseVerbs" (list "get" "list" "watch" "create" "update")) $) }}
+{{- range list "system:kube-scheduler" "system:volume-scheduler" }}
+---
+{{ include "gpuyard.binding" (merge (dict "kind" "ClusterRole" "role" .) $) }}
+{{- end }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "gpuyard.metadata" $ | nindent 2 }}
+data:
+  config.yaml: | {{- include "gpuyard.schedulerConfig" $ | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "gpuyard.metadata" $ | nindent 2 }}
+spec:
+  replicas: {{ $scheduler.replicas }}
+  {{- if le (int $scheduler.replicas) 1 }}
+  strategy: {type: Recreate}
+  {{- end }}
+  selector:
+    matchLabels: {{- include "gpuyard.labels" $ | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "gpuyard.labels" $ | nindent 8 }}
+      annotations:
+        gpuyard.io/config: {{ include "gpuyard.schedulerConfig" $ | sha256sum }}
+    spec:
+      {{- include "gpuyard.pod" $ | nindent 6 }}
+      nodeSelector: {{ toJson $scheduler.nodeSelector }}
+      tolerations: {{ toJson $scheduler.tolerations }}
+      containers:
+        - name: kube-scheduler
+          image: {{ $scheduler.image | default (printf "registry.k8s.io/kube-scheduler:%s" $version) | quote }}
+          imagePullPolicy: {{ .Values.imagePullPolicy }}
+          command:
+            - kube-scheduler
+            - --config=/etc/gpuyard/config.yaml
+            - --secure-port=10359
+            - --authentication-skip-lookup
+            # GPU memory can come free with no event that kube-scheduler knows of.
+            - --pod-max-in-unschedulable-pods-duration=20s
+          livenessProbe: {httpGet: {path: /healthz, port: 10359, scheme: HTTPS}, initialDelaySeconds: 15, failureThreshold: 6}
+          resources: {{ toJson $scheduler.resources }}
+          securityContext: {{- include "gpuyard.unprivileged" $ | nindent 12 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/gpuyard, readOnly: true}
+        - name: extender
+          {{- include "gpuyard.container" $ | nindent 10 }}
+          args: ["--lock-time={{ $scheduler.lockTime }}"]
+          livenessProbe: {exec: {command: [/usr/bin/gpuyard, kube, scheduler, --probe=healthz]}, timeoutSeconds: 6, failureThreshold: 6}
+          readinessProbe: {exec: {command: [/usr/bin/gpuyard, kube, scheduler, --probe=readyz]}, timeoutSeconds: 6}
+          resources: {{ toJson $scheduler.extenderResources }}
+          securityContext: {{- include "gpuyard.unprivileged" $ | nindent 12 }}
+      volumes:
+        - {name: config, configMap: {name: {{ .Release.Name }}-scheduler}}
