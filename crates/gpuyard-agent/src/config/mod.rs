@@ -1,33 +1,25 @@
 //! `config.toml`. Every setting has a default, and the file need not exist.
 
+mod file;
 mod team;
+mod values;
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
-use std::fs;
-use std::io;
-use std::ops::RangeInclusive;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::str::FromStr;
+use std::path::PathBuf;
 
 use gpuyard_core::ledger::Tolerance;
 use gpuyard_core::placement::Policy;
 use gpuyard_core::rebalance;
 use gpuyard_core::scheduler::{QueuePolicy, Settings};
-use gpuyard_core::selector::{MOST_SELECTORS, Selector};
-use gpuyard_core::text::decode;
+use gpuyard_core::selector::Selector;
 use gpuyard_core::units::{Bytes, Millis};
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
+pub(crate) use self::file::Watched;
 pub(crate) use self::team::Allowed;
 pub use self::team::{Bookings, GroupLimits, Limits, Overuse, Service};
-use crate::error::{Doing, Error, Result};
+use self::values::{absolute, deadline, log_size, number, quantity, selectors, some, span};
 use crate::exporter::{Address, HostLabel};
-use crate::home::Home;
-
-const LARGEST_FILE: Bytes = Bytes(64 << 10);
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -244,175 +236,8 @@ pub struct Exporter {
     pub dcgm_host_label: HostLabel,
 }
 
-fn quantity<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Result<T, D::Error> {
-    // A bare number gets the unit's own advice, rather than "expected a string".
-    let text = match toml::Value::deserialize(from)? {
-        toml::Value::String(text) => text,
-        toml::Value::Integer(number) => number.to_string(),
-        _ => String::new(),
-    };
-    text.parse().map_err(D::Error::custom)
-}
-
-fn some<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Result<Option<T>, D::Error> {
-    quantity(from).map(Some)
-}
-
-fn selectors<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Selector>, D::Error> {
-    match toml::Value::deserialize(from)? {
-        toml::Value::Array(items) if items.len() <= MOST_SELECTORS => items
-            .into_iter()
-            .map(|item| quantity(item).map_err(|error: toml::de::Error| D::Error::custom(error.message())))
-            .collect(),
-        _ => Err(D::Error::custom(format!(
-            "it must be a list of at most {MOST_SELECTORS} GPUs, such as [0, 3]"
-        ))),
-    }
-}
-
-fn within<T: PartialOrd + Display, E: serde::de::Error>(value: T, range: RangeInclusive<T>) -> Result<T, E> {
-    if range.contains(&value) {
-        Ok(value)
-    } else {
-        Err(E::custom(format!("it must be from {} to {}", range.start(), range.end())))
-    }
-}
-
-fn number<'de, D: Deserializer<'de>, const LEAST: i64, const MOST: i64>(from: D) -> Result<usize, D::Error> {
-    let value = toml::Value::deserialize(from)?
-        .as_integer()
-        .ok_or_else(|| D::Error::custom("it must be a whole number, without quotes"))?;
-    within(value, LEAST..=MOST).map(|value| value as usize)
-}
-
-fn deadline<'de, D: Deserializer<'de>>(from: D) -> Result<Millis, D::Error> {
-    within(quantity(from)?, Millis(100)..=Millis::seconds(600))
-}
-
-fn span<'de, D: Deserializer<'de>>(from: D) -> Result<Millis, D::Error> {
-    within(quantity(from)?, Millis::seconds(1)..=Millis::seconds(3600))
-}
-
-fn log_size<'de, D: Deserializer<'de>>(from: D) -> Result<Bytes, D::Error> {
-    within(quantity(from)?, Bytes(4 << 10)..=Bytes::gib(1 << 20))
-}
-
-fn absolute<'de, D: Deserializer<'de>>(from: D) -> Result<PathBuf, D::Error> {
-    Some(PathBuf::deserialize(from)?)
-        .filter(|path| path.is_absolute())
-        .ok_or_else(|| D::Error::custom("it must start with /"))
-}
-
 impl Config {
     pub fn scheduling(&self) -> Settings {
         Settings::new(self.queue.policy, self.placement.policy, None)
-    }
-
-    pub fn load(path: &Path) -> Result<Self> {
-        let problem = |problem: String| Error::Config { place: path.display().to_string(), problem };
-        let found = match fs::metadata(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
-            found => found.doing_to("read", path)?,
-        };
-        if !found.is_file() || found.len() > LARGEST_FILE.0 {
-            return Err(problem(format!("it must be a plain file of at most {LARGEST_FILE}")));
-        }
-        let bytes = gpuyard_probe::read_up_to(path, LARGEST_FILE.0 as usize).doing_to("read", path)?;
-        let text =
-            decode(&bytes).ok_or_else(|| problem("it isn't UTF-8 text; save it as UTF-8".to_owned()))?;
-        toml::from_str(&text).map_err(|error| {
-            let before = text.get(..error.span().unwrap_or_default().start).unwrap_or_default();
-            let number = before.matches('\n').count();
-            let line: String = text.lines().nth(number).unwrap_or_default().trim().chars().take(80).collect();
-            Error::Config {
-                place: format!("{}:{}", path.display(), number + 1),
-                problem: format!("`{line}`: {}", error.message().trim()),
-            }
-        })
-    }
-}
-
-/// The config in force, which follows the file for as long as the file is good.
-pub(crate) struct Watched {
-    path: PathBuf,
-    must_be_roots: bool,
-    stamp: Option<(u64, u64, i64, i64)>,
-    pub current: Config,
-    /// What is wrong with the file now.
-    pub problem: Option<String>,
-}
-
-impl Watched {
-    pub fn load(home: &Home) -> Result<Self> {
-        let (path, must_be_roots) = (home.config.clone(), home.is_service);
-        let mut watched = Self {
-            stamp: Self::stamp(&path),
-            current: Config::default(),
-            path,
-            must_be_roots,
-            problem: None,
-        };
-        watched.read().map(|()| watched)
-    }
-
-    fn read(&mut self) -> Result<()> {
-        if self.must_be_roots {
-            Home::check_config_owner(&self.path)?;
-        }
-        Config::load(&self.path).map(|config| self.current = config)
-    }
-
-    fn stamp(path: &Path) -> Option<(u64, u64, i64, i64)> {
-        fs::metadata(path).ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
-    }
-
-    /// Returns whether the file had changed.
-    pub fn refresh(&mut self) -> bool {
-        let stamp = Self::stamp(&self.path);
-        if stamp == self.stamp {
-            return false;
-        }
-        self.stamp = stamp;
-        self.problem = self.read().err().map(|error| format!("{error}; the last good config stays in force"));
-        true
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn load(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, bytes).unwrap();
-        Config::load(file.path())
-            .map_err(|error| error.to_string().replace(file.path().to_str().unwrap(), "FILE"))
-    }
-
-    #[test]
-    fn a_file_reads_the_same_however_it_was_saved() {
-        let text = "\u{feff}[gpus]\r\n\r\nidle_memory =\u{a0}\"3 gb\"\r\n";
-        let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [text.as_bytes(), &utf16] {
-            assert_eq!(load(bytes).unwrap().gpus.idle_memory, Bytes::gib(3));
-        }
-    }
-
-    #[test]
-    fn an_error_names_the_line_and_the_cause() {
-        let error = |text: &str| load(text).unwrap_err();
-        assert_eq!(
-            error("[gpus]\nidle_memory = 2"),
-            "FILE:2: `idle_memory = 2`: a size needs a unit, such as 20G or 512M"
-        );
-        assert_eq!(
-            error("\n[queue]\nmax_running = 0"),
-            "FILE:3: `max_running = 0`: it must be from 1 to 100000"
-        );
-        assert!(
-            error("[logs]\nsize = \"1G\"")
-                .starts_with("FILE:2: `size = \"1G\"`: unknown field `size`, expected")
-        );
-        assert!(error(&"#".repeat(70_000)).contains("at most 64K"));
     }
 }

@@ -7,7 +7,7 @@ use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use super::{log_size, number, quantity, some, within};
+use super::values::{log_size, number, quantity, some, within};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -13,8 +13,8 @@ use gpuyard_probe::process::{ProcessId, Tree};
 use gpuyard_probe::{host, inspect, tasks};
 
 use super::Daemon;
-use super::attempts::{Link, Watch};
 use super::placement::NODE;
+use super::watch::{Link, Watch};
 
 use crate::identity::Identity;
 use crate::job::Attempt;

@@ -7,10 +7,10 @@ use gpuyard_core::scheduler::Wait;
 use gpuyard_core::units::Millis;
 
 use super::Daemon;
-use super::attempts::{Link, Watch};
 use super::connections::{Connection, Follower, Pending};
 use super::users::work_clock;
 use super::views::Positions;
+use super::watch::{Link, Watch};
 use crate::driver;
 use crate::protocol::Reply;
 

@@ -1,30 +1,21 @@
-//! Starting attempts and keeping watch on them.
+//! Starting attempts, and keeping their claims.
 
-use std::fs::File;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::job::{JobId, JobState, Means};
-use gpuyard_core::ledger::{Owner, Tenant};
-use gpuyard_core::metrics::usage::Consumer;
-
 use gpuyard_core::scheduler::Grant;
-use gpuyard_core::units::{Bytes, Millis};
+use gpuyard_core::units::Bytes;
 use gpuyard_core::visibility::Viewpoint;
-use gpuyard_probe::cgroup::JobCgroup;
-use gpuyard_probe::inspect;
-use gpuyard_probe::process::ProcessId;
 
-use super::notifications::Vigil;
-use super::orphans::Orphans;
+use super::Daemon;
 use super::poller::Source;
-use super::warden::Ward;
-use super::{Daemon, log};
-use crate::attempt::{Files, Order, Status, Whereabouts};
+use super::watch::{Link, Watch};
+use crate::attempt::Order;
 use crate::claims::{Folder, Published};
 use crate::error::{Doing, Result};
-use crate::home::{Home, SPACE_TO_KEEP, give_folder};
+use crate::home::{SPACE_TO_KEEP, give_folder};
 use crate::hook::Mode;
-use crate::identity::{Handover, Identity, group_id};
+use crate::identity::Handover;
 use crate::job::{Attempt, Job};
 use crate::mover::proof::Mask;
 use crate::notify::Event;
@@ -34,104 +25,6 @@ use crate::signal::Signal;
 
 /// A `run` that takes longer than this to start its shim has been stopped, and loses its turn.
 const OFFER_FOR: Duration = Duration::from_secs(5);
-/// A shim exits just after it has recorded the end. Whatever is in its cgroup after this long is killed.
-const EXIT_WITHIN: Duration = Duration::from_secs(1);
-
-pub struct Watch {
-    pub files: Files,
-    pub claim: Option<Published>,
-    pub has_gpus: bool,
-    pub link: Link,
-    pub whereabouts: Whereabouts,
-    /// As of the last sample.
-    pub usage: Option<Box<Consumer>>,
-    pub vigil: Vigil,
-    pub ward: Ward,
-    /// The cgroup that the service made for it.
-    pub confinement: Option<JobCgroup>,
-    /// Under the service, whose it is, and whether they can have a container's processes run as others.
-    owner: Option<(u32, bool)>,
-    /// Its job's, once that has been looked up.
-    name: Option<Option<String>>,
-}
-
-/// How the daemon will learn of an attempt's end.
-pub enum Link {
-    /// Not yet on disk, so not yet started.
-    Prepared(Box<Order>),
-    /// For its `run` to start.
-    Offered {
-        order: Box<Order>,
-        until: Instant,
-    },
-    Pipe(File),
-    /// Looked at on every tick.
-    Polled,
-    /// Its end is recorded, and its cgroup has yet to be empty.
-    Emptying(Instant),
-    Orphaned(Orphans),
-    /// It has stopped for a move: when we heard, and when by its shim.
-    Vacated((Instant, Millis)),
-}
-
-impl Link {
-    /// Whether it is yet to be known that a shim has the attempt.
-    pub fn is_unsettled(&self) -> bool {
-        matches!(self, Self::Prepared(_) | Self::Offered { .. } | Self::Polled)
-    }
-}
-
-impl Watch {
-    pub fn new(
-        home: &Home,
-        job: &Job,
-        token: &str,
-        grant: &Grant,
-        confinement: Option<JobCgroup>,
-        link: Link,
-    ) -> Self {
-        let runs_as_others =
-            |owner: &Identity| owner.uid == 0 || group_id("docker").is_some_and(|gid| owner.is_in(gid));
-        Self {
-            files: Files::in_home(home, token, job.uid()),
-            ward: Ward::default(),
-            confinement,
-            owner: job.owner.as_ref().map(|owner| (owner.uid, runs_as_others(owner))),
-            claim: None,
-            has_gpus: !grant.bookings.is_empty(),
-            link,
-            whereabouts: Whereabouts::default(),
-            usage: None,
-            vigil: Vigil::default(),
-            name: None,
-        }
-    }
-
-    /// Over a process that no shim started.
-    pub fn over(self, process: ProcessId) -> Self {
-        let whereabouts = Whereabouts { guests: vec![process], is_complete: true, ..Whereabouts::default() };
-        let whereabouts = self.verified(whereabouts);
-        Self { link: Link::Orphaned(Orphans::adopted(process)), whereabouts, ..self }
-    }
-
-    /// Under the service, leaves out whatever the user has written of processes that aren't theirs.
-    fn verified(&self, mut found: Whereabouts) -> Whereabouts {
-        if let Some((uid, runs_as_others)) = self.owner {
-            let is_theirs = |process: &ProcessId| inspect::owner(process.pid) == Some(uid);
-            found.shim.take_if(|shim| !is_theirs(shim));
-            found.guests.retain(|guest| runs_as_others || is_theirs(guest));
-            (found.cgroup, found.is_confined) = (self.confinement.clone(), self.confinement.is_some());
-        }
-        found
-    }
-
-    pub fn locate(&mut self) -> &Whereabouts {
-        if !self.whereabouts.is_complete {
-            self.whereabouts = self.verified(self.files.whereabouts());
-        }
-        &self.whereabouts
-    }
-}
 
 impl Daemon {
     /// Turns a grant into an attempt that is ready to commit. Its claim is published at once, under the lock.
@@ -290,14 +183,6 @@ impl Daemon {
         }
     }
 
-    pub(super) fn name_of_running(&mut self, id: JobId) -> Option<String> {
-        if self.watches.get(&id)?.name.is_none() {
-            let name = self.public_name(self.jobs.get(&id)?);
-            self.watches.get_mut(&id)?.name = Some(name);
-        }
-        self.watches.get(&id)?.name.clone().flatten()
-    }
-
     /// Starts the attempts that are now on disk.
     pub(super) fn launch_prepared(&mut self) {
         for id in self.journal.take_prepared() {
@@ -365,113 +250,5 @@ impl Daemon {
             _ = watch.files.settle();
         }
         self.take_back(id);
-    }
-
-    /// Looks at the attempt's record and acts on what it says. An attempt that has not started is taken back.
-    pub(super) fn check_attempt(&mut self, id: JobId) {
-        let Some(watch) = self.watches.get_mut(&id) else { return };
-        if matches!(watch.link, Link::Orphaned(_)) {
-            return self.check_orphans(id);
-        }
-        let occupied = watch.confinement.clone().filter(|cgroup| !cgroup.members().is_empty());
-        match (watch.files.settle(), std::mem::replace(&mut watch.link, Link::Polled)) {
-            (Ok(Status::Ended(_)), link) if let Some(cgroup) = occupied => {
-                let since = if let Link::Emptying(since) = link { since } else { Instant::now() };
-                watch.link = Link::Emptying(since);
-                if since.elapsed() > EXIT_WITHIN {
-                    crate::cgroup::purge(&cgroup);
-                }
-            }
-            (Ok(Status::Ended(outcome)), _) => self.conclude(id, outcome),
-            (Ok(Status::Void), Link::Pipe(_)) => {
-                self.fail_to_start(
-                    id,
-                    format!(
-                        "a shim could not take its job; is there space in {}?",
-                        self.home.state.display()
-                    ),
-                );
-            }
-            (Ok(Status::Void), link) => {
-                self.scheduler.set_parked(id, matches!(link, Link::Offered { .. }));
-                self.take_back(id);
-            }
-            (Ok(Status::Running), _) => {
-                let pipe = watch
-                    .files
-                    .connect()
-                    .ok()
-                    .filter(|pipe| self.poller.watch(pipe, Source::Shim(id)).is_ok());
-                watch.link = pipe.map_or(Link::Polled, Link::Pipe);
-                self.brief_shim(id);
-            }
-            (Ok(Status::Abandoned { main }), _) => {
-                watch.locate();
-                watch.link =
-                    Link::Orphaned(Orphans::new(main.into_iter().chain(watch.whereabouts.guests.clone())));
-                self.check_orphans(id);
-            }
-            (Err(error), _) => log(error),
-        }
-    }
-
-    /// Learns of the containers that jobs have started.
-    pub(super) fn poll_guests(&mut self) {
-        let mut changed = Vec::new();
-        for (id, watch) in &mut self.watches {
-            if let Some(guests) = watch
-                .files
-                .guests()
-                .map(|guests| watch.verified(Whereabouts { guests, ..Whereabouts::default() }).guests)
-                .filter(|guests| *guests != watch.whereabouts.guests)
-            {
-                watch.whereabouts.guests = guests;
-                changed.push(*id);
-            }
-        }
-        changed.into_iter().for_each(|id| self.amend_claim(id));
-    }
-
-    pub(super) fn poll_attempts(&mut self) {
-        let due = |link: &Link| match link {
-            Link::Offered { until, .. } => *until <= Instant::now(),
-            Link::Polled | Link::Orphaned(_) => true,
-            Link::Prepared(_) | Link::Pipe(_) | Link::Emptying(_) | Link::Vacated(_) => false,
-        };
-        let jobs: Vec<_> =
-            self.watches.iter().filter(|(_, watch)| due(&watch.link)).map(|(job, _)| *job).collect();
-        jobs.into_iter().for_each(|job| self.check_attempt(job));
-    }
-
-    fn emptying(&self) -> impl Iterator<Item = (JobId, Instant)> {
-        self.watches.iter().filter_map(|(id, watch)| {
-            if let Link::Emptying(since) = watch.link { Some((*id, since)) } else { None }
-        })
-    }
-
-    pub(super) fn poll_emptying(&mut self) {
-        self.emptying().collect::<Vec<_>>().into_iter().for_each(|(id, _)| self.check_attempt(id));
-    }
-
-    pub(super) fn next_emptying_look(&self) -> Option<Instant> {
-        let pause =
-            |(_, since): (JobId, Instant)| (since.elapsed() / 4).clamp(Duration::from_millis(1), super::TICK);
-        self.emptying().map(pause).min().map(|pause| Instant::now() + pause)
-    }
-
-    /// The attempt as the ledger sees it.
-    pub(super) fn tenant(&mut self, id: JobId) -> Option<Tenant> {
-        let (watch, attempt) = (self.watches.get_mut(&id)?, self.jobs.get(&id)?.attempt.as_ref()?);
-        watch.locate();
-        let roots = match &watch.link {
-            Link::Orphaned(orphans) => Some(orphans.pids()),
-            _ => watch.whereabouts.roots(),
-        };
-        Some(Tenant {
-            token: attempt.token.clone(),
-            owner: Owner::Job(id),
-            bookings: attempt.grant.bookings.clone(),
-            roots,
-        })
     }
 }

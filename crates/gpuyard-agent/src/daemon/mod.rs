@@ -32,6 +32,7 @@ mod terms;
 mod users;
 mod views;
 mod warden;
+mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
@@ -48,7 +49,6 @@ use rustix::process::WaitOptions;
 
 use self::accounting::Accounting;
 pub(crate) use self::allocation::KEEPER;
-use self::attempts::Watch;
 use self::connections::Connections;
 use self::groups::Group;
 use self::housekeeping::Chores;
@@ -58,6 +58,7 @@ use self::notifications::Notifications;
 use self::observer::Observer;
 use self::placement::Placement;
 use self::poller::{Poller, Source};
+use self::watch::Watch;
 
 pub use self::overview::MOST_UNFOLDED;
 use self::startup::Seat;

@@ -11,7 +11,7 @@ use gpuyard_probe::process::{ProcessId, Tree};
 use gpuyard_probe::{inspect, tasks};
 
 use super::Daemon;
-use super::attempts::{Link, Watch};
+use super::watch::{Link, Watch};
 use crate::attempt::{Cause, MARKER, Outcome};
 use crate::flight::Stage;
 use crate::role::INDEPENDENT;

@@ -6,7 +6,7 @@ use gpuyard_core::text::list;
 use gpuyard_core::units::{Bytes, Millis};
 
 use super::Daemon;
-use super::attempts::{Link, Watch};
+use super::watch::{Link, Watch};
 use crate::attempt::{Cause, Outcome};
 use crate::job::Job;
 use crate::signal;

@@ -8,10 +8,10 @@ use serde::de::IgnoredAny;
 
 use super::Daemon;
 use super::access::deed;
-use super::attempts::{Link, Watch};
 use super::connections::{Connection, Follower, MOST_BUFFERED, Pending};
 use super::moves::Petition;
 use super::users::work_clock;
+use super::watch::{Link, Watch};
 use crate::protocol::{Envelope, LARGEST_REQUEST, Reply, Request, VERSION};
 
 /// How long `gpus` waits for a new reading when there is an old one to show, and when there is none.

@@ -14,9 +14,9 @@ use nix::sys::signal::Signal;
 use rustix::fs::{FlockOperation, Mode};
 use rustix::process::{Flock, FlockType, Resource, Rlimit};
 
-use super::attempts::{Link, Watch};
 use super::observer::Observer;
 use super::poller::{Poller, Source};
+use super::watch::{Link, Watch};
 use super::{Daemon, log};
 
 use crate::config::Watched;

@@ -8,8 +8,8 @@ use gpuyard_core::phases::Verdict;
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_probe::cgroup::JobCgroup;
 
-use super::attempts::Link;
 use super::orphans::Orphans;
+use super::watch::Link;
 use super::{Daemon, log};
 use crate::attempt::Outcome;
 use crate::cgroup::{self, Confinement};

@@ -11,6 +11,7 @@
 mod cluster;
 mod explain;
 mod fleet;
+mod grant;
 mod groups;
 mod moves;
 mod owners;
@@ -24,11 +25,10 @@ mod settings;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
-
 use self::cluster::Cluster;
 pub use self::explain::{Obstacle, Wait};
 pub use self::fleet::{Fleet, Lack, Occupier, Vacancy};
+pub use self::grant::Grant;
 use self::groups::Group;
 pub use self::moves::Moves;
 use self::owners::Owners;
@@ -40,49 +40,14 @@ use self::seat::{Presence, Seat};
 pub use self::settings::{QueuePolicy, Settings};
 use crate::inventory::DeviceKey;
 use crate::job::JobId;
-use crate::ledger::{Account, Booking};
+use crate::ledger::Account;
 use crate::placement::Reason;
 use crate::request::{Host, Needs};
-use crate::units::{Bytes, MilliCpus, Millis};
+use crate::units::{Bytes, Millis};
 
 /// A job is overdue once the GPUs given out since it came are this many times those that it found queued ahead of it.
 /// At 1 it would start about when a strict queue would start it, and small jobs would gain nothing by passing.
 const PATIENCE: u64 = 3;
-
-/// What a running job has been given.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Grant {
-    #[serde(default)]
-    pub node: usize,
-    pub bookings: Vec<Booking>,
-    pub cpus: MilliCpus,
-    /// Includes its share of any GPU whose memory is the host's.
-    pub ram: Bytes,
-    /// The RAM that was in use outside all bookings when this was granted.
-    pub ram_baseline: Bytes,
-    /// When it will be gone at the latest.
-    pub until: Option<Millis>,
-}
-
-impl Grant {
-    pub fn devices(&self) -> impl Iterator<Item = &DeviceKey> + Clone {
-        self.bookings.iter().map(|booking| &booking.device)
-    }
-
-    pub fn has(&self, device: &DeviceKey) -> bool {
-        self.devices().any(|own| own == device)
-    }
-
-    pub fn has_place_of(&self, other: &Self) -> bool {
-        self.node == other.node && self.devices().eq(other.devices())
-    }
-
-    /// What a job holds on its way from here to `target`.
-    pub fn with(&self, target: &Self) -> Self {
-        let left = self.bookings.iter().filter(|booking| !target.has(&booking.device));
-        Self { bookings: left.chain(&target.bookings).cloned().collect(), ..target.clone() }
-    }
-}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Action {

@@ -18,7 +18,7 @@ use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::Millis;
 
 pub use self::wishes::Petition;
-use super::attempts::{Link, Watch};
+use super::watch::{Link, Watch};
 use super::{Daemon, log};
 use crate::attempt::Control;
 use crate::flight::{Flight, Stage, Suspension};

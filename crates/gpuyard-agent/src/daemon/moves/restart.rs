@@ -11,7 +11,7 @@ use super::Progress;
 use crate::attempt::{Cause, Outcome, Stop};
 use crate::claims::Folder;
 use crate::daemon::Daemon;
-use crate::daemon::attempts::Link;
+use crate::daemon::watch::Link;
 use crate::flight::Stage;
 use crate::signal::Signal;
 

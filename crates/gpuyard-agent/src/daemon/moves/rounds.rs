@@ -10,7 +10,7 @@ use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_probe::inspect;
 
 use crate::claims::Folder;
-use crate::daemon::attempts::Link;
+use crate::daemon::watch::Link;
 use crate::daemon::{Daemon, log};
 use crate::mover::proof::Proof;
 use crate::view::{PlanView, StepView};

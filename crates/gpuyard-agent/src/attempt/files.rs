@@ -5,212 +5,26 @@
 //! the lock for life and appends lines; one without its line end doesn't count.
 //!
 //! The **control** pipe carries orders to the shim, and breaks when the shim is gone.
-//!
-//! A shim may be older than its daemon: add fields with defaults, and raise [`FORMAT`] for anything else.
 
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use gpuyard_core::inventory::{DeviceLabel, Vendor};
-use gpuyard_core::job::{JobId, Means};
-use gpuyard_core::metrics::usage::Totals;
-use gpuyard_core::units::{Bytes, MilliCpus, Millis};
-use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::cgroup::JobCgroup;
 use gpuyard_probe::process::ProcessId;
 use rustix::fs::{CWD, Mode};
 use serde::{Deserialize, Serialize};
 
-use crate::cgroup::Confinement;
-use crate::container::Registration;
+use super::{Outcome, Whereabouts};
 use crate::error::{Doing, Result};
 use crate::home::{open_plain, read_plain};
 use crate::identity::Guise;
-use crate::invocation::Raw;
 use crate::lines;
-use crate::shim::Allowance;
-use crate::signal::Signal;
 
 const FORMAT: u32 = 1;
 const LARGEST_RECORD: u64 = 64 << 10;
 const GUESTS: &str = "guests";
-/// Every process of an attempt has this variable, set to its token.
-pub const MARKER: &str = "GPUYARD_ATTEMPT";
-
-/// What the daemon decided about an attempt.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Order {
-    pub job: JobId,
-    pub token: String,
-    pub claim: Option<Raw>,
-    pub devices: Vec<DeviceLabel>,
-    #[serde(default)]
-    pub uuids: Vec<String>,
-    /// `None` on a machine without GPUs, where the variable is left alone.
-    pub visible_devices: Option<String>,
-    pub vendor: Vendor,
-    /// Its submitter's masks.
-    pub outer: Viewpoint,
-    /// The CPUs next to its GPUs, and how many it booked.
-    #[serde(default)]
-    pub near_cpus: Option<(Vec<u32>, MilliCpus)>,
-    pub cpu_limit: Option<MilliCpus>,
-    pub ram_limit: Option<Bytes>,
-    #[serde(default)]
-    pub allowance: Option<Allowance>,
-    pub wants_cgroup: bool,
-    /// The cgroup that the service has made, and puts the shim in.
-    #[serde(default)]
-    pub confinement: Option<Confinement>,
-    #[serde(default)]
-    pub hook: crate::hook::Mode,
-    pub restarts: u32,
-    pub has_retries_left: bool,
-    pub time_limit: Option<Millis>,
-    /// What it had used of that before it was moved.
-    #[serde(default)]
-    pub time_spent: Millis,
-    #[serde(default)]
-    pub means: Means,
-    pub signal: Signal,
-    pub grace: Millis,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Outcome {
-    pub exit_code: i32,
-    /// The signal that ended it.
-    pub signal: Option<i32>,
-    pub cause: Cause,
-    pub ended: Millis,
-    pub log_bytes: Option<Bytes>,
-    /// Its last output says that a GPU ran out of memory.
-    pub out_of_memory: bool,
-    /// How many processes outlived the first, and had to be ended.
-    #[serde(default)]
-    pub left_behind: usize,
-    #[serde(default)]
-    pub ram_shortage: Option<RamShortage>,
-    /// How it took a move's signal.
-    #[serde(default)]
-    pub stop: Option<Stop>,
-    /// Its shim was sent SIGTERM shortly before, as when the machine shuts down.
-    #[serde(default)]
-    pub told_to_end: bool,
-    /// What the kernel had counted by the end. It knows nothing of GPUs.
-    #[serde(default)]
-    pub totals: Box<Totals>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Stop {
-    /// Its own first process handled it, so the status is that of the save.
-    Handled,
-    /// Processes below a shell did.
-    HandledBelow,
-    /// None of its processes had a handler for the signal.
-    Unhandled,
-    /// One that had was still there at the end of the grace time.
-    Overstayed,
-}
-
-/// Why a process of a job was killed for lack of RAM.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum RamShortage {
-    /// It went over its `--ram`.
-    Limit(Bytes),
-    Host,
-    /// It died of SIGKILL, and the kernel killed something for memory while it ran.
-    Likely,
-}
-
-impl std::fmt::Display for RamShortage {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Limit(limit) => write!(out, "killed for running out of memory: it needed more than its --ram {limit}"),
-            Self::Host => out.write_str("killed by the kernel when the machine or container ran out of memory; --ram books some for it"),
-            Self::Likely => out.write_str("killed by SIGKILL, probably because the machine or container ran out of memory while it ran"),
-        }
-    }
-}
-
-/// Where an attempt's processes are.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Whereabouts {
-    pub shim: Option<ProcessId>,
-    pub cgroup: Option<JobCgroup>,
-    /// Processes that are the job's, with their descendants, though no shim started them: a container's first, or an adopted one.
-    #[serde(default)]
-    pub guests: Vec<ProcessId>,
-    /// The job has started, so there is no more to learn.
-    pub is_complete: bool,
-    /// The cgroup is the service's, and so has every process of the job.
-    #[serde(default)]
-    pub is_confined: bool,
-}
-
-impl Whereabouts {
-    /// The pids that its processes descend from; `None` if they are in a pid namespace that we can't see.
-    pub fn roots(&self) -> Option<Vec<u32>> {
-        let members = self.cgroup.as_ref().filter(|_| self.is_confined).map(JobCgroup::members);
-        let named = self.shim.iter().filter(|_| !self.is_confined).chain(&self.guests);
-        named
-            .map(|root| root.is_visible().then_some(root.pid))
-            .chain(members.into_iter().flatten().map(Some))
-            .collect()
-    }
-}
-
-pub fn describe_leftovers(count: usize) -> String {
-    let noun = if count == 1 { "process" } else { "processes" };
-    format!(
-        "its command exited with {count} {noun} still running, which had to be ended; have it `wait` for what it starts"
-    )
-}
-
-impl Outcome {
-    pub fn new(exit_code: i32, cause: Cause) -> Self {
-        Self {
-            exit_code,
-            signal: None,
-            cause,
-            ended: crate::now(),
-            log_bytes: None,
-            out_of_memory: false,
-            left_behind: 0,
-            ram_shortage: None,
-            stop: None,
-            told_to_end: false,
-            totals: Box::default(),
-        }
-    }
-
-    /// Only a failure of the job's own may go better a second time.
-    pub fn deserves_retry(&self) -> bool {
-        self.cause == Cause::Exited && self.exit_code != 0
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    /// It ended by itself.
-    Exited,
-    Unstartable(String),
-    Cancelled,
-    TimeLimit,
-    /// Its `run` was sent this signal, as by Ctrl-C or a hang-up.
-    Interrupted(i32),
-    ClientGone,
-    /// It was stopped, to be started again.
-    Moved,
-    /// It was killed, since a live move had lost its GPU memory.
-    Lost,
-}
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -223,20 +37,6 @@ enum Line {
     Confined(Option<JobCgroup>),
     Spawned(ProcessId),
     Ended(Outcome),
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Control {
-    Stop,
-    /// Have it save and stop.
-    Move,
-    /// Kill it, as [`Cause::Lost`].
-    Abandon,
-    /// Whether its time counts towards its limit.
-    Clock(bool),
-    /// From the job itself: a container is about to start.
-    Contain(Registration),
 }
 
 #[derive(Debug, PartialEq)]

@@ -1,0 +1,105 @@
+//! What a daemon and a shim tell each other about one attempt.
+//!
+//! A shim may be older than its daemon: add fields with defaults, and raise the record's `FORMAT` for anything else.
+
+mod files;
+mod outcome;
+
+use gpuyard_core::inventory::{DeviceLabel, Vendor};
+use gpuyard_core::job::{JobId, Means};
+use gpuyard_core::units::{Bytes, MilliCpus, Millis};
+use gpuyard_core::visibility::Viewpoint;
+use gpuyard_probe::cgroup::JobCgroup;
+use gpuyard_probe::process::ProcessId;
+use serde::{Deserialize, Serialize};
+
+pub use self::files::{Files, Status};
+pub use self::outcome::{Cause, Outcome, RamShortage, Stop, describe_leftovers};
+use crate::cgroup::Confinement;
+use crate::container::Registration;
+use crate::invocation::Raw;
+use crate::shim::Allowance;
+use crate::signal::Signal;
+
+/// Every process of an attempt has this variable, set to its token.
+pub const MARKER: &str = "GPUYARD_ATTEMPT";
+
+/// What the daemon decided about an attempt.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Order {
+    pub job: JobId,
+    pub token: String,
+    pub claim: Option<Raw>,
+    pub devices: Vec<DeviceLabel>,
+    #[serde(default)]
+    pub uuids: Vec<String>,
+    /// `None` on a machine without GPUs, where the variable is left alone.
+    pub visible_devices: Option<String>,
+    pub vendor: Vendor,
+    /// Its submitter's masks.
+    pub outer: Viewpoint,
+    /// The CPUs next to its GPUs, and how many it booked.
+    #[serde(default)]
+    pub near_cpus: Option<(Vec<u32>, MilliCpus)>,
+    pub cpu_limit: Option<MilliCpus>,
+    pub ram_limit: Option<Bytes>,
+    #[serde(default)]
+    pub allowance: Option<Allowance>,
+    pub wants_cgroup: bool,
+    /// The cgroup that the service has made, and puts the shim in.
+    #[serde(default)]
+    pub confinement: Option<Confinement>,
+    #[serde(default)]
+    pub hook: crate::hook::Mode,
+    pub restarts: u32,
+    pub has_retries_left: bool,
+    pub time_limit: Option<Millis>,
+    /// What it had used of that before it was moved.
+    #[serde(default)]
+    pub time_spent: Millis,
+    #[serde(default)]
+    pub means: Means,
+    pub signal: Signal,
+    pub grace: Millis,
+}
+
+/// Where an attempt's processes are.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Whereabouts {
+    pub shim: Option<ProcessId>,
+    pub cgroup: Option<JobCgroup>,
+    /// Processes that are the job's, with their descendants, though no shim started them: a container's first, or an adopted one.
+    #[serde(default)]
+    pub guests: Vec<ProcessId>,
+    /// The job has started, so there is no more to learn.
+    pub is_complete: bool,
+    /// The cgroup is the service's, and so has every process of the job.
+    #[serde(default)]
+    pub is_confined: bool,
+}
+
+impl Whereabouts {
+    /// The pids that its processes descend from; `None` if they are in a pid namespace that we can't see.
+    pub fn roots(&self) -> Option<Vec<u32>> {
+        let members = self.cgroup.as_ref().filter(|_| self.is_confined).map(JobCgroup::members);
+        let named = self.shim.iter().filter(|_| !self.is_confined).chain(&self.guests);
+        named
+            .map(|root| root.is_visible().then_some(root.pid))
+            .chain(members.into_iter().flatten().map(Some))
+            .collect()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Control {
+    Stop,
+    /// Have it save and stop.
+    Move,
+    /// Kill it, as [`Cause::Lost`].
+    Abandon,
+    /// Whether its time counts towards its limit.
+    Clock(bool),
+    /// From the job itself: a container is about to start.
+    Contain(Registration),
+}

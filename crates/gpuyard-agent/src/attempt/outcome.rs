@@ -1,0 +1,112 @@
+//! How an attempt ended.
+
+use gpuyard_core::metrics::usage::Totals;
+use gpuyard_core::units::{Bytes, Millis};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub exit_code: i32,
+    /// The signal that ended it.
+    pub signal: Option<i32>,
+    pub cause: Cause,
+    pub ended: Millis,
+    pub log_bytes: Option<Bytes>,
+    /// Its last output says that a GPU ran out of memory.
+    pub out_of_memory: bool,
+    /// How many processes outlived the first, and had to be ended.
+    #[serde(default)]
+    pub left_behind: usize,
+    #[serde(default)]
+    pub ram_shortage: Option<RamShortage>,
+    /// How it took a move's signal.
+    #[serde(default)]
+    pub stop: Option<Stop>,
+    /// Its shim was sent SIGTERM shortly before, as when the machine shuts down.
+    #[serde(default)]
+    pub told_to_end: bool,
+    /// What the kernel had counted by the end. It knows nothing of GPUs.
+    #[serde(default)]
+    pub totals: Box<Totals>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stop {
+    /// Its own first process handled it, so the status is that of the save.
+    Handled,
+    /// Processes below a shell did.
+    HandledBelow,
+    /// None of its processes had a handler for the signal.
+    Unhandled,
+    /// One that had was still there at the end of the grace time.
+    Overstayed,
+}
+
+/// Why a process of a job was killed for lack of RAM.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RamShortage {
+    /// It went over its `--ram`.
+    Limit(Bytes),
+    Host,
+    /// It died of SIGKILL, and the kernel killed something for memory while it ran.
+    Likely,
+}
+
+impl std::fmt::Display for RamShortage {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Limit(limit) => write!(out, "killed for running out of memory: it needed more than its --ram {limit}"),
+            Self::Host => out.write_str("killed by the kernel when the machine or container ran out of memory; --ram books some for it"),
+            Self::Likely => out.write_str("killed by SIGKILL, probably because the machine or container ran out of memory while it ran"),
+        }
+    }
+}
+
+pub fn describe_leftovers(count: usize) -> String {
+    let noun = if count == 1 { "process" } else { "processes" };
+    format!(
+        "its command exited with {count} {noun} still running, which had to be ended; have it `wait` for what it starts"
+    )
+}
+
+impl Outcome {
+    pub fn new(exit_code: i32, cause: Cause) -> Self {
+        Self {
+            exit_code,
+            signal: None,
+            cause,
+            ended: crate::now(),
+            log_bytes: None,
+            out_of_memory: false,
+            left_behind: 0,
+            ram_shortage: None,
+            stop: None,
+            told_to_end: false,
+            totals: Box::default(),
+        }
+    }
+
+    /// Only a failure of the job's own may go better a second time.
+    pub fn deserves_retry(&self) -> bool {
+        self.cause == Cause::Exited && self.exit_code != 0
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    /// It ended by itself.
+    Exited,
+    Unstartable(String),
+    Cancelled,
+    TimeLimit,
+    /// Its `run` was sent this signal, as by Ctrl-C or a hang-up.
+    Interrupted(i32),
+    ClientGone,
+    /// It was stopped, to be started again.
+    Moved,
+    /// It was killed, since a live move had lost its GPU memory.
+    Lost,
+}

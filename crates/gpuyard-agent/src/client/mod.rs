@@ -1,0 +1,256 @@
+//! Talking to the daemon, and starting it when none runs.
+
+mod connection;
+mod requests;
+
+use std::io::Read;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use gpuyard_probe::host;
+use gpuyard_probe::process::ProcessId;
+
+use self::connection::Connection;
+pub(crate) use self::connection::unexpected;
+use crate::error::{Doing, Error, Result};
+use crate::home::Home;
+use crate::monitor::Roster;
+use crate::os;
+use crate::protocol::{Reply, Request};
+use crate::role::Role;
+use crate::view::StatusView;
+
+/// How long a daemon may take to start, or to answer a request that waits for nothing.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a new command waits for a system service that is being restarted.
+const SERVICE_PATIENCE: Duration = Duration::from_secs(5);
+const ROSTER_LASTS: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(10);
+
+/// What came of waiting for a reply.
+enum Heard {
+    Reply(Reply),
+    Nothing,
+    HungUp,
+}
+
+pub struct Client {
+    pub home: Home,
+    pub(crate) connection: Option<Connection>,
+    /// Shows a notice to the user.
+    notify: fn(&str),
+    shown: Vec<String>,
+    /// A `Wait` or a `Roster` is outstanding on the connection.
+    waiting: bool,
+    roster_asked: Instant,
+    has_connected: bool,
+}
+
+impl Client {
+    pub fn new(notify: fn(&str)) -> Result<Self> {
+        Ok(Self::at(Home::locate()?, notify))
+    }
+
+    pub fn at(home: Home, notify: fn(&str)) -> Self {
+        Self {
+            home,
+            connection: None,
+            notify,
+            shown: Vec::new(),
+            waiting: false,
+            roster_asked: Instant::now(),
+            has_connected: false,
+        }
+    }
+
+    /// Shows each notice once, however many requests bring it.
+    pub(crate) fn notice(&mut self, text: String) {
+        if !self.shown.contains(&text) {
+            (self.notify)(&text);
+            self.shown.push(text);
+        }
+    }
+
+    pub(crate) fn connect(&mut self) -> Result<&mut Connection> {
+        let started = Instant::now();
+        let mut pause = Duration::ZERO;
+        loop {
+            if let Some(connection) =
+                self.connection.take().map_or_else(|| Connection::open(&self.home), |open| Ok(Some(open)))?
+            {
+                self.has_connected = true;
+                return Ok(self.connection.insert(connection));
+            }
+            if self.home.is_service
+                && started.elapsed() > if self.has_connected { PATIENCE } else { SERVICE_PATIENCE }
+            {
+                return Err(Error::Daemon(format!(
+                    "the system service in {} isn't running, though its jobs carry on; try again, or have an admin start it",
+                    self.home.root.display()
+                )));
+            }
+            if started.elapsed() > PATIENCE {
+                return Err(self.silent());
+            }
+            std::thread::sleep(pause);
+            pause = (pause * 2 + Duration::from_millis(1)).min(RETRY_PAUSE * 5);
+            if !self.home.is_service && !crate::daemon::is_running(&self.home) {
+                self.start_daemon()?;
+            }
+        }
+    }
+
+    /// Returns once the new daemon listens, or has found that another one got there first.
+    fn start_daemon(&mut self) -> Result<()> {
+        let mut command = Role::Daemon.command();
+        command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+        // The rest of the environment stays, since it may say where the driver is. None of it reaches a job.
+        command.env_remove("CUDA_VISIBLE_DEVICES").env_remove(crate::attempt::MARKER);
+        let keeper =
+            gpuyard_probe::slurm::Allocation::keeper().and_then(|keeper| serde_json::to_string(&keeper).ok());
+        command.env_remove(crate::daemon::KEEPER).envs(keeper.map(|keeper| (crate::daemon::KEEPER, keeper)));
+        if self.home.is_private {
+            command.env("GPUYARD_HOME", &self.home.root);
+        }
+        if let Some(folders) = std::env::var_os("LD_LIBRARY_PATH") {
+            let absolute =
+                std::env::split_paths(&folders).filter_map(|folder| std::path::absolute(folder).ok());
+            command.envs(std::env::join_paths(absolute).map(|folders| ("LD_LIBRARY_PATH", folders)));
+        }
+        os::detach(&mut command);
+        let mut middle = command.spawn().doing("start the daemon")?;
+        let mut complaint = String::new();
+        if let Some(mut stderr) = middle.stderr.take() {
+            _ = stderr.read_to_string(&mut complaint);
+        }
+        _ = middle.wait();
+        if let Some((_, complaint)) = complaint.split_once(crate::daemon::COMPLAINT) {
+            return Err(Error::Daemon(format!("the daemon can't start: {}", complaint.trim())));
+        }
+        if Home::service().is_ok_and(|service| service.last_alive().is_some()) {
+            self.notice("the system service has stopped, so this is a daemon of your own; once it is back, GPUYARD_OWN=1 reaches this one".to_owned());
+        }
+        if let Some(danger) = host::lifespan(&host::user_name(rustix::process::geteuid().as_raw())) {
+            self.notice(danger.to_string());
+        }
+        Ok(())
+    }
+
+    fn silent(&self) -> Error {
+        if self.home.is_service {
+            return Error::Daemon(format!(
+                "the system service has not answered for {}s; an admin can restart it, which loses no job",
+                PATIENCE.as_secs()
+            ));
+        }
+        let log = self.home.daemon_log();
+        Error::Daemon(format!(
+            "the daemon has not answered for {}s; see {}, or kill it, which loses no job, and then check `gpuyard ps`",
+            PATIENCE.as_secs(),
+            log.display()
+        ))
+    }
+
+    fn listen(&mut self, timeout: Option<Duration>) -> Result<Heard> {
+        let deadline = timeout.map(|timeout| Instant::now() + timeout);
+        while let Some(connection) = &mut self.connection {
+            match connection.next_reply()? {
+                Some(Reply::Notice(text)) => self.notice(text),
+                Some(reply) => return Ok(Heard::Reply(reply)),
+                None => {
+                    let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+                    match os::readable([Some(connection.socket())], left) {
+                        [true] if !connection.fill() => self.connection = None,
+                        [false] if left.is_some_and(|left| left.is_zero()) => return Ok(Heard::Nothing),
+                        _ => {}
+                    }
+                }
+            }
+        }
+        Ok(Heard::HungUp)
+    }
+
+    /// Sends a request, again and to a new daemon if need be, until it is answered.
+    pub(crate) fn call(&mut self, request: &Request) -> Result<Reply> {
+        let timeout = (!matches!(
+            request,
+            Request::Watch(_)
+                | Request::Cancel(_)
+                | Request::Move { .. }
+                | Request::Drain { .. }
+                | Request::Rebalance
+        ))
+        .then_some(PATIENCE);
+        let started = Instant::now();
+        let mut again = false;
+        while timeout.is_none_or(|timeout| started.elapsed() < timeout) {
+            self.connect()?.send(request, again)?;
+            if let Heard::Reply(reply) = self.listen(timeout)? {
+                return Ok(reply);
+            }
+            again = true;
+            std::thread::sleep(RETRY_PAUSE);
+        }
+        Err(self.silent())
+    }
+
+    /// Brings `known` up to date without starting a daemon. If the daemon is slow, it stays as it is for a few seconds.
+    pub(crate) fn refresh_roster(&mut self, known: &mut Option<Roster>, patience: Duration) {
+        if self.connection.is_none() {
+            (self.connection, self.waiting) = (Connection::open(&self.home).ok().flatten(), false);
+        }
+        let was_waiting = std::mem::replace(&mut self.waiting, true);
+        self.connection
+            .iter()
+            .filter(|_| !was_waiting)
+            .for_each(|daemon| _ = daemon.send(&Request::Roster, false));
+        if !was_waiting {
+            self.roster_asked = Instant::now();
+        }
+        match self.listen(Some(if was_waiting { Duration::ZERO } else { patience })) {
+            Ok(Heard::Nothing) => _ = known.take_if(|_| self.roster_asked.elapsed() > ROSTER_LASTS),
+            Ok(Heard::Reply(Reply::Roster(roster))) => (*known, self.waiting) = (Some(*roster), false),
+            _ => (*known, self.connection) = (None, None),
+        }
+    }
+
+    /// Never starts a daemon. `None` if none runs.
+    fn ask_running_daemon(&mut self, request: &Request) -> Result<Option<StatusView>> {
+        let started = Instant::now();
+        loop {
+            self.connection = Connection::open(&self.home)?;
+            let pid = self.connection.as_ref().and_then(|connection| connection.pid);
+            self.connection.iter().try_for_each(|connection| connection.send(request, false))?;
+            match self.listen(Some(PATIENCE))? {
+                Heard::Reply(Reply::Status(status)) => {
+                    return Ok(Some(StatusView { pid: pid.unwrap_or(status.pid), ..status }));
+                }
+                Heard::Reply(_) => return Err(unexpected()),
+                Heard::HungUp if self.home.is_service || !crate::daemon::is_running(&self.home) => {
+                    return Ok(None);
+                }
+                // It is starting or stopping.
+                Heard::HungUp if started.elapsed() < PATIENCE => std::thread::sleep(RETRY_PAUSE),
+                Heard::HungUp | Heard::Nothing => return Err(self.silent()),
+            }
+        }
+    }
+
+    pub fn status(&mut self) -> Result<Option<StatusView>> {
+        self.ask_running_daemon(&Request::Status)
+    }
+
+    /// Returns once the daemon is gone, with its last status.
+    pub fn stop(&mut self) -> Result<Option<StatusView>> {
+        let Some(status) = self.ask_running_daemon(&Request::Stop)? else { return Ok(None) };
+        let daemon = self.connection.as_ref().and_then(|connection| ProcessId::of(connection.pid?));
+        if let Heard::Nothing = self.listen(Some(PATIENCE))? {
+            return Err(self.silent());
+        }
+        let deadline = Instant::now() + PATIENCE;
+        while daemon.is_some_and(|daemon| daemon.is_alive()) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(Some(status))
+    }
+}

@@ -1,0 +1,209 @@
+//! A method for each request that may start a daemon, with its reply unwrapped.
+
+use std::time::Duration;
+
+use gpuyard_core::job::JobId;
+use gpuyard_core::request;
+use gpuyard_core::units::Millis;
+use gpuyard_probe::process::ProcessId;
+
+use super::{Client, Heard, unexpected};
+use crate::error::{Error, Result};
+use crate::invocation::{self, Command, Context};
+use crate::os;
+use crate::protocol::{Change, Mode, Options, Point, Reply, Request, Submission, Wish};
+use crate::view::{AuditView, GpuView, JobView, Look, MoveView, Omitted, PlanView, UsageView};
+
+impl Client {
+    pub(crate) fn submit_as(
+        &mut self,
+        request: request::Request,
+        options: Options,
+        command: Command,
+        mode: Mode,
+        more: Vec<Point>,
+    ) -> Result<JobId> {
+        let options = Options { parent: std::env::var(crate::attempt::MARKER).ok(), ..options };
+        let submission = Submission { token: os::random() as i64, request, options, command, mode, more };
+        match self.call(&Request::Submit(Box::new(submission)))? {
+            Reply::Submitted(id) => Ok(id),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Returns the ids of the job and of `more`, once all are on disk.
+    pub fn submit(
+        &mut self,
+        request: request::Request,
+        options: Options,
+        command: Command,
+        more: Vec<Point>,
+    ) -> Result<Vec<JobId>> {
+        let further = more.len() as u64;
+        let last = self.submit_as(request, options, command, Mode::Detached(Context::capture()), more)?;
+        Ok((last.0.saturating_sub(further)..=last.0).map(JobId).collect())
+    }
+
+    /// Books GPUs for a process that runs already.
+    pub fn adopt(&mut self, pid: u32, request: request::Request, options: Options) -> Result<JobId> {
+        let found = ProcessId::of(pid).filter(ProcessId::is_alive).zip(Command::of_process(pid));
+        let (process, command) = found.ok_or_else(|| {
+            Error::Refused(format!("there is no process {pid}; `gpuyard gpus` lists those on the GPUs"))
+        })?;
+        let mode = Mode::Adopted(process, Context::for_notifications(&options));
+        self.submit_as(request, options, command, mode, Vec::new())
+    }
+
+    /// Has the service put this process in an attempt's cgroup. Returns false if the attempt is off.
+    pub(crate) fn enter(&mut self, job: JobId, token: &str) -> Result<bool> {
+        Ok(!self.ids(&Request::Enter { job, token: token.to_owned() })?.is_empty())
+    }
+
+    fn ids(&mut self, request: &Request) -> Result<Vec<JobId>> {
+        match self.call(request)? {
+            Reply::Ids(ids) => Ok(ids),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// With `all`, those that have ended too. A group that has never had a job is an error.
+    pub fn members(&mut self, group: &str, all: bool) -> Result<Vec<JobId>> {
+        self.ids(&Request::Members { group: group.to_owned(), all })
+    }
+
+    /// Returns those that it changed.
+    pub fn amend(&mut self, jobs: Vec<JobId>, change: Change, strict: bool) -> Result<Vec<JobId>> {
+        self.ids(&Request::Amend { jobs, change, strict })
+    }
+
+    fn jobs(&mut self, request: &Request) -> Result<(Vec<JobView>, bool)> {
+        match self.call(request)? {
+            Reply::Jobs { jobs, more } => Ok((jobs, more)),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub fn list(&mut self, all: bool, group: Option<&str>) -> Result<Vec<JobView>> {
+        let mut jobs: Vec<JobView> = Vec::new();
+        loop {
+            let (page, more) = self.jobs(&Request::List {
+                all,
+                after: jobs.last().map_or(JobId(0), |job| job.id),
+                group: group.map(str::to_owned),
+            })?;
+            jobs.extend(page);
+            if !more {
+                return Ok(jobs);
+            }
+        }
+    }
+
+    pub fn overview(&mut self) -> Result<(Vec<JobView>, Vec<Omitted>)> {
+        match self.call(&Request::Overview)? {
+            Reply::Overview { jobs, omitted } => Ok((jobs, omitted)),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub fn usage(&mut self, since: Millis, until: Millis) -> Result<Vec<UsageView>> {
+        match self.call(&Request::Usage { since, until })? {
+            Reply::Usage(users) => Ok(users),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub fn audit(&mut self, since: Millis) -> Result<Vec<AuditView>> {
+        let mut entries: Vec<AuditView> = Vec::new();
+        loop {
+            match self.call(&Request::Audit { since, after: entries.last().map_or(0, |last| last.id) })? {
+                Reply::Audit(page) if page.is_empty() => return Ok(entries),
+                Reply::Audit(page) => entries.extend(page),
+                _ => return Err(unexpected()),
+            }
+        }
+    }
+
+    /// Has the server empty within a time, or open again. Returns the jobs that may then still run.
+    pub fn close(&mut self, within: Option<Millis>) -> Result<Vec<JobId>> {
+        self.ids(&Request::Close(within))
+    }
+
+    pub fn show(&mut self, id: JobId) -> Result<JobView> {
+        self.jobs(&Request::Show(id))?.0.pop().ok_or_else(unexpected)
+    }
+
+    /// Returns once all have ended, with the first of those that did not succeed, and whether there are more.
+    /// Meanwhile `progress` is told how many are left.
+    pub fn wait(&mut self, ids: Vec<JobId>, mut progress: impl FnMut(usize)) -> Result<(Vec<JobView>, bool)> {
+        let request = Request::Watch(ids);
+        let mut heard = Heard::HungUp;
+        loop {
+            heard = match heard {
+                Heard::Reply(Reply::Jobs { jobs, more }) => return Ok((jobs, more)),
+                Heard::Reply(Reply::Left(count)) => {
+                    progress(count);
+                    self.listen(None)?
+                }
+                Heard::Reply(_) => return Err(unexpected()),
+                Heard::HungUp | Heard::Nothing => Heard::Reply(self.call(&request)?),
+            };
+        }
+    }
+
+    /// Waits up to `timeout`, and returns whether the job has ended. Until it has, make no other request.
+    pub fn has_ended(&mut self, id: JobId, timeout: Duration) -> Result<bool> {
+        if !self.waiting {
+            self.connect()?.send(&Request::Wait(vec![id]), false)?;
+        }
+        let heard = self.listen(Some(timeout))?;
+        self.waiting = matches!(heard, Heard::Nothing);
+        Ok(matches!(heard, Heard::Reply(_)))
+    }
+
+    /// Returns once every process of these jobs is gone.
+    pub fn cancel(&mut self, ids: Vec<JobId>) -> Result<()> {
+        self.jobs(&Request::Cancel(ids)).map(drop)
+    }
+
+    fn moves(&mut self, request: &Request) -> Result<Vec<MoveView>> {
+        match self.call(request)? {
+            Reply::Moves(moves) => Ok(moves),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Returns once that is verified or has failed. `None` if no move was needed, which a notice explains.
+    pub fn wish(&mut self, job: JobId, wish: Wish) -> Result<Option<MoveView>> {
+        Ok(self.moves(&Request::Move { job, wish, ticket: os::random() })?.pop())
+    }
+
+    /// Returns the moves that were made meanwhile.
+    pub fn drain(&mut self, gpus: Vec<u32>, undo: bool) -> Result<Vec<MoveView>> {
+        self.moves(&Request::Drain { gpus, undo })
+    }
+
+    pub fn rebalance(&mut self) -> Result<Vec<MoveView>> {
+        self.moves(&Request::Rebalance)
+    }
+
+    pub fn plan(&mut self) -> Result<Vec<PlanView>> {
+        match self.call(&Request::Plan)? {
+            Reply::Plans(plans) => Ok(plans),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub fn gpus(&mut self) -> Result<Vec<GpuView>> {
+        match self.call(&Request::Gpus(invocation::viewpoint()))? {
+            Reply::Gpus(gpus) => Ok(gpus),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub fn look(&mut self) -> Result<Look> {
+        match self.call(&Request::Look)? {
+            Reply::Look(look) => Ok(*look),
+            _ => Err(unexpected()),
+        }
+    }
+}
