@@ -24,8 +24,7 @@ pub use gpuyard_core::balance::{
 };
 pub use gpuyard_core::inventory::features::{Clique, Features, MigShape};
 pub use gpuyard_core::inventory::{
-    ComputeMode, Device, DeviceKey, DeviceKind, DeviceLabel, GpuProcess, Health, Link, LocalProcess, Memory,
-    PciePath,
+    ComputeMode, Device, DeviceKind, DeviceLabel, GpuProcess, Health, Link, LocalProcess, Memory, PciePath,
 };
 pub use gpuyard_core::labels::config::ConfigError as LabelConfigError;
 pub use gpuyard_core::labels::resources::MigDeviceCounts;

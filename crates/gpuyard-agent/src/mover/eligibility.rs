@@ -30,6 +30,7 @@ fn usable<'a>(inventory: &'a Inventory, key: &DeviceKey) -> Result<&'a Device, S
             "is shared through MPS"
         }
         DeviceKind::Gpu => return Ok(gpu),
+        _ => "isn't a whole GPU",
     };
     Err(format!("GPU {} {problem}", gpu.label()))
 }

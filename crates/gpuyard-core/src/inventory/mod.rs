@@ -17,7 +17,7 @@ use crate::units::Bytes;
 #[serde(transparent)]
 pub struct DeviceKey(pub String);
 
-/// A GPU, or one MIG instance of a GPU.
+/// A GPU, or one MIG instance of a GPU. It may gain fields, so end a literal or a pattern with `..`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Device {
     /// The GPU's number in `nvidia-smi`. A MIG instance has its GPU's.
@@ -52,10 +52,15 @@ pub struct Device {
     pub stale: bool,
     /// When it last answered, since 1970.
     pub read_ms: Option<u64>,
+    /// Stands in for `#[non_exhaustive]`, which would also forbid `..Device::default()` in the crates that read GPUs.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub _non_exhaustive: (),
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum DeviceKind {
     #[default]
     Gpu,
@@ -67,6 +72,7 @@ pub enum DeviceKind {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Health {
     #[default]
     Healthy,
@@ -89,6 +95,7 @@ impl Health {
     }
 }
 
+/// A device's memory, as the driver gives it. It may gain fields.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Memory {
     pub total: Bytes,
@@ -112,6 +119,7 @@ impl Memory {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum ComputeMode {
     Shared,
     /// One process at a time.
@@ -119,7 +127,7 @@ pub enum ComputeMode {
     Prohibited,
 }
 
-/// How a GPU reaches another.
+/// How a GPU reaches another. It may gain fields.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
     /// The other GPU's index.
@@ -132,6 +140,7 @@ pub struct Link {
 /// The farthest hop between two GPUs, nearest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum PciePath {
     Board,
     Switch,
@@ -141,6 +150,7 @@ pub enum PciePath {
     System,
 }
 
+/// A process that the driver lists on a device. It may gain fields.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuProcess {
     /// As the driver gives it. It names a process of ours only if `local` is set.
@@ -153,15 +163,18 @@ pub struct GpuProcess {
     pub local: Option<LocalProcess>,
 }
 
+/// What this machine knows of such a process. It may gain fields.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LocalProcess {
     pub name: String,
     pub user: String,
     /// Its own pid, then its parent's, and so on up.
+    #[doc(hidden)]
     pub lineage: Vec<u32>,
 }
 
 impl Device {
+    #[doc(hidden)]
     pub fn key(&self) -> DeviceKey {
         DeviceKey(self.uuid.clone().unwrap_or_else(|| format!("index-{}", self.label())))
     }
@@ -175,11 +188,12 @@ impl Device {
     }
 
     /// Its speed from 0 to 1, where `fastest` is the highest `core_mhz` around. Unknown counts as the fastest.
-    pub fn performance(&self, fastest: u64) -> f32 {
+    pub(crate) fn performance(&self, fastest: u64) -> f32 {
         self.core_mhz.map_or(1.0, |speed| (speed as f32 / fastest.max(1) as f32).min(1.0))
     }
 
     /// Whether the driver could carry a process from one to the other. It wants the same chip, and nobody knows if that is enough.
+    #[doc(hidden)]
     pub fn is_twin_of(&self, other: &Self) -> bool {
         let model = |gpu: &Self| {
             gpu.name
@@ -195,6 +209,7 @@ impl Device {
     }
 
     /// Whether jobs could run on it when it is well and free.
+    #[doc(hidden)]
     pub fn takes_jobs(&self) -> bool {
         let separate =
             matches!(self.kind, DeviceKind::Gpu | DeviceKind::MigInstance { shares_memory: false, .. });
@@ -208,6 +223,7 @@ impl Device {
     }
 
     /// What is wrong with it, as opposed to how it is set up.
+    #[doc(hidden)]
     pub fn ailment(&self) -> Option<String> {
         self.health.problem().or_else(|| self.stale.then(|| "not answering".to_owned()))
     }

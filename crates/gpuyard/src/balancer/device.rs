@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use gpuyard_core::balance::{BalanceError, Reading, Spec, within};
 use serde::{Deserialize, Serialize};
 
+use super::locked;
 use crate::DriverFault;
 
 /// A balancer that looks less often than this many readings come misses the oldest.
@@ -38,7 +39,7 @@ pub(super) struct Feed {
 
 impl Feed {
     pub fn push(&self, reading: Reading, good_for: Option<Duration>) {
-        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = locked(&self.latest);
         if latest.len() == READINGS_KEPT {
             latest.pop_front();
         }
@@ -49,7 +50,7 @@ impl Feed {
     /// Gives `take` the readings that have come since `seen` of them had, and updates that.
     pub fn catch_up(&self, seen: &mut u64, mut take: impl FnMut(Reading, Option<Instant>)) {
         if self.count.load(Ordering::Acquire) != *seen {
-            let latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+            let latest = locked(&self.latest);
             let count = self.count.load(Ordering::Acquire);
             let new = (count - std::mem::replace(seen, count)).min(latest.len() as u64) as usize;
             latest.range(latest.len() - new..).for_each(|(reading, expires)| take(*reading, *expires));

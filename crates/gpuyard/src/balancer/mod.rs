@@ -71,7 +71,6 @@ impl fmt::Debug for LoadBalancer {
     }
 }
 
-#[cfg(feature = "migrators")]
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -95,7 +94,7 @@ impl LoadBalancer {
 
     /// The state, with the latest readings in it.
     fn current(&self) -> MutexGuard<'_, State> {
-        let mut guard = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut guard = locked(&self.state);
         let State { balance, seen } = &mut *guard;
         let mut now = None;
         for (position, (device, (count, expires))) in self.devices.iter().zip(seen).enumerate() {
