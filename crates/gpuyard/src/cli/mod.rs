@@ -4,6 +4,7 @@ mod adopt;
 mod amend;
 mod audit;
 mod cancel;
+mod completions;
 mod container;
 mod daemon;
 mod demo;
@@ -18,6 +19,7 @@ mod job_options;
 mod kube;
 mod labels;
 mod logs;
+mod manual;
 mod metrics;
 mod moment;
 mod r#move;
@@ -135,6 +137,10 @@ enum Verb {
     /// Run, stop or inspect the daemon, which other commands start by themselves
     #[command(subcommand)]
     Daemon(daemon::Daemon),
+    /// Print completions for a shell
+    Completions(completions::Completions),
+    #[command(hide = true)]
+    Manual(manual::Manual),
 }
 
 pub fn main() -> ExitCode {
@@ -195,6 +201,8 @@ fn execute(verb: Verb) -> anyhow::Result<ExitCode> {
         Verb::Doctor(verb) => verb.execute(),
         Verb::Simulate(verb) => verb.execute(),
         Verb::Daemon(verb) => verb.execute(),
+        Verb::Completions(verb) => verb.execute(),
+        Verb::Manual(verb) => verb.execute(),
         // It has a parser of its own, which has had its turn.
         Verb::Labels => anyhow::bail!("`labels` must be the first argument"),
     }
