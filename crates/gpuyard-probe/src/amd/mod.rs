@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 use gpuyard_core::inventory::{Device, GpuProcess, Health, Inventory, Memory, Vendor};
 use gpuyard_core::units::Bytes;
 use rustix::fs::Access;
+use rustix::io::Errno;
 
 use self::sensors::Watch;
 use self::topology::Node;
-use crate::files::{entries, number, try_text};
+use crate::files::{entries, number, record, try_text};
 use crate::gpus::{GpuReader, Source};
 use crate::{Depth, DriverFault, host, process};
 
@@ -91,11 +92,8 @@ fn read(root: &Path, node: &Node, watch: &mut Watch, depth: Depth) -> Device {
         free: total - used,
         unified: false,
     });
-    match try_text(node.folder.join("gpu_busy_percent")) {
-        _ if node.is_partition => {}
-        Ok(text) => device.utilization_percent = text.trim().parse().ok().filter(|percent| *percent <= 100),
-        Err(rustix::io::Errno::PERM) => device.health = Health::Faulty("it is being reset".to_owned()),
-        Err(_) => {}
+    if !node.is_partition {
+        (device.utilization_percent, device.health) = load(&node.folder, try_text);
     }
     // A card's sensors go with its first partition, so that no sum counts them twice.
     if node.has_sensors {
@@ -108,6 +106,22 @@ fn read(root: &Path, node: &Node, watch: &mut Watch, depth: Depth) -> Device {
         device.compute_mode = Some(gpuyard_core::inventory::ComputeMode::Prohibited);
     }
     device
+}
+
+/// The driver refuses to give a card's load during a reset: with `EPERM`, or in newer kernels `EBUSY`. But it may say
+/// the same of an idle card that has powered down, which the next job will wake.
+fn load(folder: &Path, read: impl FnOnce(PathBuf) -> Result<String, Errno>) -> (Option<u32>, Health) {
+    let is_asleep = || {
+        matches!(record(folder.join("power/runtime_status")).trim(), "suspending" | "suspended" | "resuming")
+    };
+    // It may fall asleep or wake up during the reading.
+    let was_asleep = is_asleep();
+    match read(folder.join("gpu_busy_percent")) {
+        Ok(text) => (text.trim().parse().ok().filter(|percent| *percent <= 100), Health::Healthy),
+        Err(Errno::PERM | Errno::BUSY) if was_asleep || is_asleep() => (Some(0), Health::Healthy),
+        Err(Errno::PERM | Errno::BUSY) => (None, Health::Faulty("it is being reset".to_owned())),
+        Err(_) => (None, Health::Healthy),
+    }
 }
 
 /// ROCm passes over a GPU whose render node it can't open. A monitor's container has no device files, and needs none.

@@ -118,6 +118,17 @@ fn a_card_that_fails_goes_or_is_closed_gets_no_jobs() {
 }
 
 #[test]
+fn a_card_that_sleeps_is_idle_and_one_that_is_being_reset_is_faulty() {
+    let refused =
+        |status, error| load(crate::files::tree(&[("power/runtime_status", status)]).path(), |_| Err(error));
+    for error in [Errno::PERM, Errno::BUSY] {
+        assert_eq!(refused("suspended\n", error), (Some(0), Health::Healthy));
+        assert!(matches!(refused("active\n", error), (None, Health::Faulty(_))));
+    }
+    assert_eq!(refused("active\n", Errno::OPNOTSUPP), (None, Health::Healthy));
+}
+
+#[test]
 fn partitions_have_their_own_memory_and_one_set_of_sensors() {
     let machine = Machine::new();
     machine.add_card(1, 192);
