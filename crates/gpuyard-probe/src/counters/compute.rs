@@ -29,8 +29,12 @@ impl Limits {
             .filter(|line| line.starts_with("cpu"))
             .count()
             .saturating_sub(1);
-        let cpus = cpu_limit(cgroups, online as f64)
-            .map(|(depth, cpus)| (cpus, cgroups.lineage("cpuacct").into_iter().nth(depth)));
+        // In version 1 a process can be elsewhere in the hierarchy that counts, among others than share its limit.
+        let counted_in = |limited: PathBuf| {
+            let place = cgroups.place("cpuacct").filter(|place| place.inside.starts_with(&limited))?;
+            Some(place.mount.join(limited))
+        };
+        let cpus = cpu_limit(cgroups, online as f64).map(|(limited, cpus)| (cpus, counted_in(limited)));
         let (machine, folders) = (host::ram(root).map(|(total, _)| total), cgroups.lineage("memory"));
         let limits = folders
             .into_iter()
@@ -102,8 +106,8 @@ impl Limits {
     }
 }
 
-/// How many CPUs the tightest cgroup allows, and how far above this process's own it is.
-fn cpu_limit(cgroups: &Cgroups, online: f64) -> Option<(usize, f64)> {
+/// How many CPUs the tightest cgroup allows, and its path in its hierarchy.
+fn cpu_limit(cgroups: &Cgroups, online: f64) -> Option<(PathBuf, f64)> {
     let quota = |folder: &Path| {
         let version_1 = || {
             format!("{} {}", text(folder.join("cpu.cfs_quota_us")), text(folder.join("cpu.cfs_period_us")))
@@ -118,15 +122,15 @@ fn cpu_limit(cgroups: &Cgroups, online: f64) -> Option<(usize, f64)> {
         let list = text(folder.join("cpuset.cpus.effective")) + &text(folder.join("cpuset.effective_cpus"));
         cpu_list(&list).map(|cpus| cpus.len() as f64)
     };
-    let (quotas, sets) = (cgroups.lineage("cpu"), cgroups.lineage("cpuset"));
-    let quotas = quotas.iter().map(|folder| quota(folder)).enumerate();
-    let limits = quotas
-        .chain(sets.iter().map(|folder| set(folder)).enumerate())
-        .filter_map(|(depth, cpus)| Some((depth, cpus?)));
+    let limits = |controller, limit: &dyn Fn(&Path) -> Option<f64>| {
+        let Some(place) = cgroups.place(controller) else { return Vec::new() };
+        let found = |path: &Path| Some((path.to_owned(), limit(&place.mount.join(path))?));
+        place.inside.ancestors().filter_map(found).collect()
+    };
     // Of equal limits the outermost is taken, since that is the one that everything inside shares.
-    limits
+    (limits("cpu", &quota).into_iter().chain(limits("cpuset", &set)))
         .filter(|(_, cpus)| *cpus < online)
-        .min_by(|one, other| one.1.total_cmp(&other.1).then(other.0.cmp(&one.0)))
+        .min_by(|one, other| one.1.total_cmp(&other.1).then(one.0.cmp(&other.0)))
 }
 
 fn stalled(pressure: &str) -> Option<f32> {

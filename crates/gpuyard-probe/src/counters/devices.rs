@@ -1,6 +1,7 @@
 //! Network ports, disks and sensors, each counted once.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use gpuyard_core::metrics::{Energy, PerDevice};
@@ -67,14 +68,16 @@ impl Devices {
         (physical, ends.into_values().collect())
     }
 
-    /// Whole disks that have hardware behind them: no partition, loop, RAM, RAID or device-mapper device. The paths of
-    /// a multipath NVMe disk are hidden, and counted in the disk that stands for them.
+    /// Whole disks that have hardware behind them: no partition, loop, RAM, RAID or device-mapper device. A multipath
+    /// NVMe disk is counted by its hidden paths, since before Linux 6.2 the disk that stands for them reads zero.
     pub fn disks(&mut self, root: &Path) -> PerDevice {
         let disk = |line: &str| {
             let name = line.split_whitespace().nth(2)?;
             let counts = *self.is_real_disk.entry(name.to_owned()).or_insert_with(|| {
-                let folder = root.join("sys/block").join(name.replace('/', "!"));
-                folder.join("device").exists() && number(folder.join("hidden")) != Some(1u8)
+                let device =
+                    root.join("sys/block").join(name.replace('/', "!")).join("device").canonicalize();
+                let is_subsystem = |name: &OsStr| name.as_encoded_bytes().starts_with(b"nvme-subsys");
+                device.is_ok_and(|device| !device.file_name().is_some_and(is_subsystem))
             });
             Some((name.to_owned(), sum_of_columns(line, 5, 9).filter(|_| counts)?.wrapping_mul(SECTOR)))
         };

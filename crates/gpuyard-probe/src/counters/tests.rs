@@ -78,9 +78,7 @@ fn nothing_is_counted_twice() {
     let interfaces = ["lo", "eth0", "bond0", "ib0", "veth0", "veth1"]
         .map(|name| format!(" {name}: 1 0 0 0 0 0 0 0 2 0\n"))
         .concat();
-    let disks = ["nvme0n1", "nvme0n1p1", "nvme0c0n1", "dm-0"]
-        .map(|name| format!("8 0 {name} 9 9 1 9 9 9 2 9\n"))
-        .concat();
+    let disks = ["nvme0n1", "nvme0n1p1", "dm-0"].map(|name| format!("8 0 {name} 9 9 1 9 9 9 2 9\n")).concat();
     let mut files = vec![
         ("proc/net/dev", interfaces.as_str()),
         ("sys/class/net/eth0/device", ""),
@@ -95,8 +93,6 @@ fn nothing_is_counted_twice() {
         ("sys/class/infiniband/mlx5_0/ports/1/counters/port_xmit_data", "15"),
         ("proc/diskstats", &disks),
         ("sys/block/nvme0n1/device", ""),
-        ("sys/block/nvme0c0n1/device", ""),
-        ("sys/block/nvme0c0n1/hidden", "1\n"),
         ("sys/block/dm-0/hidden", "0\n"),
         ("sys/class/hwmon/hwmon0/temp1_input", "61500\n"),
         ("sys/class/hwmon/hwmon0/temp1_crit", "100000\n"),
@@ -121,4 +117,40 @@ fn nothing_is_counted_twice() {
     );
     assert_eq!(counters.energy.keys().collect::<Vec<_>>(), ["intel-rapl:0", "intel-rapl:0:1"]);
     assert_eq!(counters.hottest_celsius, Some(61.5));
+}
+
+#[test]
+fn a_multipath_nvme_disk_is_counted_by_its_paths() {
+    let root = crate::files::tree(&[
+        ("proc/diskstats", "0 0 nvme0c0n1 9 9 1 9 9 9 2 9\n259 1 nvme0n1 0 0 0 0 0 0 0 0\n"),
+        ("sys/devices/nvme0/state", ""),
+        ("sys/devices/nvme-subsys0/iopolicy", ""),
+        ("sys/block/nvme0c0n1/hidden", "1\n"),
+        ("sys/block/nvme0n1/hidden", "0\n"),
+    ]);
+    for (disk, device) in [("nvme0c0n1", "nvme0"), ("nvme0n1", "nvme-subsys0")] {
+        let link = root.path().join(format!("sys/block/{disk}/device"));
+        std::os::unix::fs::symlink(format!("../../devices/{device}"), link).unwrap();
+    }
+    assert_eq!(super::Counters::under(root.path()).read().disks, [("nvme0c0n1".to_owned(), 1536)].into());
+}
+
+#[test]
+fn a_cpu_limit_is_never_set_against_another_cgroups_use() {
+    let counters = |accounted: &str| {
+        let membership = format!("3:cpuset:/slurm/job_1\n2:cpuacct:/{accounted}\n");
+        let usage = format!("a/{accounted}/cpuacct.usage");
+        let files = [
+            ("proc/self/cgroup", membership.as_str()),
+            (
+                "proc/self/mountinfo",
+                "1 0 0:1 / /a rw - cgroup cgroup rw,cpuacct\n2 0 0:2 / /s rw - cgroup cgroup rw,cpuset\n",
+            ),
+            ("s/slurm/job_1/cpuset.effective_cpus", "0-1\n"),
+            (&usage, "77000\n"),
+        ];
+        read(&[&MACHINE[..], &files].concat())
+    };
+    assert_eq!(counters("slurm/job_1").cpu, Some(Cpu::Limited { used_us: 77, cpus: 2.0 }));
+    assert_eq!(counters("system.slice/slurmd.service").cpu, Some(Cpu::Machine { busy: 20, total: 100 }));
 }
