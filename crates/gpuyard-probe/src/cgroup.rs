@@ -1,5 +1,6 @@
 //! Where a process's cgroups are, in version 1 or 2, and what a job's own cgroup says.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -58,7 +59,7 @@ impl Cgroups {
         self.mounts.lines().find_map(|line| {
             let (place, source) = line.split_once(" - ")?;
             let (mut place, mut source) = (place.split(' '), source.split(' '));
-            let (subtree, mount) = (place.nth(3)?, place.next()?);
+            let (subtree, mount) = (unescape(place.nth(3)?), unescape(place.next()?));
             // A cgroup outside this process's cgroup namespace is shown as a path upwards.
             let inside =
                 Path::new(own).strip_prefix(subtree).ok().filter(|inside| !inside.starts_with(".."))?;
@@ -69,6 +70,11 @@ impl Cgroups {
             })
         })
     }
+}
+
+/// `mountinfo` writes these in octal, and `/proc/PID/cgroup` doesn't. systemd's names are full of backslashes.
+fn unescape(path: &str) -> String {
+    path.replace(r"\040", " ").replace(r"\011", "\t").replace(r"\012", "\n").replace(r"\134", r"\")
 }
 
 /// The cgroup that was made for one attempt. It is stored in the attempt's record.
@@ -101,6 +107,9 @@ impl JobCgroup {
             pids.extend(text(folder.join("cgroup.procs")).lines().filter_map(|pid| pid.parse::<u32>().ok()));
             folders.extend(subgroups(&folder));
         }
+        // The kernel may list one twice if it changes cgroups meanwhile.
+        let mut seen = BTreeSet::new();
+        pids.retain(|pid| seen.insert(*pid));
         pids
     }
 
@@ -176,4 +185,27 @@ pub fn subgroups(folder: &Path) -> Vec<PathBuf> {
     let has_any = std::fs::metadata(folder).is_ok_and(|found| found.nlink() != 2);
     let listed = has_any.then(|| entries(folder).map(|(_, path)| path).filter(|path| path.is_dir()));
     listed.into_iter().flatten().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::files::tree;
+
+    #[test]
+    fn a_mounts_escaped_paths_are_found() {
+        let root = tree(&[
+            ("proc/self/cgroup", r"4:memory:/machine-a\x2db.scope/job"),
+            ("proc/self/mountinfo", r"1 0 0:1 /machine-a\134x2db.scope /c\040g rw - cgroup cgroup rw,memory"),
+        ]);
+        let place = Cgroups::of_this_process(root.path()).place("memory").unwrap();
+        assert_eq!((place.mount, place.inside), (root.path().join("c g"), "job".into()));
+    }
+
+    #[test]
+    fn a_member_is_listed_once() {
+        let root = tree(&[("cgroup.procs", "9\n7\n9\n"), ("inner/cgroup.procs", "7\n8\n")]);
+        let cgroup = JobCgroup { folders: vec![root.path().display().to_string()], ..JobCgroup::default() };
+        assert_eq!(cgroup.members(), [9, 7, 8]);
+    }
 }

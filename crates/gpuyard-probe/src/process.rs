@@ -129,9 +129,9 @@ impl Names {
     /// In a container the driver may give the host's pids, and one of ours with the same number is a stranger.
     /// There the pids are believed only if every one of them names a process that has `library` loaded.
     pub fn identify(&mut self, inventory: &mut Inventory, library: &str) {
-        let mut listed: Vec<_> =
-            // A stale GPU's pids may have gone, or be other processes' by now.
-inventory.devices.iter_mut().filter(|device| !device.stale).flat_map(|device| device.processes.iter_mut().flatten()).collect();
+        // A stale GPU's pids may have gone, or be other processes' by now.
+        let fresh = inventory.devices.iter_mut().filter(|device| !device.stale);
+        let mut listed: Vec<_> = fresh.flat_map(|device| device.processes.iter_mut().flatten()).collect();
         let mut earlier = std::mem::take(&mut self.known);
         earlier.retain(|_, (since, found)| found.is_some() && since.elapsed() < DESCRIPTIONS_LAST);
         let is_believed =

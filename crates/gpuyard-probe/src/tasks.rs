@@ -68,7 +68,8 @@ pub fn descendants(root: u32, skipped: &[&str]) -> Vec<u32> {
     if !Path::new("/proc/thread-self/children").exists() {
         return Tree::scan().descendants(root, skipped).iter().map(|process| process.pid).collect();
     }
-    let (mut found, mut parents) = (Vec::new(), vec![(root, 1)]);
+    // Each thread lists only the children that it has started itself.
+    let (mut found, mut parents) = (Vec::new(), Vec::from_iter(stat(root).map(|stat| (root, stat.threads))));
     while let Some((parent, threads)) = parents.pop().filter(|_| found.len() < MOST_PROCESSES) {
         let lists = match threads {
             1 => text(format!("/proc/{parent}/task/{parent}/children")),
@@ -212,5 +213,21 @@ impl Family {
         }
         self.searched = Some(Instant::now());
         has_changed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    #[test]
+    fn a_child_of_any_thread_is_a_descendant() {
+        let from_a_thread = || {
+            let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+            let is_found = super::descendants(std::process::id(), &[]).contains(&child.id());
+            child.wait().unwrap();
+            is_found
+        };
+        assert!(std::thread::spawn(from_a_thread).join().unwrap());
     }
 }
