@@ -265,6 +265,11 @@ impl<'a> Device<'a> {
         self.instance.is_none() && self.gpu.mig.as_ref().is_some_and(|mig| mig.enabled)
     }
 
+    /// Neither in MIG mode nor an instance, for both of which many figures are missing.
+    pub fn is_whole(&self) -> bool {
+        self.instance.is_none() && !self.is_partitioned()
+    }
+
     /// Total and reserved bytes.
     pub fn size(&self) -> Option<(u64, u64)> {
         match self.instance {
@@ -277,7 +282,7 @@ impl<'a> Device<'a> {
     }
 }
 
-const ERRORS: [(&str, Code); 15] = [
+const ERRORS: [(&str, Code); 18] = [
     ("SUCCESS", 0),
     ("UNINITIALIZED", 1),
     ("INVALID_ARGUMENT", 2),
@@ -292,6 +297,9 @@ const ERRORS: [(&str, Code); 15] = [
     ("RESET_REQUIRED", 16),
     ("LIB_RM_VERSION_MISMATCH", 18),
     ("ARGUMENT_VERSION_MISMATCH", 25),
+    ("DEPRECATED", 26),
+    ("NOT_READY", 27),
+    ("GPU_NOT_FOUND", 28),
     ("UNKNOWN", 999),
 ];
 

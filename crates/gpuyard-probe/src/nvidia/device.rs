@@ -168,12 +168,17 @@ pub fn cause(error: &NvmlError) -> String {
     match error {
         NvmlError::GpuLost => "it has fallen off the bus".to_owned(),
         NvmlError::ResetRequired => "it needs a reset".to_owned(),
+        NvmlError::UnexpectedVariant(raw::INSUFFICIENT_RESOURCES) => {
+            "the driver is out of resources".to_owned()
+        }
+        NvmlError::UnexpectedVariant(raw::NOT_READY) => "the driver is not ready".to_owned(),
+        NvmlError::UnexpectedVariant(raw::GPU_NOT_FOUND) => "no GPU was found".to_owned(),
+        NvmlError::UnexpectedVariant(code) => format!("NVML error {code}"),
         other => other.to_string(),
     }
 }
 
 fn memory(handle: &Handle, name: Option<&str>) -> Result<Memory, NvmlError> {
-    const STRUCT_VERSION_MISMATCH: u32 = 25;
     let own = match handle.memory_info() {
         Ok(info) => Ok(Memory {
             total: Bytes(info.total),
@@ -184,7 +189,7 @@ fn memory(handle: &Handle, name: Option<&str>) -> Result<Memory, NvmlError> {
         Err(error) if is_unoffered(&error) => {
             raw::memory_v1(handle).map_err(|older| if raw::is_missing(&older) { error } else { older })
         }
-        Err(NvmlError::UnexpectedVariant(STRUCT_VERSION_MISMATCH)) => raw::memory_v1(handle),
+        Err(NvmlError::UnexpectedVariant(raw::STRUCT_VERSION_MISMATCH)) => raw::memory_v1(handle),
         Err(error) => Err(error),
     };
     let unified = name.is_some_and(|name| {
@@ -214,4 +219,21 @@ fn processes(handle: &Handle) -> Result<Vec<GpuProcess>, NvmlError> {
         }
     }
     Ok(processes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_retired_call_is_no_fault_and_a_newer_error_is_named() {
+        let health = |code| {
+            let mut gpu = Device::default();
+            essential::<()>(Err(NvmlError::from(code)), &mut gpu).unwrap();
+            gpu.health
+        };
+        assert_eq!(health(26), Health::Healthy);
+        assert_eq!(health(27), Health::Faulty("the driver is not ready".to_owned()));
+        assert_eq!(health(29), Health::Faulty("NVML error 29".to_owned()));
+    }
 }

@@ -64,20 +64,23 @@ unsafe fn filled<T>(call: impl FnOnce(*mut T) -> nvmlReturn_t) -> Result<T, Nvml
 
 fn clique(gpu: &Handle) -> Result<Option<Clique>, NvmlError> {
     let (library, handle) = (gpu.nvml().lib(), raw::handle(gpu));
-    let (cluster, id, state, status) = if let Ok(call) = &library.nvmlDeviceGetGpuFabricInfo {
+    let first_form = nvml_sym(library.nvmlDeviceGetGpuFabricInfo.as_ref())
         // SAFETY: the struct is the one in the call's signature.
-        let info = unsafe { filled(|info| call(handle, info)) }?;
-        (info.clusterUuid, info.cliqueId, info.state, info.status)
-    } else {
-        let call = nvml_sym(library.nvmlDeviceGetGpuFabricInfoV.as_ref())?;
-        // SAFETY: the struct begins with its size and version, and the driver writes that form of it.
-        let info = unsafe {
-            filled(|info: *mut nvmlGpuFabricInfo_v2_t| {
-                (*info).version = size_of::<nvmlGpuFabricInfo_v2_t>() as u32 | 2 << 24;
-                call(handle, info.cast())
-            })
-        }?;
-        (info.clusterUuid, info.cliqueId, info.state, info.status)
+        .and_then(|call| unsafe { filled(|info| call(handle, info)) });
+    let (cluster, id, state, status) = match first_form {
+        Ok(info) => (info.clusterUuid, info.cliqueId, info.state, info.status),
+        Err(error) if raw::is_missing(&error) => {
+            let call = nvml_sym(library.nvmlDeviceGetGpuFabricInfoV.as_ref())?;
+            // SAFETY: the struct begins with its size and version, and the driver writes that form of it.
+            let info = unsafe {
+                filled(|info: *mut nvmlGpuFabricInfo_v2_t| {
+                    (*info).version = size_of::<nvmlGpuFabricInfo_v2_t>() as u32 | 2 << 24;
+                    call(handle, info.cast())
+                })
+            }?;
+            (info.clusterUuid, info.cliqueId, info.state, info.status)
+        }
+        Err(error) => return Err(error),
     };
     Ok((state == FABRIC_COMPLETED && status == 0 && cluster != [0; 16]).then(|| Clique::new(cluster, id)))
 }

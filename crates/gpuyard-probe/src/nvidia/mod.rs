@@ -124,6 +124,7 @@ fn fault(error: NvmlError) -> DriverFault {
         NvmlError::DriverNotLoaded => DriverFault::NotLoaded,
         NvmlError::NoPermission => DriverFault::Forbidden,
         NvmlError::Unknown => DriverFault::AccessLost,
+        other @ NvmlError::UnexpectedVariant(_) => DriverFault::Failed(device::cause(&other)),
         other => DriverFault::Failed(other.to_string()),
     }
 }

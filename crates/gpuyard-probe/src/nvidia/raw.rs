@@ -14,13 +14,25 @@ use super::install::{LIBRARY, LoadedLibrary};
 
 const MOST_PROCESSES: usize = 65_536;
 
+// Errors that `nvml-wrapper` has no name for, and gives as `UnexpectedVariant`.
+pub const INSUFFICIENT_RESOURCES: u32 = 23;
+pub const STRUCT_VERSION_MISMATCH: u32 = 25;
+const DEPRECATED: u32 = 26;
+pub const NOT_READY: u32 = 27;
+pub const GPU_NOT_FOUND: u32 = 28;
+
 pub fn handle(device: &Device) -> nvmlDevice_t {
     // SAFETY: the handle is only passed back to the library that issued it, while `device` is alive.
     unsafe { device.handle() }
 }
 
 pub fn is_missing(error: &NvmlError) -> bool {
-    matches!(error, NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound)
+    matches!(
+        error,
+        NvmlError::FailedToLoadSymbol(_)
+            | NvmlError::FunctionNotFound
+            | NvmlError::UnexpectedVariant(DEPRECATED)
+    )
 }
 
 /// The call that drivers before 510 have, in which reserved memory counts as used.
@@ -45,22 +57,30 @@ pub fn remapped_rows(device: &Device) -> Result<RemappedRows, NvmlError> {
 
 /// Fields that hold small whole numbers. `nvml-wrapper` gives up on all if one has a type that it doesn't know.
 pub fn fields<const N: usize>(device: &Device, ids: [u32; N]) -> [Option<u32>; N] {
-    const UNSIGNED_INT: u32 = 1;
-    const LONGS: std::ops::RangeInclusive<u32> = 2..=4;
-    const SIGNED_INT: u32 = 5;
     let Ok(call) = &device.nvml().lib().nvmlDeviceGetFieldValues else { return [None; N] };
     // SAFETY: the struct is plain numbers. A field that the driver skips keeps type 0, a double, and is not used.
     let mut values = ids.map(|id| nvmlFieldValue_t { fieldId: id, ..unsafe { std::mem::zeroed() } });
     // SAFETY: the call fills in as many structs as it is told there are.
     let answered = nvml_try(unsafe { call(handle(device), N as i32, values.as_mut_ptr()) }).is_ok();
-    values.map(|field| match field.valueType {
-        _ if !answered || field.nvmlReturn != 0 => None,
-        // SAFETY: every member of the union is a number, and all its bytes are set.
-        UNSIGNED_INT | SIGNED_INT => Some(unsafe { field.value.uiVal }),
-        // SAFETY: as above.
-        kind if LONGS.contains(&kind) => unsafe { field.value.ullVal }.try_into().ok(),
-        _ => None,
-    })
+    values.map(|field| whole_number(&field).filter(|_| answered))
+}
+
+fn whole_number(field: &nvmlFieldValue_t) -> Option<u32> {
+    const UNSIGNED_INT: u32 = 1;
+    const LONGS: std::ops::RangeInclusive<u32> = 2..=4;
+    const SIGNED_INT: u32 = 5;
+    const UNSIGNED_SHORT: u32 = 6;
+    // SAFETY: every member of the union is a number, and all its bytes are set.
+    unsafe {
+        match field.valueType {
+            _ if field.nvmlReturn != 0 => None,
+            UNSIGNED_INT => Some(field.value.uiVal),
+            SIGNED_INT => field.value.siVal.try_into().ok(),
+            UNSIGNED_SHORT => Some(field.value.usVal.into()),
+            kind if LONGS.contains(&kind) => field.value.ullVal.try_into().ok(),
+            _ => None,
+        }
+    }
 }
 
 pub fn gpu_instance_id(instance: &Device) -> Result<u32, NvmlError> {
@@ -152,5 +172,25 @@ fn fetch<Info>(
                 return Ok(words.chunks_exact(stride).take(room.min(count as usize)).map(entry).collect());
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_field_is_read_by_its_type() {
+        let read = |kind, bits| {
+            // SAFETY: the struct is plain numbers.
+            let mut field = nvmlFieldValue_t { valueType: kind, ..unsafe { std::mem::zeroed() } };
+            field.value.ullVal = bits;
+            whole_number(&field)
+        };
+        assert_eq!(
+            [0, 1, 3, 5, 6].map(|kind| read(kind, 40)),
+            [None, Some(40), Some(40), Some(40), Some(40)]
+        );
+        assert_eq!([4, 5].map(|signed| read(signed, u64::MAX)), [None, None]);
     }
 }

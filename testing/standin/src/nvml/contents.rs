@@ -102,7 +102,7 @@ fn processes<T>(
 
 /// MIG has no utilisation figures.
 fn unpartitioned(device: Device) -> Option<Device> {
-    (device.instance.is_none() && !device.is_partitioned()).then_some(device)
+    device.is_whole().then_some(device)
 }
 
 export! {

@@ -30,15 +30,13 @@ export! {
     }
 
     fn nvmlDeviceGetNumGpuCores(device: Handle, out: Out<u32>) {
-        device.answer("speed", out, |device| device.gpu.cores)
+        device.answer("speed", out, |device| device.gpu.cores.filter(|_| device.is_whole()))
     }
 
     fn nvmlDeviceGetMaxClockInfo(device: Handle, clock: u32, out: Out<u32>) {
         const GRAPHICS_OR_SM: std::ops::RangeInclusive<u32> = 0..=1;
         device.answer("speed", out, |device| device.gpu.max_clock_mhz.filter(|_| GRAPHICS_OR_SM.contains(&clock)))
     }
-
-
 
     fn nvmlDeviceGetComputeMode(device: Handle, out: Out<u32>) {
         device.answer("compute_mode", out, |device| Some(device.gpu.compute_mode as u32))
@@ -47,8 +45,6 @@ export! {
     fn nvmlDeviceGetPersistenceMode(device: Handle, out: Out<u32>) {
         device.answer("persistence_mode", out, |device| Some(u32::from(!device.gpu.no_persistence)))
     }
-
-
 
     fn nvmlDeviceGetMigMode(device: Handle, current: Out<u32>, pending: Out<u32>) {
         device.call("mig_mode", |device| {

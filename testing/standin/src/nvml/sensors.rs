@@ -63,6 +63,8 @@ export! {
 
     fn nvmlDeviceGetRemappedRows(device: Handle, corrected: Out<u32>, uncorrected: Out<u32>, pending: Out<u32>, failed: Out<u32>) {
         device.call("remapped_rows", |Device { gpu, .. }| {
+            let has_instances = gpu.mig.as_ref().is_some_and(|mig| mig.enabled && !mig.devices.is_empty());
+            (!has_instances).then_some(()).ok_or(NOT_SUPPORTED)?;
             put(&corrected, gpu.remapped_rows[0]).and(put(&uncorrected, gpu.remapped_rows[1]))?;
             put(&pending, gpu.row_remapping_pending.into()).and(put(&failed, gpu.row_remapping_failed.into()))
         })
