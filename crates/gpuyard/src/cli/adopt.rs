@@ -8,11 +8,17 @@ use gpuyard_core::units::{Bytes, Millis};
 use super::job_options::{Notify, positive};
 use super::{output, table};
 
+const HELP: &str = "\
+Examples:
+  gpuyard adopt --mem 20G $(pgrep -f train.py -o)
+
+The booking lasts until the process and its descendants have ended; `gpuyard cancel` ends them.";
+
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  gpuyard adopt --mem 20G $(pgrep -f train.py -o)\n\n\
-    The booking lasts until the process and its descendants have ended; `gpuyard cancel` ends them.")]
+#[command(after_help = HELP)]
 pub struct Adopt {
     /// A process of yours; its descendants come with it
+    #[arg(value_parser = super::job_options::pid)]
     pid: u32,
     /// Share each of its GPUs, booking this much of its memory, such as 20G [default: whole GPUs]
     #[arg(long, value_name = "SIZE", value_parser = positive::<Bytes>, allow_hyphen_values = true)]

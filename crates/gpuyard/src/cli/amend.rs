@@ -8,8 +8,13 @@ use gpuyard_core::text::{count, list};
 use super::selection::Selection;
 use super::{job_options, output};
 
+const HELP: &str = "\
+Examples:
+  gpuyard priority --to 10 --group lr
+  gpuyard priority --to -1 12";
+
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  gpuyard priority --to 10 --group lr")]
+#[command(after_help = HELP)]
 pub struct Priority {
     /// Higher goes first
     #[arg(long, value_name = "N", value_parser = job_options::priority, allow_negative_numbers = true)]

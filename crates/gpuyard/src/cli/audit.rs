@@ -4,10 +4,14 @@ use super::moment::{self, Moment};
 use super::output;
 use super::table::{self, cell};
 
+const HELP: &str = "\
+Examples:
+  gpuyard audit --since 2h
+
+An admin sees everybody's entries, and others their own.";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  gpuyard audit --since 2h\n\nAn admin sees everybody's entries, and others their own."
-)]
+#[command(after_help = HELP)]
 pub struct Audit {
     /// From this long ago, or from this date
     #[arg(long, value_name = "WHEN", default_value = "1d")]

@@ -2,7 +2,15 @@ use std::process::ExitCode;
 
 use super::selection::Selection;
 
+const HELP: &str = "\
+Examples:
+  gpuyard cancel 12 13
+  gpuyard cancel --group lr
+
+A running job gets its --signal, and KILL after its --grace.";
+
 #[derive(clap::Args)]
+#[command(after_help = HELP)]
 pub struct Cancel {
     #[command(flatten)]
     jobs: Selection,

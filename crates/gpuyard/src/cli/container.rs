@@ -5,11 +5,15 @@ use std::process::ExitCode;
 
 use super::output;
 
+const HELP: &str = "\
+Examples:
+  gpuyard container -- docker run --rm my-image python train.py
+
+That is for a job's script. A job whose command is itself `docker run`, `podman run` or `apptainer exec` \
+doesn't need it.";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example, in a job's script:\n  gpuyard container -- docker run --rm my-image python train.py\n\n\
-    A job whose command is itself `docker run`, `podman run` or `apptainer exec` doesn't need this."
-)]
+#[command(after_help = HELP, override_usage = "gpuyard container -- <COMMAND>...")]
 pub struct Container {
     /// `docker run`, `podman run` or `apptainer exec`, and its arguments
     #[arg(required = true, trailing_var_arg = true)]

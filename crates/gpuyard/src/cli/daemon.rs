@@ -2,26 +2,36 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use gpuyard_core::text::{count, printable};
-
 use serde_json::json;
 
 use super::{figures, output};
 
+const HELP: &str = "\
+Examples:
+  gpuyard daemon status
+  gpuyard daemon stop";
+
 #[derive(clap::Subcommand)]
+#[command(after_help = HELP)]
 pub enum Daemon {
     /// Run the daemon in the foreground
+    #[command(after_help = "Examples:\n  gpuyard daemon run\n  sudo gpuyard daemon run --system")]
     Run {
         /// As root: serve every user, each as themselves
         #[arg(long)]
         system: bool,
     },
     /// Stop the daemon; running jobs carry on, and the next command starts it again
+    #[command(
+        after_help = "Examples:\n  gpuyard daemon stop\n\nNo command starts the system service again; an admin must."
+    )]
     Stop {
         /// Give jobs again to GPUs that have had a hardware Xid
         #[arg(long)]
         forget_faults: bool,
     },
     /// Say whether the daemon runs; exit 1 if not
+    #[command(after_help = "Examples:\n  gpuyard daemon status\n  gpuyard daemon status --json")]
     Status {
         /// Print the status as an object
         #[arg(long)]

@@ -3,20 +3,29 @@ use std::process::ExitCode;
 use gpuyard_core::job::Means;
 use gpuyard_core::text::{list, packed};
 
+use super::job_options::gpu_index;
 use super::moment::{self, Moment};
 use super::output;
 
+const HELP: &str = "\
+Examples:
+  gpuyard drain 2
+  gpuyard drain --undo 2
+  gpuyard drain --by 12h
+  gpuyard drain --by '2027-01-31 09:00'
+
+Jobs that can't be moved run on. It returns once no more can be moved, and says which are left.";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  gpuyard drain 2\n  gpuyard drain --by '2027-01-31 09:00'\n\nJobs that can't be moved run on. It returns once no more can be moved, and says which are left."
-)]
+#[command(after_help = HELP, override_usage = "gpuyard drain <INDEX>...\n       gpuyard drain --by <WHEN>\n       gpuyard drain --undo [INDEX]...")]
 pub struct Drain {
-    #[arg(required_unless_present_any = ["by", "undo"], value_name = "INDEX", value_delimiter = ',')]
+    /// The GPUs to give no more jobs
+    #[arg(required_unless_present_any = ["by", "undo"], value_name = "INDEX", value_delimiter = ',', value_parser = gpu_index)]
     gpus: Vec<u32>,
-    /// Have the whole server empty in this time, or by this date, starting only what will have ended by then
+    /// Have the whole server empty in this time, such as 12h, or by this date, starting only what will have ended by then
     #[arg(long, value_name = "WHEN", conflicts_with_all = ["gpus", "undo"])]
     by: Option<Moment>,
-    /// Give it jobs again; with no INDEX, the server
+    /// Give those GPUs jobs again, or with no INDEX the server
     #[arg(long)]
     undo: bool,
 }
@@ -68,14 +77,15 @@ fn whole_server(by: Option<Moment>) -> anyhow::Result<()> {
     };
     let overstayers = super::client()?.close(within)?;
     let Some(within) = within else { return output::line("jobs may start again") };
+    output::line(format!(
+        "only jobs that end by {} start, until `gpuyard drain --undo`",
+        moment::local(now + within)
+    ))?;
     if !overstayers.is_empty() {
         output::notice(&format!(
             "these jobs may still run then, and can't restart: {}; cancel them, or tell their owners",
             list(overstayers, 64)
         ));
     }
-    output::line(format!(
-        "only jobs that end by {} start, until `gpuyard drain --undo`",
-        moment::local(now + within)
-    ))
+    Ok(())
 }

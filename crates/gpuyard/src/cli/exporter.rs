@@ -6,8 +6,15 @@ use gpuyard_agent::monitor::{Alone, Latest, Snapshot};
 
 use super::output;
 
+const HELP: &str = "\
+Examples:
+  gpuyard exporter
+  gpuyard exporter --listen :9400 --dcgm
+
+It serves /metrics and /health until it is stopped, and needs no daemon.";
+
 #[derive(clap::Args)]
-#[command(after_help = "It serves /metrics and /health until it is stopped, and needs no daemon.")]
+#[command(after_help = HELP)]
 pub struct Exporter {
     /// Where to listen; :9400 is every interface
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9400")]

@@ -8,7 +8,15 @@ use gpuyard_core::text::list;
 use super::table::{self, cell, optional};
 use super::{figures, output};
 
+const HELP: &str = "\
+Examples:
+  gpuyard gpus
+  gpuyard gpus --json
+
+ROOM is the largest --mem that is neither booked nor used.";
+
 #[derive(clap::Args)]
+#[command(after_help = HELP)]
 pub struct Gpus {
     /// Print an array of GPUs, with their topology
     #[arg(long)]
@@ -38,7 +46,7 @@ impl Gpus {
         }
         if !gpus.is_empty() {
             let rows = gpus.iter().flat_map(|gpu| [gpu].into_iter().chain(&gpu.mig_instances)).map(row);
-            table::print(&["GPU", "NAME", "USED", "ROOM", "UTIL", "HELD BY"], rows)?;
+            table::print(&["GPU", "NAME", "USED", "ROOM", "BUSY", "HELD BY"], rows)?;
         }
         Ok(ExitCode::SUCCESS)
     }

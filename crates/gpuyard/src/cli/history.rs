@@ -7,14 +7,20 @@ use gpuyard_core::metrics::history::{Point, resample};
 use gpuyard_core::units::{Bytes, Millis};
 
 use super::figures::{self, amount, flow, size};
+use super::moment::Moment;
 use super::output;
 use super::table::{self, cell, optional};
 
 /// What the other columns take.
 const BESIDE_THE_GRAPH: u16 = 36;
 
-pub fn show(span: Millis, as_json: bool) -> anyhow::Result<()> {
+pub fn show(since: Moment, as_json: bool) -> anyhow::Result<()> {
     let now = gpuyard_agent::now();
+    let span = match since {
+        Moment::Relative(span) => span,
+        Moment::Absolute(moment) => figures::whole_seconds(now - moment.min(now)),
+    };
+    anyhow::ensure!(span > Millis(0), "--since must be before now");
     let points = history::read(&Home::locate()?.history(), now - span);
     if points.is_empty() {
         output::notice(&format!(

@@ -27,13 +27,13 @@ pub struct JobOptions {
     /// Choose only among these GPUs, by index or UUID, such as 0,2
     #[arg(long, value_name = "GPU", value_delimiter = ',')]
     pin: Vec<Selector>,
-    /// Keep off these GPUs
+    /// Keep off these GPUs, by index or UUID
     #[arg(long, value_name = "GPU", value_delimiter = ',')]
     exclude: Vec<Selector>,
-    /// Book this many CPU cores
+    /// Book this many CPU cores, such as 8 or 0.5
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     cpus: Option<MilliCpus>,
-    /// Book this much RAM
+    /// Book this much RAM, such as 32G
     #[arg(long, value_name = "SIZE", value_parser = positive::<Bytes>, allow_hyphen_values = true)]
     ram: Option<Bytes>,
     /// What to call the job [default: its script or program]
@@ -67,11 +67,11 @@ pub struct JobOptions {
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     group: Option<String>,
     /// Let only this many of its group run at once
-    #[arg(long, value_name = "N", value_parser = positive::<usize>, allow_negative_numbers = true)]
+    #[arg(long, value_name = "N", value_parser = at_least_one, allow_negative_numbers = true)]
     max_running: Option<usize>,
     #[command(flatten)]
     notify: Notify,
-    /// The same, with one start and one end for the whole group
+    /// Like --notify, with one start and one end for the whole group
     #[arg(long, value_name = "COMMAND", group = "subscription", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     notify_group: Option<String>,
 }
@@ -79,12 +79,12 @@ pub struct JobOptions {
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("subscription").multiple(true))]
 pub struct Notify {
-    /// Only for these events, such as end,stall [default: all]
-    #[arg(long = "notify-on", value_name = "EVENT", value_delimiter = ',', requires = "subscription")]
-    events: Vec<Event>,
     /// Run this shell command on the job's start, end, stall and idle, with $GPUYARD_EVENT, $GPUYARD_SUMMARY and more
     #[arg(long = "notify", value_name = "COMMAND", group = "subscription", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     line: Option<String>,
+    /// Notify only of these events, such as end,stall [default: all]
+    #[arg(long = "notify-on", value_name = "EVENT", value_delimiter = ',', requires = "subscription")]
+    events: Vec<Event>,
 }
 
 impl Notify {
@@ -101,6 +101,18 @@ pub fn priority(text: &str) -> Result<i32, &'static str> {
     text.trim().parse().map_err(|_| "it must be a whole number, such as 10 or -1")
 }
 
+pub fn gpu_index(text: &str) -> Result<u32, &'static str> {
+    text.trim().parse().map_err(|_| "it must be a GPU's index, as `gpuyard gpus` shows")
+}
+
+pub fn pid(text: &str) -> Result<u32, &'static str> {
+    text.trim().parse().map_err(|_| "it must be one process id, such as 4242")
+}
+
+fn at_least_one(text: &str) -> Result<usize, &'static str> {
+    text.trim().parse().ok().filter(|number| *number > 0).ok_or("it must be a whole number, more than zero")
+}
+
 fn count(text: &str) -> Result<u32, &'static str> {
     text.trim().parse().map_err(|_| "it must be a whole number, 0 or more")
 }
@@ -110,8 +122,20 @@ pub fn positive<T: FromStr<Err: Display> + Default + PartialEq>(text: &str) -> R
     if value == T::default() { Err("it must be more than zero".to_owned()) } else { Ok(value) }
 }
 
+/// Without a `--`, one of ours that follows the command was probably meant for us.
+fn mention_late_option(command: &[OsString]) {
+    let is_ours = |name: &&str| ["--mem", "--gpus", "--each", "--max-running"].contains(name);
+    let late = command.iter().filter_map(|word| word.to_str()?.split('=').next()).find(is_ours);
+    if let Some(name) = late.filter(|_| !std::env::args_os().any(|word| word == "--")) {
+        super::output::notice(&format!(
+            "{name} comes after the command, so it is passed to that; put gpuyard's options first, then --"
+        ));
+    }
+}
+
 impl JobOptions {
     pub fn resolve(self, command: Vec<OsString>) -> gpuyard_agent::Result<(Request, Options, Command)> {
+        mention_late_option(&command);
         let Self {
             gpus,
             mem,

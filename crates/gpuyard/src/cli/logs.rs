@@ -10,8 +10,17 @@ use super::output;
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 
+const HELP: &str = "\
+Examples:
+  gpuyard logs 12
+  gpuyard logs -f 12
+
+Python holds its output back unless PYTHONUNBUFFERED=1 is set when the job is submitted.";
+
 #[derive(clap::Args)]
+#[command(after_help = HELP)]
 pub struct Logs {
+    /// The job's id
     id: JobId,
     /// Keep printing until the job ends
     #[arg(short, long)]

@@ -7,10 +7,18 @@ use gpuyard_core::metrics::{GpuMetrics, devices};
 use gpuyard_core::units::{Bytes, Millis};
 
 use super::figures::{self, amount, flow, size};
+use super::moment::Moment;
 use super::table::{self, cell, optional};
 use super::{history, output};
 
+const HELP: &str = "\
+Examples:
+  gpuyard metrics
+  gpuyard metrics --since 1h
+  gpuyard metrics --watch --interval 5s >> readings.jsonl";
+
 #[derive(clap::Args)]
+#[command(after_help = HELP)]
 pub struct ShowMetrics {
     /// Print an object with `system`, `memory`, `gpus`, `jobs` and `processes`; with --since, an array of points
     #[arg(long)]
@@ -21,9 +29,9 @@ pub struct ShowMetrics {
     /// The time over which rates are measured, from 100ms to 1h
     #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = interval)]
     interval: Millis,
-    /// Show what the daemon has recorded over this long, such as 1h or 7d
-    #[arg(long, value_name = "DURATION", conflicts_with_all = ["watch", "interval"], value_parser = super::job_options::positive::<Millis>, allow_hyphen_values = true)]
-    since: Option<Millis>,
+    /// Show what the daemon has recorded from this long ago, such as 1h or 7d, or from this date
+    #[arg(long, value_name = "WHEN", conflicts_with_all = ["watch", "interval"], allow_hyphen_values = true)]
+    since: Option<Moment>,
 }
 
 fn interval(text: &str) -> anyhow::Result<Millis> {
@@ -34,8 +42,8 @@ fn interval(text: &str) -> anyhow::Result<Millis> {
 
 impl ShowMetrics {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        if let Some(span) = self.since {
-            return history::show(span, self.json).map(|()| ExitCode::SUCCESS);
+        if let Some(since) = self.since {
+            return history::show(since, self.json).map(|()| ExitCode::SUCCESS);
         }
         let (mut monitor, interval) = (Alone::new(false, output::notice), self.interval.as_duration());
         monitor.next_sample(interval);

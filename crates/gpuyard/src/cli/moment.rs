@@ -41,5 +41,5 @@ impl Moment {
 
 pub fn local(moment: Millis) -> String {
     let moment = jiff::Timestamp::from_millisecond(moment.0 as i64).unwrap_or(jiff::Timestamp::MAX);
-    moment.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+    moment.to_zoned_datetime(TimeZone::system()).strftime("%F %T %Z").to_string()
 }

@@ -5,16 +5,21 @@ use gpuyard_agent::view::{MoveOutcome, MoveView};
 use gpuyard_core::job::JobId;
 use gpuyard_core::text::printable;
 
+use super::job_options::gpu_index;
 use super::output;
 
+const HELP: &str = "\
+Examples:
+  id=$(gpuyard submit --mem 20G --move restart --signal USR1 --grace 2m -- python train.py)
+  gpuyard move $id --to 3";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  id=$(gpuyard submit --mem 20G --move restart --signal USR1 --grace 2m -- python train.py)\n  gpuyard move $id --to 3"
-)]
+#[command(after_help = HELP)]
 pub struct Move {
+    /// The job's id
     id: JobId,
     /// The GPU to go to, or one for each that it has [default: the best others]
-    #[arg(long, value_name = "INDEX", value_delimiter = ',')]
+    #[arg(long, value_name = "INDEX", value_delimiter = ',', value_parser = gpu_index)]
     to: Vec<u32>,
 }
 

@@ -13,7 +13,15 @@ use super::output;
 use super::report::text;
 use super::table::{self, cell, optional};
 
+const HELP: &str = "\
+Examples:
+  gpuyard ps
+  gpuyard ps --all --group lr
+
+MEM is the GPU memory that a job uses, and after the slash what it booked. DETAIL says why it waits.";
+
 #[derive(clap::Args)]
+#[command(after_help = HELP)]
 pub struct Ps {
     /// Include jobs that have ended
     #[arg(short, long)]
@@ -43,10 +51,11 @@ impl Ps {
         if self.json {
             output::json(&jobs)?;
         } else if jobs.is_empty() {
-            output::notice(if self.all {
-                "no jobs yet"
+            let among = self.group.map(|group| format!(" of group {group}")).unwrap_or_default();
+            output::notice(&if self.all {
+                "no jobs yet".to_owned()
             } else {
-                "no job is running or queued; --all shows those that have ended"
+                format!("no job{among} is running or queued; --all shows those that have ended")
             });
         } else {
             // The past, the present, then the queue in its order.

@@ -9,10 +9,15 @@ use super::table::{self, cell, optional};
 
 const NOTHING: &str = "no move is worth making: none would even out the load or let a waiting job start (only jobs started with --move can move)";
 
+const HELP: &str = "\
+Examples:
+  gpuyard rebalance --dry-run
+  gpuyard rebalance
+
+The daemon does this by itself, but only for what has lasted, and it rests a job between moves.";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "The daemon does this by itself, but only for what has lasted, and it rests a job between moves."
-)]
+#[command(after_help = HELP)]
 pub struct Rebalance {
     /// Print the plan, with its gains and costs, and move nothing
     #[arg(long)]

@@ -3,9 +3,16 @@ use std::process::ExitCode;
 use gpuyard_agent::protocol::Wish;
 use gpuyard_core::job::JobId;
 
+const HELP: &str = "\
+Examples:
+  gpuyard resume 12
+
+Returns once the job runs, or at once if it must wait for room.";
+
 #[derive(clap::Args)]
-#[command(after_help = "Returns once the job runs, or at once if it must wait for room.")]
+#[command(after_help = HELP)]
 pub struct Resume {
+    /// The job's id
     id: JobId,
 }
 

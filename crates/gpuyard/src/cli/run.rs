@@ -18,9 +18,15 @@ use super::output;
 /// A file or a pipe gets a new line about the wait at most this often.
 const LINE_INTERVAL: Duration = Duration::from_secs(60);
 
+const HELP: &str = "\
+Examples:
+  gpuyard run --mem 20G -- python train.py
+  gpuyard run --gpus 2 --time 8h -- torchrun --nproc-per-node 2 train.py
+
+Exits with the job's status, or 125 if gpuyard fails, 126 if the command can't run, and 127 if it isn't found.";
+
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  gpuyard run --mem 20G -- python train.py\n\n\
-    Exits with the job's status, or 125 if gpuyard fails, 126 if the command can't run, and 127 if it isn't found.")]
+#[command(after_help = HELP, override_usage = "gpuyard run [OPTIONS] -- <COMMAND>...")]
 pub struct Run {
     #[command(flatten)]
     job: JobOptions,

@@ -3,9 +3,20 @@
 use gpuyard_agent::client::Client;
 use gpuyard_core::job::JobId;
 
+/// For `hold`, `release` and `rerun`, which take nothing else. Other verbs put their own in its place.
+const HELP: &str = "\
+Examples:
+  gpuyard hold 12 13
+  gpuyard release 12 13
+  gpuyard rerun --group lr
+
+Of a group, the jobs that it doesn't apply to are passed over.";
+
 #[derive(clap::Args)]
+#[command(after_help = HELP)]
 #[group(required = true, multiple = false)]
 pub struct Selection {
+    /// The jobs' ids
     #[arg(value_name = "ID")]
     ids: Vec<JobId>,
     /// Every job of this group

@@ -6,10 +6,14 @@ use gpuyard_agent::signal::Signal;
 use super::job_options::JobOptions;
 use super::output;
 
+const HELP: &str = "\
+Examples:
+  gpuyard shell --mem 10G --time 4h
+
+Starts $SHELL. On exit, whatever still runs in it is ended.";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  gpuyard shell --mem 10G --time 4h\n\nStarts $SHELL. On exit, whatever still runs in it is ended."
-)]
+#[command(after_help = HELP)]
 pub struct Shell {
     #[command(flatten)]
     job: JobOptions,

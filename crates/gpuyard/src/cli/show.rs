@@ -1,19 +1,25 @@
-use std::process::ExitCode;
-
 use std::fmt::Display;
+use std::process::ExitCode;
 
 use comfy_table::{Cell, Color};
 use gpuyard_agent::view::{JobView, RequestView};
 use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::text::list;
-use gpuyard_core::units::{Bytes, Millis};
+use gpuyard_core::units::Bytes;
 
 use super::report::text;
 use super::table::{self, cell};
-use super::{figures, output};
+use super::{figures, moment, output};
+
+const HELP: &str = "\
+Examples:
+  gpuyard show 12
+  gpuyard show 12 --json";
 
 #[derive(clap::Args)]
+#[command(after_help = HELP)]
 pub struct Show {
+    /// The job's id
     id: JobId,
     /// Print the job as an object
     #[arg(long)]
@@ -128,13 +134,11 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
         ("restarts", (job.restarts > 0).then(|| cell(job.restarts))),
     ]);
     let past = job.moves.iter().filter(|view| view.outcome.is_some());
-    fields.extend(past.map(|view| {
-        ("move", Some(cell(format!("{}  {view}", local_time(view.began_ms).unwrap_or_default()))))
-    }));
+    fields.extend(past.map(|view| ("move", Some(cell(format!("{}  {view}", moment::local(view.began_ms)))))));
     fields.extend([
-        ("submitted", local_time(job.submitted_ms).map(cell)),
-        ("started", job.started_ms.and_then(local_time).map(cell)),
-        ("ended", job.ended_ms.and_then(local_time).map(cell)),
+        ("submitted", Some(cell(moment::local(job.submitted_ms)))),
+        ("started", job.started_ms.map(moment::local).map(cell)),
+        ("ended", job.ended_ms.map(moment::local).map(cell)),
         (if job.state == JobState::Queued { "waited" } else { "ran for" }, table::elapsed(job).map(cell)),
     ]);
     fields.into_iter().filter_map(|(name, value)| Some((name, value?)))
@@ -177,9 +181,4 @@ fn flags(request: &RequestView, priority: i32) -> String {
         .filter_map(|(name, value)| Some(format!("--{name} {}", value?)))
         .collect::<Vec<_>>()
         .join(" ")
-}
-
-fn local_time(moment: Millis) -> Option<String> {
-    let moment = jiff::Timestamp::from_millisecond(moment.0.try_into().ok()?).ok()?;
-    Some(moment.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%F %T %Z").to_string())
 }

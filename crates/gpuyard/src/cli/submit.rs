@@ -10,11 +10,16 @@ use gpuyard_core::text::list;
 use super::job_options::JobOptions;
 use super::{output, sweep};
 
+const HELP: &str = "\
+Examples:
+  id=$(gpuyard submit --gpus 2 --time 8h -- torchrun --nproc-per-node 2 train.py)
+  gpuyard submit --mem 8G --group lr --each lr=1e-3,3e-4 --name lr-{lr} -- python train.py --lr {lr}
+  gpuyard submit --from commands.txt --group ablation --max-running 3
+
+`gpuyard logs -f $id` follows a job's output, and `gpuyard wait --group lr` waits for a sweep.";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  id=$(gpuyard submit --gpus 2 --time 8h -- torchrun --nproc-per-node 2 train.py)\n  gpuyard logs -f $id\n  \
-    gpuyard submit --group lr --max-running 3 --each lr=1e-3,3e-4 --each seed=1,2 -- python train.py --lr {lr} --seed {seed}"
-)]
+#[command(after_help = HELP, override_usage = "gpuyard submit [OPTIONS] -- <COMMAND>...\n       gpuyard submit [OPTIONS] --from <FILE>")]
 pub struct Submit {
     #[command(flatten)]
     job: JobOptions,
@@ -61,7 +66,10 @@ impl Submit {
             .map(Raw::lossy);
         let ids = super::client()?.submit(request, options, command, points)?;
         if let Some((program, id)) = missing.zip(ids.first()) {
-            output::notice(&format!("there is no command {program:?} now, so job {id} will probably fail"));
+            let hint = if program.contains(' ') { "; for a shell line, use sh -c '…'" } else { "" };
+            output::notice(&format!(
+                "there is no command {program:?} now, so job {id} will probably fail{hint}"
+            ));
         }
         if let [first, .., _] = ids[..] {
             output::notice(&format!(

@@ -3,9 +3,16 @@ use std::process::ExitCode;
 use gpuyard_agent::protocol::Wish;
 use gpuyard_core::job::JobId;
 
+const HELP: &str = "\
+Examples:
+  gpuyard suspend 12
+
+The job must have been started with --move restart or --move live. `gpuyard resume` lets it go on.";
+
 #[derive(clap::Args)]
-#[command(after_help = "The job must have been started with --move restart or --move live.")]
+#[command(after_help = HELP)]
 pub struct Suspend {
+    /// The job's id
     id: JobId,
 }
 

@@ -7,11 +7,18 @@ use super::moment::Moment;
 use super::output;
 use super::table::{self, cell, optional};
 
+const HELP: &str = "\
+Examples:
+  gpuyard usage --since 7d
+  gpuyard usage --since 2026-11-01 --until 2026-12-01 --csv
+
+GPU-HOURS is what jobs booked, and OUTSIDE what other processes used. IDLE and KWH are of both. Fair share \
+goes by DECAYED, in which older use counts for less, divided by WEIGHT.
+
+Use is kept by the hour, so both ends are rounded outwards. A share of a GPU counts as its part of the memory.";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  gpuyard usage --since 7d\n  gpuyard usage --since 2027-01-01 --until 2027-02-01 --csv\n\n\
-Use is kept by the hour, so both ends are rounded outwards. A share of a GPU counts as its part of the memory."
-)]
+#[command(after_help = HELP)]
 pub struct Usage {
     /// From this long ago, or from this date
     #[arg(long, value_name = "WHEN", default_value = "30d")]

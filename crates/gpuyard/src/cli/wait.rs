@@ -8,7 +8,13 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use super::selection::Selection;
 use super::{figures, output};
 
+const HELP: &str = "\
+Examples:
+  gpuyard wait 12 13
+  gpuyard wait --group lr || gpuyard rerun --group lr";
+
 #[derive(clap::Args)]
+#[command(after_help = HELP)]
 pub struct Wait {
     #[command(flatten)]
     jobs: Selection,

@@ -14,6 +14,7 @@ fn a_bad_flag_names_itself_and_the_cause() {
         ("--time 90", "like 90s"),
         ("--gpus -1", "whole number"),
         ("--cpus nan", "number of cores"),
+        ("--max-running some", "whole number"),
         ("--signal NOPE", "such as TERM"),
         ("--after first", "whole number"),
         ("--after 77", "no job 77"),
@@ -28,6 +29,37 @@ fn a_bad_flag_names_itself_and_the_cause() {
     rig.fails("run", 125);
     rig.fails("submit --mem 20 -- true", 2);
     assert_eq!(rig.ok("ps --all --json").trim(), "[]");
+}
+
+#[test]
+fn a_likely_slip_is_pointed_out() {
+    let rig = Rig::without_gpus();
+    let said = |words| text(&rig.output(words).stderr);
+    assert_has(said("run true --mem=2G"), "--mem comes after the command");
+    assert!(!said("run -- true --mem 2G").contains("--mem"));
+    assert_has(rig.fails("drain GPU-8d1f", 2), "a GPU's index");
+    assert_has(rig.fails("drain", 2), "drain --by <WHEN>");
+    assert_has(rig.fails("metrics --since 2999-01-01", 1), "before now");
+    rig.ok("metrics --since 2020-01-01");
+    rig.ok("run --group lr -- true");
+    assert_has(said("ps --group lr"), "no job of group lr is running");
+}
+
+#[test]
+fn the_help_of_every_command_has_an_example_of_it() {
+    let rig = Rig::without_gpus();
+    let mut commands = vec![String::new()];
+    while let Some(command) = commands.pop() {
+        let help = rig.ok(format!("{command}--help").trim());
+        let section = |heading| help.split("\n\n").find_map(|part| part.strip_prefix(heading));
+        let examples = section("Examples:\n").unwrap_or_else(|| panic!("`{command}` has no examples"));
+        assert_has(examples, format!("gpuyard {command}").trim());
+        let names = section("Commands:\n").unwrap_or_default().lines();
+        let names = names.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+        commands.extend(
+            names.filter(|name| !["", "help"].contains(name)).map(|name| format!("{command}{name} ")),
+        );
+    }
 }
 
 #[test]

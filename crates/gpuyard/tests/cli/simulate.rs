@@ -134,6 +134,7 @@ fn bad_input_is_named_and_costs_no_file() {
         ("b,12000", "b,12.000", "pods.csv:3: cpu_milli `12.000` could have decimals or thousands"),
         ("2,1000", "2.5,1000", "pods.csv:3: num_gpu `2.5` must be a whole number"),
         ("1,500", "1,1500", "pods.csv:4: gpu_milli `1500` is above the limit of 1000"),
+        ("\nd,", "\nTotal:,", "pods.csv:5: name `Total:` looks like a row of totals"),
         ("\nd,", "\nb,", "pods.csv:5: name `b` is on line 3 too"),
         ("\"a,1\"", "a,1", "pods.csv:2: it has more cells than the header"),
     ] {

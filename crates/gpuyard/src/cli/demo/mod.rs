@@ -21,8 +21,14 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// On a terminal, so that each scene can be read.
 const PAUSE: Duration = Duration::from_secs(2);
 
+const HELP: &str = "\
+Examples:
+  gpuyard demo
+
+It needs no GPU, touches none, and leaves nothing behind.";
+
 #[derive(clap::Args)]
-#[command(after_help = "It needs no GPU, touches none, and leaves nothing behind.")]
+#[command(after_help = HELP)]
 pub struct Demo {}
 
 impl Demo {

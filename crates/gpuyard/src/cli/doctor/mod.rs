@@ -12,8 +12,15 @@ use serde::Serialize;
 use super::output;
 use super::table::{self, cell};
 
+const HELP: &str = "\
+Examples:
+  gpuyard doctor
+  gpuyard doctor --retest
+
+Exits 1 if it finds a problem, and 0 if it finds only warnings.";
+
 #[derive(clap::Args)]
-#[command(after_help = "Exits 1 if it finds a problem, and 0 if it finds only warnings.")]
+#[command(after_help = HELP)]
 pub struct Doctor {
     /// Print an array of findings
     #[arg(long)]

@@ -9,7 +9,14 @@ use std::process::ExitCode;
 
 use gpuyard_kube::Cluster;
 
+const HELP: &str = "\
+Examples:
+  gpuyard kube rebalance --dry-run --kubeconfig ~/.kube/config
+
+The Helm chart runs all three.";
+
 #[derive(clap::Subcommand)]
+#[command(after_help = HELP)]
 pub enum Kube {
     /// On each GPU node: the device plugin, the labels and the exporter
     Node(node::Node),

@@ -15,11 +15,16 @@ use crate::cli::output;
 
 const LABEL_EVERY: Duration = Duration::from_secs(60);
 
+const HELP: &str = "\
+Examples:
+  gpuyard kube node --node-name gpu-7 --listen :9400 --evict-overuse";
+
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  gpuyard kube node --node-name gpu-7 --listen :9400 --evict-overuse")]
+#[command(after_help = HELP)]
 pub struct Node {
     #[command(flatten)]
     common: Common,
+    /// Kubernetes' name for this node
     #[arg(long, value_name = "NAME", env = "NODE_NAME")]
     node_name: String,
     /// The kubelet's --root-dir

@@ -8,9 +8,14 @@ use super::Common;
 use crate::cli::job_options::positive;
 use crate::cli::output;
 
+const HELP: &str = "\
+Examples:
+  gpuyard kube rebalance --dry-run --kubeconfig ~/.kube/config
+
+A pod opts in with the annotation gpuyard.io/evictable: \"true\", and must have a controller.";
+
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  gpuyard kube rebalance --dry-run --kubeconfig ~/.kube/config\n\n\
-A pod opts in with the annotation gpuyard.io/evictable: \"true\", and must have a controller.")]
+#[command(after_help = HELP)]
 pub struct Rebalance {
     #[command(flatten)]
     common: Common,

@@ -7,10 +7,14 @@ use gpuyard_kube::extender;
 
 use super::Common;
 
+const HELP: &str = "\
+Examples:
+  gpuyard kube scheduler --kubeconfig ~/.kube/config
+
+It serves /filter, /prioritize, /bind, /healthz and /readyz.";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  gpuyard kube scheduler --kubeconfig ~/.kube/config\n\nIt serves /filter, /prioritize, /bind, /healthz and /readyz."
-)]
+#[command(after_help = HELP)]
 pub struct Scheduler {
     #[command(flatten)]
     common: Common,

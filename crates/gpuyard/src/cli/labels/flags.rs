@@ -216,7 +216,8 @@ pub fn help(program: &str) -> String {
         text += &format!("  {}{value}{variables}\n      {about}\n", names.join(", "));
     }
     text + &format!(
-        "\nA flag beats a variable, which beats the config file. Turn a switch off with =false.\n\n\
-         To see this node's labels:\n  {program} --oneshot --use-node-feature-api=false --output="
+        "\nExamples:\n  {program} --oneshot --use-node-feature-api=false --output=\n\n\
+         That prints this node's labels, and changes nothing.\n\
+         A flag beats a variable, which beats the config file. Turn a switch off with =false."
     )
 }

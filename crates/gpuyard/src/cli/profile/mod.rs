@@ -23,19 +23,23 @@ use super::report::{Files, NOTHING_SEEN, print, text};
 /// `si_code` for a signal from the terminal, which the command gets by itself.
 const FROM_THE_KERNEL: i32 = 0x80;
 
+const HELP: &str = "\
+Examples:
+  gpuyard profile --html report.html -- python train.py
+  gpuyard profile --pid 4242 --duration 10s
+
+With a command, the report goes to standard error and the exit status is the command's.";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  gpuyard profile --html report.html -- python train.py\n  gpuyard profile --pid 4242\n\n\
-    With a command, the report goes to standard error and the exit status is the command's."
-)]
+#[command(after_help = HELP, override_usage = "gpuyard profile [OPTIONS] -- <COMMAND>...\n       gpuyard profile [OPTIONS] --pid <PID>")]
 pub struct Profile {
     /// Look at this process, or the ranks that it launched, instead of running a command
-    #[arg(long, conflicts_with = "command")]
+    #[arg(long, conflicts_with = "command", value_parser = super::job_options::pid)]
     pid: Option<u32>,
-    /// How long to sample a process that has no hook; Ctrl-C ends it sooner
-    #[arg(long, value_name = "TIME", default_value = "30s", conflicts_with = "command")]
+    /// How long to sample a process that has no hook, from 1s to 1h; Ctrl-C ends it sooner
+    #[arg(long, value_name = "DURATION", default_value = "30s", conflicts_with = "command")]
     duration: Millis,
-    /// Print that process's report as JSON
+    /// With --pid, print the report as an object; with a command, use --json-out
     #[arg(long, conflicts_with = "command")]
     json: bool,
     /// Give CPU to what feeds the GPU, as `run` does
@@ -43,7 +47,8 @@ pub struct Profile {
     boost: bool,
     #[command(flatten)]
     files: Files,
-    #[arg(value_name = "CMD", required_unless_present = "pid", trailing_var_arg = true)]
+    /// The program and its arguments, which no shell reads again
+    #[arg(required_unless_present = "pid", trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 

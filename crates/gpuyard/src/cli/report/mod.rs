@@ -59,14 +59,21 @@ impl Files {
     }
 }
 
+const HELP: &str = "\
+Examples:
+  gpuyard report 12
+  gpuyard report 12 --html report.html";
+
 #[derive(clap::Args)]
+#[command(after_help = HELP, override_usage = "gpuyard report [OPTIONS] <ID>\n       gpuyard report [OPTIONS] --merge <DIR>")]
 pub struct ShowReport {
+    /// The job's id
     #[arg(required_unless_present = "merge")]
     id: Option<JobId>,
     /// Instead of a job, the tasks that `profile` has left in this folder under `srun`
     #[arg(long, value_name = "DIR", conflicts_with = "id")]
     merge: Option<PathBuf>,
-    /// Print it as JSON
+    /// Print the report as an object
     #[arg(long)]
     json: bool,
     #[command(flatten)]

@@ -17,7 +17,15 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::output;
 
+const HELP: &str = "\
+Examples:
+  gpuyard simulate pack --nodes nodes.csv --pods pods.csv
+  gpuyard simulate queue --jobs jobs.csv --cluster 4x8
+
+The source has such files in examples/workload.";
+
 #[derive(clap::Subcommand)]
+#[command(after_help = HELP)]
 pub enum Simulate {
     /// Fill a cluster with pods that never leave, and see how much of it is allocated
     Pack(pack::Pack),

@@ -14,12 +14,12 @@ use super::{Report, write_csv};
 use crate::cli::output;
 use crate::cli::table::{self, cell};
 
-const EXAMPLE: &str = "\
-Example:
+const HELP: &str = "\
+Examples:
   gpuyard simulate pack --nodes nodes.csv --pods pods.csv --policy default,fgd,best-fit";
 
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLE)]
+#[command(after_help = HELP)]
 pub struct Pack {
     /// CSV with sn, cpu_milli, memory_mib and gpu; optionally model and performance
     #[arg(long, value_name = "FILE")]

@@ -18,12 +18,12 @@ use super::{Report, write_csv};
 use crate::cli::output;
 use crate::cli::table::{self, cell};
 
-const EXAMPLE: &str = "\
-Example:
+const HELP: &str = "\
+Examples:
   gpuyard simulate queue --jobs jobs.csv --cluster 4x8 --policy default,fifo";
 
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLE)]
+#[command(after_help = HELP)]
 pub struct Queue {
     /// CSV with job_id, num_gpu, submit_time and duration, in any one unit of time; optionally time_limit
     #[arg(long, value_name = "FILE")]

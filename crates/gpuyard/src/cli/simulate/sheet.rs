@@ -178,6 +178,17 @@ impl Sheet {
         (0..self.lines.len()).map(|number| Row { sheet: self, number })
     }
 
+    /// A spreadsheet's sums would pass for one more row.
+    pub fn refuse_totals(&self, name: &'static str) -> anyhow::Result<()> {
+        let column = self.column(name)?;
+        match self.rows().last() {
+            Some(row) if ["total", "totals", "grand_total", "sum"].contains(&&*plain(row.text(column))) => {
+                Err(row.invalid(column, "looks like a row of totals; delete it, or name it otherwise"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// A column whose cells must all be there, and differ.
     pub fn names(&self, name: &'static str) -> anyhow::Result<Vec<String>> {
         let (column, mut lines) = (self.column(name)?, HashMap::with_capacity(self.lines.len()));

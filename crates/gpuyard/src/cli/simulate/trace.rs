@@ -27,6 +27,7 @@ fn gather<T>(
     name: &'static str,
     read: impl Fn(Row) -> anyhow::Result<T>,
 ) -> anyhow::Result<Named<T>> {
+    sheet.refuse_totals(name)?;
     Ok(Named { items: sheet.rows().map(read).collect::<Result<_, _>>()?, names: sheet.names(name)? })
 }
 

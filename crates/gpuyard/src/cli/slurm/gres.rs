@@ -9,8 +9,12 @@ use gpuyard_probe::slurm::cores_of_sockets;
 use super::NodeName;
 use crate::cli::output;
 
+const HELP: &str = "\
+Examples:
+  gpuyard slurm gres --shards 8 >> /etc/slurm/gres.conf";
+
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  gpuyard slurm gres --shards 8 >> /etc/slurm/gres.conf")]
+#[command(after_help = HELP)]
 pub struct Gres {
     #[command(flatten)]
     node: NodeName,

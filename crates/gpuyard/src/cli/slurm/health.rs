@@ -9,10 +9,14 @@ use crate::cli::output;
 /// slurmd gives its health check no PATH.
 const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
+const HELP: &str = "\
+Examples:
+  gpuyard slurm health --dry-run
+
+It exits 1 if a GPU has failed. It never resumes a node, nor replaces the reason of one that is drained.";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "It exits 1 if a GPU has failed. It never resumes a node, nor replaces the reason of one that is drained."
-)]
+#[command(after_help = HELP)]
 pub struct Health {
     #[command(flatten)]
     node: NodeName,

@@ -8,7 +8,13 @@ use std::time::Duration;
 
 use gpuyard_agent::driver::{self, Reading};
 
+const HELP: &str = "\
+Examples:
+  gpuyard slurm gres
+  gpuyard slurm health --dry-run";
+
 #[derive(clap::Subcommand)]
+#[command(after_help = HELP)]
 pub enum Slurm {
     /// Print this node's gres.conf, and its line's Gres and Features for slurm.conf
     Gres(gres::Gres),

@@ -33,8 +33,14 @@ use super::output;
 /// With no news for this long it draws anyway, to show that the figures are old.
 const REDRAW_AFTER: Duration = Duration::from_secs(2);
 
+const HELP: &str = "\
+Examples:
+  gpuyard top
+
+Press ? in it for the keys.";
+
 #[derive(clap::Args)]
-#[command(after_help = "Press ? in it for the keys.")]
+#[command(after_help = HELP)]
 pub struct Top {}
 
 enum Event {
