@@ -61,6 +61,8 @@ def installed():
 def cluster(installed):
     yield installed
     print(logs(installed, "gpuyard_*", "[ner]*")[-5000:])
+    for each in installed.ok("GET", PODS)["items"][:8]:
+        print(each["metadata"]["name"], chosen(each), each["status"])
     for kind in ("/apis/apps/v1/namespaces/default/replicasets", PODS, "/api/v1/nodes?labelSelector=pool"):
         installed.ok("DELETE", kind)
 
@@ -203,8 +205,14 @@ def test_the_plugin_gives_way_to_nvidias_follows_health_and_outlives_the_kubelet
     subprocess.run(cluster.on_node("pkill", "-x", "kubelet"), check=True)
     cluster.machine.edit(gpus=[healthy[0] | {"errors": {"all": "GPU_IS_LOST"}}, healthy[1]])
     until(lambda: offered(cluster) == 20, "the new kubelet hears of the lost GPU")
-    on_gpus(cluster, "after")
-    assert seen_by(cluster, "after") == cluster.uuids[1:]
+    # As if the extender had booked one just before it heard.
+    on_gpus(cluster, "unlucky", memory="10Gi", schedulerName="nobody")
+    booking = {"pod": {"namespace": "default", "name": "unlucky"}, "gpus": cluster.uuids[:1], "until": 1 << 50}
+    bookings = {pod(cluster, "unlucky")["metadata"]["uid"]: booking | {"memory": 10 * GIB}}
+    cluster.set_record(f"bookings.{REAL}", json.dumps({"bookings": bookings}))
+    cluster.ok("POST", f"{PODS}/unlucky/binding", {"metadata": {"name": "unlucky"}, "target": {"name": REAL}})
+    on_gpus(cluster, "after", memory="10Gi")
+    assert seen_by(cluster, "unlucky") == seen_by(cluster, "after") == cluster.uuids[1:]
     cluster.machine.edit(gpus=healthy)
 
 
@@ -247,6 +255,22 @@ def test_a_killed_extender_and_a_second_one_overcommit_nothing(cluster):
     assert list(shares.values()) == [3] * 12
     assert all(gpu.startswith(f"GPU-{each['spec']['nodeName']}") for each in bound(cluster) for gpu in chosen(each))
     assert any(json.loads(each.result())["Error"] == "" for each in direct)
+
+
+def test_nobody_is_preempted_for_a_pod_that_would_still_have_no_gpu(cluster):
+    def spec(gpus, cpus, **more):
+        made = pod_spec(gpus, nodeSelector={"pool": "full"}, **more)
+        made["containers"][0]["resources"]["limits"]["cpu"] = cpus
+        return made
+
+    cluster.add_node("full", 1, {"pool": "full"}, cpus="2")
+    cluster.ok("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", {"metadata": {"name": "high"}, "value": 9})
+    create(cluster, "holder", spec(1, "1", priorityClassName="high"))
+    create(cluster, "bystander", spec(0, "1"))
+    until(lambda: len(bound(cluster)) == 2, "the node is full")
+    create(cluster, "urgent", spec(1, "1", priorityClassName="high"))
+    status = until(lambda: "conditions" in (status := pod(cluster, "urgent")["status"]) and status, "it is tried")
+    assert "nominatedNodeName" not in status and len(bound(cluster)) == 2
 
 
 def replicas(cluster, name, count, evictable):

@@ -105,6 +105,15 @@ mod tests {
     }
 
     #[test]
+    fn what_the_pod_as_a_whole_requests_comes_first() {
+        let main = wanting("main", json!({"gpu": "1", "cpu": "1", "memory": "1Gi"}));
+        let spec =
+            json!({"containers": [main], "resources": {"requests": {"cpu": "8"}}, "overhead": {"cpu": "1"}});
+        let needs = ask(spec).unwrap().unwrap().needs;
+        assert_eq!((needs.cpus.0, needs.ram), (9000, Bytes::gib(1)));
+    }
+
+    #[test]
     fn a_malformed_request_has_a_reason() {
         let cases = [
             (json!({"gpu": "500m"}), "whole number"),

@@ -6,6 +6,8 @@ mod booking;
 mod connection;
 mod constraints;
 pub mod extender;
+#[cfg(test)]
+mod fuzz;
 pub mod node;
 mod node_feature;
 mod objects;

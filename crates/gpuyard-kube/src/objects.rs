@@ -30,6 +30,8 @@ pub struct PodSpec {
     pub init_containers: Vec<Container>,
     pub containers: Vec<Container>,
     pub overhead: Amounts,
+    /// What the pod as a whole requests counts in place of its containers' CPUs and RAM.
+    pub resources: Resources,
     #[serde(flatten)]
     pub constraints: Constraints,
 }
@@ -134,7 +136,10 @@ impl Pod {
     pub fn cpus_and_ram(&self) -> (MilliCpus, Bytes) {
         cpus_and_ram(|resource| {
             let overhead = self.spec.overhead.get(resource).and_then(amount).unwrap_or(0.0);
-            Some(overhead + self.peak(|container| container.wants(resource).and_then(amount).unwrap_or(0.0)))
+            let summed = || self.peak(|container| container.wants(resource).and_then(amount).unwrap_or(0.0));
+            Some(
+                overhead + self.spec.resources.requests.get(resource).and_then(amount).unwrap_or_else(summed),
+            )
         })
     }
 }

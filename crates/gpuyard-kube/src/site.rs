@@ -1,5 +1,7 @@
 //! One node's report and bookings, as the core sees a node.
 
+use std::collections::BTreeSet;
+
 use gpuyard_core::inventory::DeviceKey;
 use gpuyard_core::ledger::{self, Account};
 use gpuyard_core::request::Needs;
@@ -37,7 +39,7 @@ fn account(gpu: &Gpu, live: &[(&Uid, &Booking)], ended: &[&Uid]) -> Account {
 }
 
 /// A pod is charged the greater of what it booked and what it uses.
-fn grant(report: &Report, uid: &Uid, booking: &Booking) -> Grant {
+fn grant(gpus: &[&Gpu], uid: &Uid, booking: &Booking) -> Grant {
     let book = |gpu: &Gpu| {
         let used = gpu.pods.as_ref().and_then(|pods| pods.get(uid).copied());
         let all = gpu.device.memory.map(|memory| memory.capacity()).unwrap_or_default();
@@ -50,9 +52,9 @@ fn grant(report: &Report, uid: &Uid, booking: &Booking) -> Grant {
         }
     };
     Grant {
-        bookings: report
-            .gpus
+        bookings: gpus
             .iter()
+            .copied()
             .filter(|gpu| booking.gpus.contains(&gpu.device.key()))
             .map(book)
             .collect(),
@@ -62,9 +64,12 @@ fn grant(report: &Report, uid: &Uid, booking: &Booking) -> Grant {
 
 /// The grants are in the order of `live`. `ended` have bookings, and are gone.
 pub fn describe(report: &Report, live: &[(&Uid, &Booking)], ended: &[&Uid]) -> (Vec<Account>, Vec<Grant>) {
+    // One that is listed twice must not be given out twice.
+    let mut seen = BTreeSet::new();
+    let gpus: Vec<_> = report.gpus.iter().filter(|gpu| seen.insert(gpu.device.key())).collect();
     (
-        report.gpus.iter().map(|gpu| account(gpu, live, ended)).collect(),
-        live.iter().map(|(uid, booking)| grant(report, uid, booking)).collect(),
+        gpus.iter().map(|gpu| account(gpu, live, ended)).collect(),
+        live.iter().map(|(uid, booking)| grant(&gpus, uid, booking)).collect(),
     )
 }
 

@@ -15,6 +15,7 @@ node:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   # Where NVIDIA's runtime isn't the default one.
   runtimeClassName: ""
+  # The kubelet's --root-dir.
   kubeletDir: /var/lib/kubelet
   # A node takes this many GPU containers for each GPU.
   shares: 20

@@ -30,9 +30,9 @@ const STARTING: &str = "gpuyard's extender is still reading the cluster";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Question {
+pub(crate) struct Question {
     #[serde(alias = "pod")]
-    pod: Pod,
+    pub pod: Pod,
     #[serde(alias = "nodenames")]
     node_names: Option<Vec<String>>,
 }

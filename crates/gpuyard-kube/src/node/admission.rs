@@ -8,13 +8,13 @@ use std::time::Duration;
 use gpuyard_core::inventory::DeviceKey;
 use gpuyard_core::units::{Bytes, Millis};
 
-use super::Agent;
 use super::messages::Resident;
 use super::plugin::slots_of;
+use super::{Agent, State};
 use crate::ask::Ask;
 use crate::booking::{Book, Failure, persist};
 use crate::objects::Pod;
-use crate::records::Booking;
+use crate::records::{Booking, Gpu};
 
 /// The kubelet admits no other pod meanwhile, and fails this one if there is no answer.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -30,6 +30,25 @@ fn served_by_kubelet(resident: &Resident, ask: &Ask, resource: &str) -> usize {
             .any(|it| it.name == *name && it.devices.iter().any(|devices| devices.resource == resource))
     };
     ask.containers.iter().rposition(|(name, _)| has_gpus(name)).map_or(0, |last| last + 1)
+}
+
+/// What a pod has been given, by all that is known apart from the Lease.
+///
+/// Its slots alone can mislead. The kubelet hands an init container's on to the next container at random, takes another GPU's
+/// when one has none left, and doesn't list those of an init container at all.
+fn recall(state: &State, pod: &Pod, resource: &str) -> Option<Booking> {
+    let ask = Ask::of(pod, resource).ok()??;
+    let resident = state.residents.iter().find(|it| it.pod() == pod.name())?;
+    let ids: Vec<_> = resident.containers.iter().flat_map(|it| &it.devices).flat_map(|it| &it.ids).collect();
+    let is_on = |gpu: &&Gpu| {
+        ids.iter().any(|id| id.starts_with(&slots_of(&gpu.device.key())))
+            || (gpu.lent_to.is_none() && gpu.pods.as_ref().is_some_and(|pods| pods.contains_key(pod.uid())))
+    };
+    let gpus: Vec<_> = state.report.gpus.iter().filter(is_on).map(|gpu| gpu.device.key()).collect();
+    let is_served = !gpus.is_empty() || state.served.get(pod.uid()).is_some_and(|served| *served != REFUSED);
+    let remembered = state.ledger.bookings.get(pod.uid()).filter(|booking| is_served && !booking.is_hold);
+    let seen = Booking { pod: pod.name(), gpus, memory: ask.needs.mem, until: Millis::ZERO, is_hold: false };
+    remembered.cloned().or(Some(seen).filter(|seen| !seen.gpus.is_empty()))
 }
 
 impl Agent {
@@ -57,12 +76,24 @@ impl Agent {
             _ = for_good.then(|| self.state().served.insert(pod.uid().to_owned(), served))
         });
         let mut book_it = |ask: &Ask| {
-            match book.ledger.bookings.get(uid).filter(|booking| !booking.is_hold && booking.gpus.len() == ask.needs.gpus as usize) {
-            Some(booking) => Ok(booking.clone()),
-            None => book.add(&self.state().report, (&pod.name(), uid), &ask.needs, &[]).map_err(|failure| {
-                format!("pod {} went around gpuyard's scheduler, and {failure}; set its schedulerName, and it will wait for room", pod.name())
-            }),
-        }
+            let (name, report) = (pod.name(), &self.state().report);
+            let fits = |booking: &&Booking| !booking.is_hold && booking.gpus.len() == ask.needs.gpus as usize;
+            let has_failed = |booking: &Booking| {
+                let mut gpus = report.gpus.iter().map(|gpu| &gpu.device);
+                gpus.any(|gpu| gpu.health.problem().is_some() && booking.gpus.contains(&gpu.key()))
+            };
+            let (cause, advice) = match book.ledger.bookings.get(uid).filter(fits) {
+                // The extender hears of a failure a moment after we do.
+                Some(booking) if served == 0 && has_failed(booking) => {
+                    ("was booked on a GPU that has failed", "")
+                }
+                Some(booking) => return Ok(booking.clone()),
+                None => {
+                    ("went around gpuyard's scheduler", "; set its schedulerName, and it will wait for room")
+                }
+            };
+            book.add(report, (&name, uid), &ask.needs, &[])
+                .map_err(|failure| format!("pod {name} {cause}, and {failure}{advice}"))
         };
         let (ask, booking) = ask
             .and_then(|ask| book_it(&ask).map(|booking| (ask, booking)))
@@ -78,33 +109,11 @@ impl Agent {
         Ok((part.unwrap_or_default().to_vec(), booking.memory))
     }
 
-    /// Books again, from the slots that the kubelet has given them, the pods of a ledger that has been deleted.
+    /// Books again the pods of a ledger that has been deleted.
     pub(super) fn restore(&self, book: &mut Book) {
         let state = self.state();
         for pod in &book.pods {
-            let (Ok(Some(ask)), Some(resident)) = (
-                Ask::of(pod, &self.server.cluster.resource),
-                state.residents.iter().find(|it| it.pod() == pod.name()),
-            ) else {
-                continue;
-            };
-            let ids: Vec<_> =
-                resident.containers.iter().flat_map(|it| &it.devices).flat_map(|it| &it.ids).collect();
-            let gpus: Vec<_> = state
-                .report
-                .gpus
-                .iter()
-                .map(|gpu| gpu.device.key())
-                .filter(|gpu| ids.iter().any(|id| id.starts_with(&slots_of(gpu))))
-                .collect();
-            if !gpus.is_empty() {
-                let booking = Booking {
-                    pod: pod.name(),
-                    gpus,
-                    memory: ask.needs.mem,
-                    until: Millis::ZERO,
-                    is_hold: false,
-                };
+            if let Some(booking) = recall(&state, pod, &self.server.cluster.resource) {
                 book.ledger.bookings.entry(pod.uid().to_owned()).or_insert(booking);
             }
         }
@@ -150,5 +159,46 @@ impl Agent {
                 "the API server has no pod on this node that waits for {count} of {resource}; a static pod can't have GPUs"
             ))),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpuyard_core::inventory::Device;
+    use serde_json::json;
+
+    use super::super::messages::{Container, Devices};
+    use super::*;
+
+    #[test]
+    fn a_pod_whose_slot_is_of_another_gpu_is_restored_to_the_one_that_it_has() {
+        let spec = json!({"containers": [{"resources": {"limits": {"gpu": "1"}}}]});
+        let pod: Pod = serde_json::from_value(json!({"metadata": {"uid": "pod"}, "spec": spec})).unwrap();
+        let [real, other] = ["GPU-a", "GPU-b"].map(|uuid| DeviceKey(uuid.to_owned()));
+        let gpu = |key: &DeviceKey| Gpu {
+            device: Device { uuid: Some(key.0.clone()), ..Device::default() },
+            ..Gpu::default()
+        };
+        let mut state = State { residents: vec![Resident::default()], ..State::default() };
+        state.report.gpus = vec![gpu(&real), gpu(&other)];
+        let recalled = |state: &State| recall(state, &pod, "gpu").map(|booking| booking.gpus);
+        let booking = Booking {
+            pod: pod.name(),
+            gpus: vec![real.clone()],
+            memory: None,
+            until: Millis::ZERO,
+            is_hold: false,
+        };
+        state.ledger.bookings.insert("pod".to_owned(), booking);
+        assert_eq!(recalled(&state), None, "a booking that was never used may have lapsed");
+
+        let devices = vec![Devices { resource: "gpu".to_owned(), ids: vec![slots_of(&other) + "0"] }];
+        state.residents[0].containers = vec![Container { devices, ..Container::default() }];
+        assert_eq!(recalled(&state), Some(vec![real.clone()]));
+
+        // As after a restart of the agent.
+        state.ledger.bookings.clear();
+        state.report.gpus[0].pods = Some([("pod".to_owned(), Bytes::gib(1))].into());
+        assert_eq!(recalled(&state), Some(vec![real, other]));
     }
 }

@@ -46,8 +46,9 @@ where
 }
 
 impl Kubelet {
-    fn plugins(&self) -> PathBuf {
-        self.0.join("device-plugins")
+    /// The device plugin API fixes it, wherever the root folder is.
+    fn plugins(&self) -> &Path {
+        Path::new("/var/lib/kubelet/device-plugins")
     }
 
     /// Ours. A kubelet that starts deletes it.

@@ -30,6 +30,8 @@ use crate::retry::Backoff;
 const OVER_FOR: u32 = 3;
 /// An eviction that a disruption budget forbids is asked for again after this many.
 const EVICT_EVERY: u32 = 30;
+/// The kubelet throttles all its pod-resources clients together, and hanging up on it fails the pod that it is admitting.
+const MISSES_FORGIVEN: u32 = 2;
 
 #[derive(Debug, Clone)]
 pub enum Handover {
@@ -163,7 +165,7 @@ impl Agent {
     }
 
     async fn attend_kubelet(self: Arc<Self>, mut samples: watch::Receiver<Sample>) {
-        let (mut plugin, mut complaint) = (None::<Plugin>, None);
+        let (mut plugin, mut complaint, mut misses) = (None::<Plugin>, None, 0_u32);
         while samples.changed().await.is_ok() {
             // Until the kubelet has said which GPUs another plugin has given out, none can be offered.
             let residents = self.kubelet.residents().await;
@@ -172,7 +174,10 @@ impl Agent {
                 .rival()
                 .await
                 .map(|socket| format!("another device plugin ({socket}) offers its GPUs"));
-            let mut trouble = rival.or(residents.as_ref().err().cloned());
+            plugin.take_if(|plugin| !plugin.is_reachable(&self));
+            misses = if residents.is_ok() { 0 } else { misses.saturating_add(1) };
+            let is_forgiven = plugin.is_some() && misses <= MISSES_FORGIVEN;
+            let mut trouble = rival.or(residents.as_ref().err().filter(|_| !is_forgiven).cloned());
             let mut report = {
                 let mut state = self.state();
                 residents.into_iter().for_each(|residents| state.residents = residents);
@@ -183,7 +188,7 @@ impl Agent {
             self.offer.send_if_modified(|known| std::mem::replace(known, offer) != *known);
             self.state().report = report.clone();
 
-            plugin.take_if(|plugin| trouble.is_some() || !plugin.is_reachable(&self));
+            plugin.take_if(|_| trouble.is_some());
             // A kubelet that has just restarted turns away the pods whose slots aren't healthy.
             if plugin.is_none() && report.problem.is_none() {
                 match Plugin::start(&self).await {

@@ -43,7 +43,8 @@ fn use_by_pod(sample: &Sample, gpu: &Device) -> Option<BTreeMap<Uid, (Bytes, Opt
         if let Some(uid) = who.origin.pod.clone().filter(|_| used.label() == gpu.label()) {
             let (memory, percent) = pods.entry(uid).or_insert((Bytes::ZERO, Some(0)));
             *memory += used.memory_bytes.unwrap_or_default();
-            *percent = percent.zip(used.utilization_percent).map(|(sum, more)| (sum + more).min(100));
+            *percent =
+                percent.zip(used.utilization_percent).map(|(sum, more)| sum.saturating_add(more).min(100));
         }
     }
     Some(pods)

@@ -156,6 +156,10 @@ impl Rebalancer<'_> {
 /// Keeps the room from every other pod, the evicted ones' successors above all.
 async fn hold(server: &Server, uid: &Uid, plan: &Plan, until: Millis) -> Result<(), Failure> {
     let mut book = Book::open(server, &plan.node).await?;
+    // A ledger with only the hold in it would say that the other GPUs are free.
+    if !book.exists() {
+        return Err(Failure::Refused("its bookings have been deleted".to_owned()));
+    }
     let is_new = |(other, booking): (&Uid, &Booking)| {
         other != uid && !plan.known.contains(other) && booking.gpus.iter().any(|gpu| plan.gpus.contains(gpu))
     };

@@ -70,7 +70,8 @@ spec:
             - {{ toJson . }}
             {{- end }}
       volumes:
-        - {name: device-plugins, hostPath: {path: {{ $node.kubeletDir }}/device-plugins}}
+        # The kubelet keeps this one here whatever its --root-dir.
+        - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins}}
         - {name: pod-resources, hostPath: {path: {{ $node.kubeletDir }}/pod-resources}}
         {{- range $node.volumes }}
         - {{ toJson . }}

@@ -11,6 +11,8 @@ leaderElection:
 percentageOfNodesToScore: 100
 profiles:
   - schedulerName: {{ .Values.schedulerName }}
+    # It doesn't see GPUs, so it would delete pods for their CPUs on one full node after another.
+    plugins: {multiPoint: {disabled: [{name: DefaultPreemption}]}}
 extenders:
   - urlPrefix: http://127.0.0.1:9401
     filterVerb: filter
