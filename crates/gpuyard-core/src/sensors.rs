@@ -42,7 +42,7 @@ pub struct Sensors {
     pub ecc_uncorrected: Option<u64>,
     /// Bad rows of memory that spare ones stand in for.
     pub remapped_rows: Option<RemappedRows>,
-    /// The driver asks for a reset or a reboot.
+    /// The driver asks for a reset, a reboot or another recovery.
     pub needs_recovery: Option<bool>,
     /// Read only by the exporter, and only from Hopper on.
     pub activity: Option<Activity>,
@@ -179,7 +179,7 @@ pub fn fault(sensors: &Sensors) -> Option<String> {
         _ if sensors.remapped_rows.is_some_and(|rows| rows.failed) => {
             Some("its memory has bad rows that can't be remapped".to_owned())
         }
-        (Some(true), _) => Some("the driver asks for a reset".to_owned()),
+        (Some(true), _) => Some("the driver asks for a reset or another recovery".to_owned()),
         // A driver that says when to reset also knows which errors it has contained.
         (None, Some(errors @ 1..)) => Some(count(errors as usize, "uncorrectable memory error")),
         _ => None,

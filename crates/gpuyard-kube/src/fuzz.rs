@@ -70,13 +70,13 @@ fn assert_mixed([refused, accepted]: [usize; 2]) {
 
 fn sample_records() -> (Report, Ledger) {
     let gpu = |index: u32| {
-        let link = |peer| Link { peer, pcie: Some(PciePath::Switch), nvlinks: Some(2) };
+        let link = |peer| Link::new(peer, Some(PciePath::Switch), Some(2));
         let (total, reserved, free) = (Bytes::gib(80), Some(Bytes::mib(500)), Bytes::gib(79));
         let device = Device {
             index,
             uuid: Some(format!("GPU-{index}")),
             name: Some("H100".to_owned()),
-            memory: Some(Memory { total, reserved, free, unified: false }),
+            memory: Some(Memory::own(total, reserved, free)),
             links: (0..4).filter(|peer| *peer != index).map(link).collect(),
             ..Device::default()
         };

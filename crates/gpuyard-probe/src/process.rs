@@ -152,7 +152,7 @@ fn describe(pid: u32, users: &mut BTreeMap<u32, String>) -> Option<LocalProcess>
     let parents = std::iter::successors(Some(own.parent), |pid| Some(stat(*pid)?.parent));
     let lineage = [pid].into_iter().chain(parents.take_while(|pid| *pid > 1)).take(DEEPEST_LINEAGE).collect();
     let user = users.entry(uid).or_insert_with(|| host::user_name(uid)).clone();
-    Some(LocalProcess { name: own.name, user, lineage })
+    Some(LocalProcess::new(own.name, user, lineage))
 }
 
 /// Every process at one moment, for walking down from a parent.

@@ -29,11 +29,8 @@ fn read(folder: &Path, index: u32) -> Device {
         let pid = ProcessId::of(name.parse().ok()?).filter(ProcessId::is_alive)?.pid;
         let figures: Vec<u32> = text(path).split_whitespace().map_while(|word| word.parse().ok()).collect();
         let [gpu, mebibytes, busy] = figures.try_into().ok()?;
-        (gpu == index).then(|| GpuProcess {
-            pid,
-            memory: Some(Bytes::mib(mebibytes.into())),
-            utilization_percent: Some(busy.min(100)),
-            ..GpuProcess::default()
+        (gpu == index).then(|| {
+            GpuProcess::new(pid, Some(Bytes::mib(mebibytes.into())), false, Some(busy.min(100)), None)
         })
     };
     let processes: Vec<_> = entries(folder).filter_map(process).collect();
@@ -42,7 +39,7 @@ fn read(folder: &Path, index: u32) -> Device {
         index,
         uuid: Some(format!("SIMULATED-{index}")),
         name: Some("Simulated GPU".to_owned()),
-        memory: Some(Memory { total: MEMORY, reserved: None, free: MEMORY - used, unified: false }),
+        memory: Some(Memory::own(MEMORY, None, MEMORY - used)),
         utilization_percent: Some(
             processes.iter().filter_map(|process| process.utilization_percent).sum::<u32>().min(100),
         ),

@@ -159,7 +159,8 @@ impl Daemon {
         let view = |(user, used): (String, Use)| UsageView {
             gpu_hours: hours(used.booked),
             outside_gpu_hours: hours(used.outside),
-            idle_gpu_hours: used.idle.map(hours),
+            // Idleness is sampled, so that of a short job can come out longer than the job.
+            idle_gpu_hours: used.idle.map(|idle| hours(idle.min(used.booked + used.outside))),
             energy_kwh: used.joules.map(|joules| joules / 3.6e6),
             decayed_gpu_hours: hours(self.accounting.recent.get(&user).copied().unwrap_or(0.0)),
             weight: self.users.allowed(user_id(&user).unwrap_or(u32::MAX)).weight,

@@ -125,8 +125,8 @@ struct Daemon {
 fn log(message: impl std::fmt::Display) {
     _ = writeln!(
         std::io::stderr(),
-        "{} {}",
-        crate::now().0 / 1000,
+        "{:.0} {}",
+        jiff::Timestamp::now(),
         gpuyard_core::text::printable(&message.to_string())
     );
 }

@@ -95,8 +95,9 @@ impl Health {
     }
 }
 
-/// A device's memory, as the driver gives it. It may gain fields.
+/// A device's memory, as the driver gives it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Memory {
     pub total: Bytes,
     /// What the driver keeps for itself. Old drivers count it as used instead.
@@ -107,6 +108,16 @@ pub struct Memory {
 }
 
 impl Memory {
+    #[doc(hidden)]
+    pub fn own(total: Bytes, reserved: Option<Bytes>, free: Bytes) -> Self {
+        Self { total, reserved, free, unified: false }
+    }
+
+    #[doc(hidden)]
+    pub fn unified(total: Bytes, free: Bytes) -> Self {
+        Self { total, reserved: None, free, unified: true }
+    }
+
     /// What programs can have between them.
     pub fn capacity(&self) -> Bytes {
         self.total - self.reserved.unwrap_or_default()
@@ -127,8 +138,9 @@ pub enum ComputeMode {
     Prohibited,
 }
 
-/// How a GPU reaches another. It may gain fields.
+/// How a GPU reaches another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Link {
     /// The other GPU's index.
     pub peer: u32,
@@ -150,8 +162,9 @@ pub enum PciePath {
     System,
 }
 
-/// A process that the driver lists on a device. It may gain fields.
+/// A process that the driver lists on a device.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct GpuProcess {
     /// As the driver gives it. It names a process of ours only if `local` is set.
     pub pid: u32,
@@ -163,14 +176,42 @@ pub struct GpuProcess {
     pub local: Option<LocalProcess>,
 }
 
-/// What this machine knows of such a process. It may gain fields.
+/// What this machine knows of such a process.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct LocalProcess {
     pub name: String,
     pub user: String,
     /// Its own pid, then its parent's, and so on up.
     #[doc(hidden)]
     pub lineage: Vec<u32>,
+}
+
+impl Link {
+    #[doc(hidden)]
+    pub fn new(peer: u32, pcie: Option<PciePath>, nvlinks: Option<u32>) -> Self {
+        Self { peer, pcie, nvlinks }
+    }
+}
+
+impl GpuProcess {
+    #[doc(hidden)]
+    pub fn new(
+        pid: u32,
+        memory: Option<Bytes>,
+        graphics: bool,
+        utilization_percent: Option<u32>,
+        local: Option<LocalProcess>,
+    ) -> Self {
+        Self { pid, memory, graphics, utilization_percent, local }
+    }
+}
+
+impl LocalProcess {
+    #[doc(hidden)]
+    pub fn new(name: String, user: String, lineage: Vec<u32>) -> Self {
+        Self { name, user, lineage }
+    }
 }
 
 impl Device {

@@ -64,7 +64,7 @@ impl World {
                 } else {
                     Health::Healthy
                 };
-                let memory = Some(Memory { total: CAPACITY, reserved: None, free: CAPACITY, unified: false });
+                let memory = Some(Memory::own(CAPACITY, None, CAPACITY));
                 let device =
                     Device { index, name: Some(model(node).into()), health, memory, ..Device::default() };
                 Account {

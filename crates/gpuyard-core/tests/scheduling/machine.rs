@@ -53,7 +53,7 @@ impl Machine {
         let gpu = |index| Device {
             index,
             uuid: Some(format!("GPU-{index}")),
-            memory: Some(Memory { total: CAPACITY, reserved: None, free: CAPACITY, unified: false }),
+            memory: Some(Memory::own(CAPACITY, None, CAPACITY)),
             processes: Some(Vec::new()),
             ..Device::default()
         };
@@ -90,21 +90,18 @@ impl Machine {
 
     /// Sets what a process uses of a GPU; zero ends it.
     pub fn uses(&mut self, gpu: usize, pid: u32, gib: u64) {
-        let local = self.inventory.host_pids.then(|| LocalProcess {
-            name: "python".into(),
-            user: "u".into(),
-            lineage: vec![pid],
-        });
+        let local =
+            self.inventory.host_pids.then(|| LocalProcess::new("python".into(), "u".into(), vec![pid]));
         let device = &mut self.inventory.devices[gpu];
         let processes = device.processes.as_mut().unwrap();
         processes.retain(|process| process.pid != pid);
-        processes.extend((gib > 0).then_some(GpuProcess {
-            utilization_percent: None,
+        processes.extend((gib > 0).then_some(GpuProcess::new(
             pid,
-            memory: Some(Bytes::gib(gib)),
-            graphics: false,
+            Some(Bytes::gib(gib)),
+            false,
+            None,
             local,
-        }));
+        )));
         device.memory.as_mut().unwrap().free =
             CAPACITY - processes.iter().filter_map(|process| process.memory).sum();
     }

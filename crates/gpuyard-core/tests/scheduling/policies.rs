@@ -25,7 +25,7 @@ fn wired(count: u32, link: impl Fn(u32, u32) -> (u32, PciePath)) -> Machine {
     for device in &mut machine.inventory.devices {
         let describe = |peer| {
             let (nvlinks, pcie) = link(device.index, peer);
-            Link { peer, pcie: Some(pcie), nvlinks: Some(nvlinks) }
+            Link::new(peer, Some(pcie), Some(nvlinks))
         };
         device.links = (0..count).filter(|peer| *peer != device.index).map(describe).collect();
     }

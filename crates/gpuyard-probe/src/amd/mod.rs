@@ -86,12 +86,7 @@ fn read(root: &Path, node: &Node, watch: &mut Watch, depth: Depth) -> Device {
         }
         false => number(node.folder.join("mem_info_vram_used")).map(Bytes),
     };
-    device.memory = node.memory.zip(used).map(|(total, used)| Memory {
-        total,
-        reserved: None,
-        free: total - used,
-        unified: false,
-    });
+    device.memory = node.memory.zip(used).map(|(total, used)| Memory::own(total, None, total - used));
     if !node.is_partition {
         (device.utilization_percent, device.health) = load(&node.folder, try_text);
     }
@@ -137,7 +132,7 @@ fn processes(root: &Path, gpu_id: u64) -> Option<Vec<GpuProcess>> {
     let folder = root.join("sys/class/kfd/kfd/proc");
     let process = |(pid, folder): (String, PathBuf)| {
         let memory = number(folder.join(format!("vram_{gpu_id}"))).filter(|bytes| *bytes > 0).map(Bytes)?;
-        Some(GpuProcess { pid: pid.parse().ok()?, memory: Some(memory), ..GpuProcess::default() })
+        Some(GpuProcess::new(pid.parse().ok()?, Some(memory), false, None, None))
     };
     let mut listed: Vec<_> = entries(&folder).filter_map(process).collect();
     listed.sort_by_key(|process| process.pid);

@@ -146,7 +146,5 @@ fn links(gpu: &Entry, gpus: &[Entry]) -> Vec<Link> {
     let direct = gpu.parts("io_links").filter(|link| field(link, "type") == Some(XGMI));
     let ends: Vec<_> = direct.filter_map(|link| field(&link, "node_to")).collect();
     let peers = (0..).zip(gpus).filter(|(_, peer)| peer.number != gpu.number && !ends.is_empty());
-    peers
-        .map(|(peer, node)| Link { peer, pcie: None, nvlinks: Some(ends.contains(&node.number).into()) })
-        .collect()
+    peers.map(|(peer, node)| Link::new(peer, None, Some(ends.contains(&node.number).into()))).collect()
 }

@@ -180,12 +180,7 @@ pub fn cause(error: &NvmlError) -> String {
 
 fn memory(handle: &Handle, name: Option<&str>) -> Result<Memory, NvmlError> {
     let own = match handle.memory_info() {
-        Ok(info) => Ok(Memory {
-            total: Bytes(info.total),
-            reserved: Some(Bytes(info.reserved)),
-            free: Bytes(info.free),
-            unified: false,
-        }),
+        Ok(info) => Ok(Memory::own(Bytes(info.total), Some(Bytes(info.reserved)), Bytes(info.free))),
         Err(error) if is_unoffered(&error) => {
             raw::memory_v1(handle).map_err(|older| if raw::is_missing(&older) { error } else { older })
         }
@@ -204,7 +199,7 @@ fn memory(handle: &Handle, name: Option<&str>) -> Result<Memory, NvmlError> {
 
 fn host_memory() -> Option<Memory> {
     let (total, free) = host::ram(std::path::Path::new("/"))?;
-    Some(Memory { total, reserved: None, free, unified: true })
+    Some(Memory::unified(total, free))
 }
 
 fn processes(handle: &Handle) -> Result<Vec<GpuProcess>, NvmlError> {
@@ -215,7 +210,7 @@ fn processes(handle: &Handle) -> Result<Vec<GpuProcess>, NvmlError> {
     for ((pid, memory), graphics) in compute.chain(graphics) {
         // A process that both computes and draws is in both lists, each time with all its memory.
         if !(graphics && processes.iter().any(|known| known.pid == pid)) {
-            processes.push(GpuProcess { pid, memory, graphics, ..GpuProcess::default() });
+            processes.push(GpuProcess::new(pid, memory, graphics, None, None));
         }
     }
     Ok(processes)

@@ -41,7 +41,7 @@ pub fn memory_v1(device: &Device) -> Result<Memory, NvmlError> {
     let mut memory = nvmlMemory_t { total: 0, free: 0, used: 0 };
     // SAFETY: `memory` is the struct that the call fills.
     nvml_try(unsafe { call(handle(device), &mut memory) })?;
-    Ok(Memory { total: Bytes(memory.total), reserved: None, free: Bytes(memory.free), unified: false })
+    Ok(Memory::own(Bytes(memory.total), None, Bytes(memory.free)))
 }
 
 pub fn remapped_rows(device: &Device) -> Result<RemappedRows, NvmlError> {

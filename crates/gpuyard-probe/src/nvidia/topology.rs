@@ -68,7 +68,7 @@ fn survey(nvml: &Nvml, gpus: &[&Device]) -> Vec<Place> {
                 .and_then(|peer| handle.topology_common_ancestor(peer))
                 .ok()
                 .map(path);
-            (pcie.is_some() || nvlinks.is_some()).then_some(Link { peer: peer.index, pcie, nvlinks })
+            (pcie.is_some() || nvlinks.is_some()).then_some(Link::new(peer.index, pcie, nvlinks))
         };
         let peers = open.iter().zip(&ends).filter(|((peer, _), _)| peer.index != gpu.index);
         Place {

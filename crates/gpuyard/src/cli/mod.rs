@@ -56,7 +56,7 @@ pub use self::top::run_helper;
 const EXAMPLES: &str = "\
 Examples:
   gpuyard run --mem 20G -- python train.py     Run here, on a GPU with 20G to spare
-  gpuyard submit --gpus 4 -- torchrun ...      Queue for four whole GPUs
+  gpuyard submit --gpus 4 -- python train.py   Queue for four whole GPUs
   gpuyard ps                                   See what runs, and why the rest waits
   gpuyard top                                  Watch the GPUs, the jobs and the queue";
 
@@ -104,7 +104,7 @@ enum Verb {
     Rebalance(rebalance::Rebalance),
     /// Say where a job's training time goes, and what to fix
     Report(report::ShowReport),
-    /// The same for a command or a running process, with no daemon
+    /// Say where a command's or a process's training time goes, with no daemon
     Profile(profile::Profile),
     /// List the GPUs and who holds them
     Gpus(gpus::Gpus),
