@@ -10,6 +10,7 @@ mod discovery;
 mod driver_faults;
 mod exporter;
 mod foreground;
+mod fuzzing;
 mod health;
 mod labels;
 mod library;
