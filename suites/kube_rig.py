@@ -1,8 +1,6 @@
 """A cluster on which the Helm chart really runs: one node with a kubelet and stand-in GPUs, and any number without."""
 
-import contextlib
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -11,6 +9,7 @@ from pathlib import Path
 
 from cluster import SERVICE_ADDRESS, Cluster
 from rig import BUILD, GIB, REPOSITORY, SCRIPTS, until
+from sandbox import Confined
 
 IMAGE, REAL = "localhost/gpuyard:test", "real"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/gpuyard/leases"
@@ -45,24 +44,10 @@ def is_glibcs(library):
     return library.name.partition(".")[0] in ("libpthread", "libdl", "libresolv")
 
 
-def own_cgroups(name):
-    """A new one below this process's, in each hierarchy."""
-    made = []
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        hierarchy = Path("/sys/fs/cgroup", controllers.removeprefix("name="))
-        if (parent := hierarchy / path[1:]).joinpath("cgroup.procs").exists():
-            (parent / name).mkdir()
-            made.append(parent / name)
-            for file in ("cpuset.cpus", "cpuset.mems") if controllers == "cpuset" else ():
-                (parent / name / file).write_text((parent / file).read_text())
-    return made
-
-
 class Kubernetes(Cluster):
     def __init__(self, programs, folder):
         super().__init__(programs, folder, for_pods=True)
-        self.helpers, self.cgroups = [], []
+        self.helpers, self.kubelet = [], None
         self.start()
         self.admin = self.kubeconfig("admin", "admin")
 
@@ -91,20 +76,15 @@ class Kubernetes(Cluster):
         config |= {"imageGCHighThresholdPercent": 100, "evictionHard": {"memory.available": "10Mi"}}
         config |= {"volumePluginDir": f"{folder}/volumes", "nodeStatusUpdateFrequency": "1s"}
         (folder / "kubelet.json").write_text(json.dumps(config))
-        self.cgroups = own_cgroups(f"gpuyard-kubelet-{os.getpid()}")
-        join = "".join(f"echo 0 > {cgroup}/cgroup.procs && " for cgroup in self.cgroups)
-        confined = "unshare --mount --pid --cgroup --fork --kill-child --mount-proc"
-        script = f"{join} exec {confined} bash {SCRIPTS}/kubelet.sh {self.admin} {REAL} {SERVICE_ADDRESS}"
         with open(folder / "kubelet.log", "w") as log:
-            environment = {"PATH": f"{self.programs}:/usr/sbin:/usr/bin"}
-            self.kubelet = subprocess.Popen(["sh", "-c", script], cwd=folder, env=environment, stdout=log, stderr=log)
-        self.helpers.append(self.kubelet)
+            options = {"cwd": folder, "env": {"PATH": f"{self.programs}:/usr/sbin:/usr/bin"}, "stdout": log}
+            command = ["bash", SCRIPTS / "kubelet.sh", self.admin, REAL, SERVICE_ADDRESS]
+            self.kubelet = Confined("--mount-proc", *command, stderr=log, **options)
         until(lambda: self.request("GET", f"/api/v1/nodes/{REAL}")[0] == 200, "the kubelet has registered")
 
     def on_node(self, *command):
         """The command that runs `command` where the kubelet does."""
-        first = subprocess.check_output(["pgrep", "-P", str(self.kubelet.pid)], text=True).strip()
-        return ["nsenter", "--target", first, "--mount", "--pid", *map(str, command)]
+        return [*self.kubelet.prefix(), *map(str, command)]
 
     def helm(self, verb, values):
         (self.folder / "values.json").write_text(json.dumps({"image": IMAGE, "imagePullPolicy": "Never"} | values))
@@ -140,16 +120,9 @@ class Kubernetes(Cluster):
         for helper in self.helpers:
             helper.kill()
             helper.wait()
+        if self.kubelet:
+            self.kubelet.clean_up()
         super().clean_up()
-
-        def are_gone():
-            for cgroup in self.cgroups:
-                for folder, _, _ in os.walk(cgroup, topdown=False):
-                    with contextlib.suppress(OSError):
-                        os.rmdir(folder)
-            return not any(cgroup.exists() for cgroup in self.cgroups)
-
-        until(are_gone, "the kubelet's cgroups are gone")
 
 
 def pod_spec(gpus=1, memory=None, command="sleep 1d", **more):

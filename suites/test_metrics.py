@@ -12,6 +12,8 @@ import psutil
 import pytest
 from rig import BUILD
 
+pytestmark = pytest.mark.alone
+
 MIB = 1 << 20
 WATCH = [BUILD / "gpuyard", "metrics", "--watch", "--interval", "200ms"]
 

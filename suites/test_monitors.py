@@ -5,7 +5,10 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
 from rig import GIB, REPOSITORY, SCRIPTS, until
+
+pytestmark = pytest.mark.alone
 
 MIB = 1 << 20
 

@@ -12,6 +12,8 @@ import pytest
 from conftest import require
 from rig import SCRIPTS, until
 
+pytestmark = pytest.mark.alone
+
 LOOP = SCRIPTS / "loop.py"
 TWO_RANKS = ["torchrun", "--standalone", "--nproc-per-node=2", LOOP]
 PHASES = ["DataLoading", "GpuCompute", "NcclCollective", "OptimizerStep", "Unknown"]

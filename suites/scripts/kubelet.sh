@@ -3,16 +3,8 @@
 # the machine's sysctls, firewall and cgroups, so this must be the first process of new mount, pid and cgroup namespaces.
 set -e
 [ $$ = 1 ]
-controllers=$(cut -d: -f2 /proc/self/cgroup)
 for folder in /run /var/lib /var/log /sys/fs/cgroup; do mount -t tmpfs none $folder; done
-if [ -z "$controllers" ]; then
-    mount -t cgroup2 none /sys/fs/cgroup
-    mkdir /sys/fs/cgroup/init && echo $$ > /sys/fs/cgroup/init/cgroup.procs
-fi
-for list in $controllers; do
-    folder=/sys/fs/cgroup/${list#name=}
-    mkdir $folder && mount -t cgroup -o ${list/name=/none,name=} none $folder
-done
+. "$(dirname "$0")/cgroups.sh" /sys/fs/cgroup
 mount --bind /proc/sys /proc/sys && mount -o remount,bind,ro /proc/sys
 mount --bind /dev/null /dev/kmsg
 for setting in vm/overcommit_memory=1 kernel/panic=10 kernel/panic_on_oops=1; do
