@@ -11,8 +11,6 @@ from rig import until
 
 MARKED = """
 import gpuyard, sys, time
-
-pytestmark = pytest.mark.alone
 for _ in range(int(sys.argv[1])):
     with gpuyard.phase("DataLoading"):
         time.sleep(0.03)

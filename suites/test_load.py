@@ -106,6 +106,7 @@ def daemon_of(user):
                 return int(process.name)
 
 
+@pytest.mark.alone
 def test_the_daemon_is_killed_at_200_seeded_moments(user):
     user.outsider(3, "30G")
     jobs = list(mixed_jobs(2, exit_codes=[0, 0, 3, 42, 255]))

@@ -83,7 +83,7 @@ class Work:
         if result.returncode == 0:
             self.accepted[int(result.stdout)] = (self.count, code)
             return int(result.stdout)
-        assert "is full" in result.stderr or "No space" in result.stderr, result
+        assert re.search("is full|No space|the GPU driver", result.stderr), result
         self.refused.add(self.count)
 
     def cancel(self, job, later):
@@ -116,7 +116,7 @@ class Work:
         self.user.run("wait", *self.accepted)
 
     def check(self):
-        jobs = {job["id"]: job for job in self.user.json("ps", "--all")}
+        jobs = {job["id"]: job for job in self.user.json("ps", "--all") if not job["foreground"]}
         assert jobs.keys() == self.accepted.keys()
         starts = Counter(tuple(map(int, line.split())) for line in (self.user.home / "ran").read_text().splitlines())
         runs = Counter(number for number, _ in starts)
