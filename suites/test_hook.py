@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from rig import until
 
+pytestmark = pytest.mark.alone
+
 MARKED = """
 import gpuyard, sys, time
 for _ in range(int(sys.argv[1])):

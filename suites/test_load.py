@@ -110,6 +110,8 @@ def daemon_of(user):
 def test_the_daemon_is_killed_at_200_seeded_moments(user):
     user.outsider(3, "30G")
     jobs = list(mixed_jobs(2, exit_codes=[0, 0, 3, 42, 255]))
+    # However busy the machine, the work outlasts the kills.
+    jobs[-1].script = f"until [ -e killed ]; do sleep 0.1; done; {jobs[-1].script}"
     done = threading.Event()
     kills = []
 
@@ -123,6 +125,7 @@ def test_the_daemon_is_killed_at_200_seeded_moments(user):
                     os.kill(pid, signal.SIGKILL)
                     kills.append(pid)
                     until(lambda pid=pid: daemon_of(user) != pid, "it is gone")
+        (user.home / "killed").touch()
 
     killer = threading.Thread(target=kill)
     killer.start()
@@ -131,7 +134,7 @@ def test_the_daemon_is_killed_at_200_seeded_moments(user):
     finally:
         done.set()
         killer.join()
-    assert len(set(kills)) == 200, "the jobs ended before the kills did"
+    assert len(set(kills)) == 200
     check([user], jobs, submitted)
     assert not list(user.home.glob(".local/state/gpuyard/hosts/*/attempts/*"))
     until(lambda: not any(gpu["memory"]["booked_bytes"] for gpu in user.json("gpus")), "nothing is booked")
