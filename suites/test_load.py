@@ -56,7 +56,7 @@ def check(users, jobs, submitted):
     for job, (user, id) in zip(jobs, submitted, strict=True):
         found = recorded[user, id]
         expected = (str(job.number), job.exit_code, "failed" if job.exit_code else "succeeded")
-        assert (found["name"], found["exit_code"], found["state"]) == expected, (found, user.ok("logs", id))
+        assert (found["name"], found["exit_code"], found["state"]) == expected, user.ok("show", id)
     ran = sorted(int(number) for user in users for number in (user.home / "ran").read_text().split())
     assert ran == list(range(JOBS))
     return list(recorded.values())
@@ -106,6 +106,14 @@ def daemon_of(user):
                 return int(process.name)
 
 
+def kill_if_daemon(pid):
+    """A child that the daemon has just forked looks like it, and may have become a shim since."""
+    with contextlib.suppress(OSError):
+        if Path(f"/proc/{pid}/comm").read_text() == "gpuyard-daemon\n":
+            os.kill(pid, signal.SIGKILL)
+            return True
+
+
 @pytest.mark.alone
 def test_the_daemon_is_killed_at_200_seeded_moments(user):
     user.outsider(3, "30G")
@@ -121,8 +129,7 @@ def test_the_daemon_is_killed_at_200_seeded_moments(user):
             if pid := daemon_of(user):
                 # Not a wait: half the moments fall in its start-up and first pass, the rest in ordinary work.
                 time.sleep(draw.uniform(0, draw.choice([0.015, 0.15])))
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+                if kill_if_daemon(pid):
                     kills.append(pid)
                     until(lambda pid=pid: daemon_of(user) != pid, "it is gone")
         (user.home / "killed").touch()

@@ -4,7 +4,6 @@ import contextlib
 import os
 import random
 import re
-import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from conftest import require
 from rig import until
-from test_load import daemon_of
+from test_load import daemon_of, kill_if_daemon
 
 SECONDS, SEED = float(os.environ.get("SOAK_SECONDS", 60)), int(os.environ.get("SOAK_SEED", 1))
 GPUS = 4
@@ -48,8 +47,7 @@ class Faults:
 
     def kill_daemon(self):
         if pid := daemon_of(self.user):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+            kill_if_daemon(pid)
 
     def heal(self):
         self.user.node.edit(gpus=self.gpus, errors={})
@@ -126,8 +124,13 @@ class Work:
             assert job["name"] == str(number) and (job["request"]["move"] == "restart" or runs[number] <= 1), job
             if job["state"] == "cancelled":
                 assert id in self.cancelled, job
-            else:
-                assert (job["exit_code"], runs[number]) == (code, 1), (job, self.user.run("logs", id))
+            elif (job["exit_code"], runs[number]) != (code, 1):
+                # Its GPU may have been lost just as it started.
+                said = self.user.ok("logs", id)
+                assert (job["exit_code"], job["state"]) == (1, "failed") and "failed with CUDA error" in said, (
+                    job,
+                    said,
+                )
         return Counter(job["state"] for job in jobs.values()), sum(len(job["moves"]) for job in jobs.values())
 
 
