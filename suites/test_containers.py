@@ -32,7 +32,8 @@ class Engine:
         return [self.name, *start, *options, self.image, *inside]
 
     def as_owner(self):
-        return ["--user", engines.UID] if self.name == "docker" else []
+        """With the group too: in a pid namespace, gpuyard believes only the pids whose maps it can read."""
+        return ["--user", f"{engines.UID}:{engines.UID}"] if self.name == "docker" else []
 
     def containers(self):
         return [] if self.name == "apptainer" else self.user.execute(self.name, "ps", "-q").stdout.split()
