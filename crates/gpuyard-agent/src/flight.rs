@@ -1,5 +1,6 @@
 //! A job's moves and suspension, as they are stored with it. Fields may be added with defaults.
 
+use gpuyard_core::job::Means;
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::Bytes;
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,12 @@ pub struct Flight {
     /// The GPU memory that it was seen to use.
     pub bytes: Bytes,
     pub stage: Stage,
+}
+
+impl Flight {
+    pub fn ends_its_processes(&self) -> bool {
+        matches!((self.view.means, self.stage), (_, Stage::Lost) | (Means::Restart, Stage::Leaving))
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

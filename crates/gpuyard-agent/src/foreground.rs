@@ -9,7 +9,6 @@ use gpuyard_core::inventory::DeviceLabel;
 use gpuyard_core::job::JobId;
 use gpuyard_core::request;
 use gpuyard_core::units::Millis;
-use gpuyard_probe::process::ProcessId;
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use nix::unistd;
@@ -76,7 +75,7 @@ pub fn run(
     command: Command,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Ending> {
-    let own = ProcessId::current().ok_or(io::ErrorKind::NotFound).doing("read /proc/self/stat")?;
+    let own = os::this_process()?;
     // Until here a signal simply ends this process, and the daemon drops the job with the connection.
     let mode = Mode::Foreground(own, Context::for_notifications(&options));
     let job = client.submit_as(request, options, command.clone(), mode, Vec::new())?;

@@ -4,7 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use gpuyard_core::visibility::{CUDA_MASK, ROCR_MASK, Viewpoint};
+use gpuyard_core::inventory::Vendor;
+use gpuyard_core::visibility::{CUDA_MASK, HIP_MASK, ROCR_MASK, Viewpoint};
 use gpuyard_probe::host;
 use gpuyard_probe::slurm::Allocation;
 use rustix::fs::Mode;
@@ -152,6 +153,19 @@ pub fn viewpoint() -> Viewpoint {
         viewpoint.mask = Allocation::mask(viewpoint.minors.as_ref().map(|minors| minors.len()));
     }
     viewpoint
+}
+
+/// Has `program` see only `devices`.
+pub fn set_mask(program: &mut std::process::Command, vendor: Vendor, devices: &str) {
+    match vendor {
+        Vendor::Nvidia => program.env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").env(CUDA_MASK, devices),
+        // Each of the others would pick again from among the GPUs that it was given.
+        Vendor::Amd => program
+            .env(ROCR_MASK, devices)
+            .env_remove(HIP_MASK)
+            .env_remove(CUDA_MASK)
+            .env_remove("GPU_DEVICE_ORDINAL"),
+    };
 }
 
 /// Whether a folder of `path`, a value of `PATH`, has `program`. With no `PATH` it may be anywhere.

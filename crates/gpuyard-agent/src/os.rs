@@ -7,16 +7,22 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
+use gpuyard_probe::process::ProcessId;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::FdFlags;
 
+use crate::error::Doing;
 use crate::invocation::{Attributes, Limit};
 
 const LAST_SIGNAL: i32 = 64;
 /// From `RLIMIT_CPU` to `RLIMIT_RTTIME`.
 const RESOURCES: std::ops::Range<u32> = 0..16;
+
+pub fn this_process() -> crate::Result<ProcessId> {
+    ProcessId::current().ok_or(io::ErrorKind::NotFound).doing("read /proc/self/stat")
+}
 
 /// Takes a descriptor that the parent left open for this process, and keeps it from children.
 pub fn inherited(number: RawFd) -> io::Result<OwnedFd> {

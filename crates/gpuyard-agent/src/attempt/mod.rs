@@ -24,6 +24,14 @@ use crate::signal::Signal;
 /// Every process of an attempt has this variable, set to its token.
 pub const MARKER: &str = "GPUYARD_ATTEMPT";
 
+pub fn new_token(job: JobId) -> String {
+    format!("{job}-{:016x}", crate::os::random())
+}
+
+pub fn job_of(token: &str) -> Option<JobId> {
+    token.split_once('-')?.0.parse().ok()
+}
+
 /// What the daemon decided about an attempt.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Order {

@@ -95,7 +95,7 @@ pub fn prepare(argv: Vec<OsString>) -> Result<std::process::Command> {
             "a container has only its own GPUs, so it can't be moved live; use --move restart",
         ));
     }
-    let client = ProcessId::current().ok_or(io::ErrorKind::NotFound).doing("read /proc/self/stat")?;
+    let client = crate::os::this_process()?;
     let label = format!("io.gpuyard.attempt={token}.{}.{}", client.pid, client.start);
     let is_root = rustix::process::geteuid().is_root();
     command.args(rewrite::for_engine(&line, &berth, &label, is_root, variable).iter().map(Raw::as_os_str));

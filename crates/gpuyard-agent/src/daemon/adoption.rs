@@ -19,7 +19,6 @@ use super::watch::{Link, Watch};
 use crate::identity::Identity;
 use crate::job::Attempt;
 use crate::notify::Event;
-use crate::os;
 
 /// Those of a GPU's processes that are `root` or its descendants.
 fn family_on(device: &Device, root: u32) -> impl Iterator<Item = &GpuProcess> {
@@ -151,7 +150,7 @@ impl Daemon {
 
     /// For a job that has just been enlisted.
     pub(super) fn adopt(&mut self, id: JobId, process: ProcessId, grant: Grant) {
-        let (token, devices) = (format!("{id}-{:016x}", os::random()), self.placed(&grant));
+        let (token, devices) = (crate::attempt::new_token(id), self.placed(&grant));
         let charge = (self.gpus_in(&grant), crate::now());
         let Some(job) = self.jobs.get_mut(&id) else { return };
         // It has counted its GPUs already, so it gets no fence.

@@ -19,7 +19,6 @@ use crate::identity::Handover;
 use crate::job::{Attempt, Job};
 use crate::mover::proof::Mask;
 use crate::notify::Event;
-use crate::os;
 use crate::shim::{Allowance, Launch, Setting};
 use crate::signal::Signal;
 
@@ -43,7 +42,7 @@ impl Daemon {
         let (placed, proof) = (self.placed(grant), is_live.then(|| self.proof().ok()).flatten());
         let charge = (self.gpus_in(grant), crate::now());
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        let token = format!("{id}-{:016x}", os::random());
+        let token = crate::attempt::new_token(id);
         let inventory = self.sensor.inventory.as_ref();
         let devices: Vec<_> =
             grant.bookings.iter().filter_map(|booking| inventory?.device(&booking.device)).collect();

@@ -6,7 +6,6 @@ use gpuyard_core::inventory::XidTallies;
 use serde::{Deserialize, Serialize};
 
 use super::{Daemon, log};
-use crate::error::Doing;
 use crate::lines;
 
 #[derive(Serialize, Deserialize)]
@@ -37,6 +36,6 @@ impl Daemon {
         }
         self.faulty = gpus.keys().cloned().collect();
         let (path, faults) = (self.home.faults(), Faults { boot_id: self.boot_id.clone(), gpus });
-        fs::write(&path, lines::encode(&faults)).doing_to("write", &path).err().into_iter().for_each(log);
+        crate::home::replace(&path, &lines::encode(&faults)).err().into_iter().for_each(log);
     }
 }

@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Instant;
 
-use gpuyard_core::job::{JobId, Means};
+use gpuyard_core::job::JobId;
 use gpuyard_probe::cgroup::JobCgroup;
 use gpuyard_probe::process::{ProcessId, Tree};
 use gpuyard_probe::{inspect, tasks};
@@ -13,7 +13,7 @@ use gpuyard_probe::{inspect, tasks};
 use super::Daemon;
 use super::watch::{Link, Watch};
 use crate::attempt::{Cause, MARKER, Outcome};
-use crate::flight::Stage;
+use crate::flight::Flight;
 use crate::role::INDEPENDENT;
 use crate::signal::Signal;
 
@@ -80,9 +80,7 @@ impl Daemon {
             return self.lose_to_reboot(id);
         }
         // A move that has begun to stop it may have left its shells frozen.
-        let is_moves_end = job.flight.as_ref().is_some_and(|flight| {
-            matches!((flight.view.means, flight.stage), (_, Stage::Lost) | (Means::Restart, Stage::Leaving))
-        });
+        let is_moves_end = job.flight.as_deref().is_some_and(Flight::ends_its_processes);
         let must_stop = is_moves_end
             || job.cancelling.is_some()
             || attempt.grant.until.is_some_and(|until| crate::now() + job.grace >= until);

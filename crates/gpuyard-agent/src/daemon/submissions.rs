@@ -215,11 +215,8 @@ impl Daemon {
                 .and_then(|parent| parent.attempt.as_ref())
                 .is_some_and(|attempt| attempt.token == **token)
         };
-        let named = job
-            .options
-            .parent
-            .as_ref()
-            .and_then(|token| Some((token.split_once('-')?.0.parse().ok()?, token)));
+        let named =
+            job.options.parent.as_ref().and_then(|token| Some((crate::attempt::job_of(token)?, token)));
         if let Some((parent, _)) = named.filter(is_running) {
             self.scheduler.note_parent(parent);
         }

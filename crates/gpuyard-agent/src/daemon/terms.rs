@@ -1,6 +1,6 @@
 //! Holding a submission to what the service allows its user.
 
-use gpuyard_core::job::{JobId, Means};
+use gpuyard_core::job::Means;
 use gpuyard_core::request::Needs;
 use gpuyard_core::units::Bytes;
 use gpuyard_core::visibility::Viewpoint;
@@ -83,8 +83,7 @@ impl Daemon {
             verify_limits(context, caller, pid);
         }
 
-        let parent_id =
-            options.parent.as_ref().and_then(|token| token.split_once('-')?.0.parse::<JobId>().ok());
+        let parent_id = options.parent.as_deref().and_then(crate::attempt::job_of);
         let parent =
             parent_id.and_then(|id| self.jobs.get(&id)).filter(|parent| parent.uid() == Some(caller.uid));
         options.parent.take_if(|_| parent.is_none());

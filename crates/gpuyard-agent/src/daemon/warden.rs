@@ -15,7 +15,7 @@ use crate::attempt::Outcome;
 use crate::cgroup::{self, Confinement};
 use crate::config::Config;
 use crate::fence::Fence;
-use crate::flight::Stage;
+use crate::flight::Flight;
 use crate::job::Job;
 
 /// What a shim gets beyond the job's grace, to end it by itself.
@@ -125,12 +125,7 @@ impl Daemon {
                 continue;
             };
             let (Some(cgroup), ward) = (&attempt.cgroup, &mut watch.ward) else { continue };
-            let is_leaving = job.flight.as_ref().is_some_and(|flight| {
-                matches!(
-                    (flight.view.means, flight.stage),
-                    (_, Stage::Lost) | (Means::Restart, Stage::Leaving)
-                )
-            });
+            let is_leaving = job.flight.as_deref().is_some_and(Flight::ends_its_processes);
             if job.cancelling.is_some() || is_leaving {
                 ward.stop_within(job.grace);
             }

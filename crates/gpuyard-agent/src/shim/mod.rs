@@ -120,7 +120,7 @@ fn attend(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> 
     let others = [Signal::SIGCHLD, Signal::SIGTTIN, Signal::SIGTTOU, Signal::SIGXFSZ];
     let signals = os::catch(relayed().chain(others)).doing("catch signals")?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).doing("become a subreaper")?;
-    let own = ProcessId::current().ok_or(io::ErrorKind::NotFound).doing("read /proc/self/stat")?;
+    let own = os::this_process()?;
 
     let Launch { order, attempts, command, setting } = launch;
     if let (Setting::Foreground { service: Some(root), .. }, Some(_)) = (&setting, &order.confinement)

@@ -8,9 +8,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::process::Stdio;
 use std::sync::Arc;
 
-use gpuyard_core::inventory::Vendor;
 use gpuyard_core::units::MilliCpus;
-use gpuyard_core::visibility::{CUDA_MASK, HIP_MASK, ROCR_MASK};
 use gpuyard_probe::process::ProcessId;
 
 use super::allowance;
@@ -120,15 +118,7 @@ pub fn start(
         .env("GPUYARD_MOVE", order.means.to_string())
         .env(MARKER, &order.token);
     if let Some(devices) = &order.visible_devices {
-        match order.vendor {
-            Vendor::Nvidia => job.env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").env(CUDA_MASK, devices),
-            // Each of the others would pick again from among the GPUs that it was given.
-            Vendor::Amd => job
-                .env(ROCR_MASK, devices)
-                .env_remove(HIP_MASK)
-                .env_remove(CUDA_MASK)
-                .env_remove("GPU_DEVICE_ORDINAL"),
-        };
+        crate::invocation::set_mask(&mut job, order.vendor, devices);
         job.env(GIVEN_MASK, devices).env(OUTER_MASK, serde_json::to_string(&order.outer).unwrap_or_default());
     }
 

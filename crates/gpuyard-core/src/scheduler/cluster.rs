@@ -154,6 +154,11 @@ impl Cluster {
         self.pool_mut(grant.node)
     }
 
+    /// Reserves `grant` against every job, however soon that would be gone.
+    pub fn keep_for(&mut self, rank: Rank, grant: &Grant) {
+        self.reserving(grant).occupy(rank, Presence::Reserved { from: None }, grant);
+    }
+
     pub fn drop_reservation(&mut self, node: usize, rank: Rank) {
         self.pool_mut(node)
             .unseat(|other, presence| other == rank && matches!(presence, Presence::Reserved { .. }));

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 
 use super::queue::Rank;
-use super::seat::{Presence, everyone};
+use super::seat::everyone;
 use super::{Grant, Scheduler};
 use crate::job::JobId;
 use crate::ledger::Account;
@@ -109,9 +109,10 @@ impl Fleet {
         let mut clearings = Vec::new();
         for node in (0..self.0.cluster.pools().len()).filter(|node| may_use(None, *node)) {
             // The largest is asked first whether it can stay, since it is the hardest to place.
-            let by_size = self.0.cluster.pools()[node].residents.iter().sorted_by_key(|resident| {
-                Reverse(resident.grant.bookings.iter().map(|booking| booking.bytes).sum::<Bytes>())
-            });
+            let by_size = self.0.cluster.pools()[node]
+                .residents
+                .iter()
+                .sorted_by_key(|resident| Reverse(resident.grant.gpu_memory()));
             let movable = by_size
                 .map(|resident| resident.rank.job)
                 .filter(|job| mover(Occupier::of(*job)).is_some())
@@ -124,11 +125,7 @@ impl Fleet {
         let found = clearings.into_iter().take(MOST_NODES_TRIED).find(|clearing| {
             self.0.imagine(|Scheduler { cluster, .. }| {
                 let waiter = Rank::new(0, JobId(u64::MAX));
-                cluster.reserving(&clearing.grant).occupy(
-                    waiter,
-                    Presence::Reserved { from: None },
-                    &clearing.grant,
-                );
+                cluster.keep_for(waiter, &clearing.grant);
                 let left = clearing.displaced.iter().filter_map(|job| cluster.move_out(*job)).collect_vec();
                 left.into_iter().all(|resident| {
                     let who = Occupier::of(resident.rank.job);

@@ -9,12 +9,12 @@ use itertools::Itertools;
 
 use super::cluster::Cluster;
 use super::queue::Rank;
-use super::seat::{Counts, Presence, Seat, is_running};
+use super::seat::{Counts, Seat, is_running};
 use super::{Action, Grant, Scheduler};
 use crate::job::JobId;
 use crate::placement::{Offer, Policy};
 use crate::request::Needs;
-use crate::units::{Bytes, Millis};
+use crate::units::Millis;
 
 /// A job may displace this many others, or one for each of its GPUs.
 pub const MOST_DISPLACED: usize = 3;
@@ -184,9 +184,7 @@ impl Scheduler {
 
     /// The place on `node` that takes the fewest moves, if that is at most `most`.
     fn clearing(&mut self, node: usize, needs: &Needs, most: usize, now: Millis) -> Option<Clearing> {
-        let size = |grant: &Grant| {
-            Reverse((grant.bookings.iter().map(|booking| booking.bytes).sum::<Bytes>(), grant.cpus))
-        };
+        let size = |grant: &Grant| Reverse((grant.gpu_memory(), grant.cpus));
         let residents = self.cluster.pools()[node].residents.iter();
         let largest = residents
             .map(|resident| (size(&resident.grant), resident.rank.job))
@@ -237,11 +235,7 @@ impl Scheduler {
 
     /// Moves all the jobs of a clearing, or none.
     fn clear(&mut self, rank: Rank, clearing: &Clearing, now: Millis) -> bool {
-        self.cluster.reserving(&clearing.grant).occupy(
-            rank,
-            Presence::Reserved { from: None },
-            &clearing.grant,
-        );
+        self.cluster.keep_for(rank, &clearing.grant);
         let left: Vec<_> =
             clearing.displaced.iter().map_while(|job| Some((*job, self.relocate(*job, now)?))).collect();
         self.cluster.drop_reservation(clearing.grant.node, rank);

@@ -2,7 +2,6 @@
 
 use super::moves::MOST_DISPLACED;
 use super::queue::Rank;
-use super::seat::Presence;
 use super::{Action, Grant, QueuePolicy, Scheduler, Submission, Trust};
 use crate::placement::Offer;
 use crate::request::Needs;
@@ -97,12 +96,12 @@ impl Scheduler {
         match place {
             Some((_, grant)) if needs.gpus > 0 && trust == Trust::Aging => {
                 (self.awaits_reading, self.barrier) = (true, strict.then_some(rank));
-                self.cluster.reserving(&grant).occupy(rank, Presence::Reserved { from: None }, &grant);
+                self.cluster.keep_for(rank, &grant);
             }
             Some(place) => actions.push(self.start_queued(rank, &needs, place, now)),
             None if let Some(grant) = kept => {
                 self.barrier = strict.then_some(rank);
-                self.cluster.reserving(&grant).occupy(rank, Presence::Reserved { from: None }, &grant);
+                self.cluster.keep_for(rank, &grant);
             }
             None if strict => self.barrier = (!self.cluster.waits_for_a_parent(&needs)).then_some(rank),
             None if insists => {

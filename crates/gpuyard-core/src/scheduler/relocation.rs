@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 
 use super::queue::Rank;
-use super::seat::{Presence, Seat, everyone, is_running};
+use super::seat::{Seat, everyone, is_running};
 use super::{Grant, QueuePolicy, Scheduler, Wait};
 use crate::job::JobId;
 use crate::request::{Needs, Portion};
@@ -183,11 +183,7 @@ impl Scheduler {
         };
         let clearing = (0..self.cluster.pools().len())
             .find_map(|node| self.clearing_among(node, needs, &jobs, usize::MAX, disturbance))?;
-        self.cluster.reserving(&clearing.grant).occupy(
-            rank,
-            Presence::Reserved { from: None },
-            &clearing.grant,
-        );
+        self.cluster.keep_for(rank, &clearing.grant);
         let mut leaving: Vec<_> =
             candidates.iter().filter(|other| clearing.displaced.contains(&other.job)).collect();
         leaving.sort_by_key(|other| {

@@ -4,11 +4,10 @@ use std::process::{Child, Command, ExitStatus};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use gpuyard_agent::invocation::set_mask;
 use gpuyard_agent::mover::savers::Savers;
 use gpuyard_agent::signal::Signal;
 use gpuyard_core::balance::MigratableWorkload;
-use gpuyard_core::inventory::Vendor;
-use gpuyard_core::visibility::{CUDA_MASK, HIP_MASK, ROCR_MASK};
 use gpuyard_probe::process::{ProcessId, Tree};
 use gpuyard_probe::{Depth, Gpus};
 
@@ -66,10 +65,8 @@ fn spawn(
 ) -> Result<Child, MigratorError> {
     // A discovered device's index counts within this process's own mask.
     let mask = device.uuid().map_or_else(|| device.index().to_string(), str::to_owned);
-    match gpus.read(Depth::Features).map(|inventory| inventory.vendor) {
-        Ok(Vendor::Amd) => command.env(ROCR_MASK, mask).env_remove(HIP_MASK).env_remove(CUDA_MASK),
-        _ => command.env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").env(CUDA_MASK, mask),
-    };
+    let vendor = gpus.read(Depth::Features).map(|inventory| inventory.vendor).unwrap_or_default();
+    set_mask(&mut command, vendor, &mask);
     let child = command.env("GPUYARD_RESTART_COUNT", restarts.to_string()).spawn();
     Ok(child.map_err(|error| format!("can't run {:?}: {error}", command.get_program()))?)
 }
