@@ -82,6 +82,8 @@ def test_the_wheel_needs_no_root_and_a_glibc_that_the_manual_names(user):
     (user.node.folder / "bin/gpuyard").unlink()
     user.environment["PATH"] += f":{user.home}/env/bin"
     assert user.ok(*MAIN_JOB, "testjob", "--alloc", "19G").startswith("on ")
+    [notice] = (user.home / "env").glob("lib/*/site-packages/gpuyard-*/licenses/NOTICE")
+    assert "nvml-wrapper" in notice.read_text()
     major, minor = re.search(r"manylinux_(\d+)_(\d+)", wheel.name).groups()
     assert f"glibc {major}.{minor}" in (REPOSITORY / "docs/install.md").read_text()
 
