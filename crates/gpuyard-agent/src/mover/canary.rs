@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, ExitCode, Stdio};
 use std::time::Duration;
 
-use gpuyard_core::visibility::CUDA_MASK;
+use gpuyard_core::inventory::Vendor;
 use gpuyard_probe::nvidia::cuda::Cuda;
 use gpuyard_probe::process::ProcessId;
 
@@ -46,7 +46,8 @@ impl Canary {
             let (socket, theirs) = UnixStream::pair()?;
             socket.set_read_timeout(Some(PATIENCE))?;
             let mut command = Role::Canary.command();
-            command.env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").env(CUDA_MASK, mask).stderr(Stdio::null());
+            crate::invocation::set_mask(&mut command, Vendor::Nvidia, mask);
+            command.stderr(Stdio::null());
             let child =
                 command.stdin(OwnedFd::from(theirs.try_clone()?)).stdout(OwnedFd::from(theirs)).spawn()?;
             std::io::Result::Ok(Self { child, socket: BufReader::new(socket) })
