@@ -34,6 +34,7 @@ class Cluster:
         subprocess.run(["openssl", "genrsa", "-out", folder / "sa.key", "2048"], check=True, capture_output=True)
         (folder / "tokens.csv").write_text(f"admin,admin,1,system:masters\n{LABELLER},{LABELLER},2\n")
         rules = [{"level": "Metadata", "users": [LABELLER], "omitStages": ["RequestReceived"]}]
+        rules.append(rules[0] | {"users": ["system:serviceaccount:gpuyard:gpuyard-scheduler"], "verbs": ["list"]})
         (folder / "audit.json").write_text(
             json.dumps({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules})
         )

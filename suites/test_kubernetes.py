@@ -257,6 +257,27 @@ def test_a_killed_extender_and_a_second_one_overcommit_nothing(cluster):
     assert any(json.loads(each.result())["Error"] == "" for each in direct)
 
 
+def test_a_binding_lists_the_nodes_pods_only_when_a_booking_may_have_ended(cluster):
+    def place(name):
+        uid = create(cluster, name, pod_spec(nodeSelector={"pool": "quiet"}))["metadata"]["uid"]
+        until(lambda: chosen(pod(cluster, name)), f"{name} is bound")
+        ledger = cluster.record("bookings.quiet")
+        # As the node agent does once the kubelet has asked.
+        cluster.set_record("bookings.quiet", json.dumps(ledger | {"lock": None}))
+        assert uid in ledger["bookings"]
+        return sorted(booking["pod"]["name"] for booking in ledger["bookings"].values())
+
+    def lists():
+        return (cluster.folder / "audit.log").read_text().count("spec.nodeName%3Dquiet")
+
+    cluster.add_node("quiet", 2, {"pool": "quiet"})
+    assert place("one") == ["one"] and place("two") == ["one", "two"]
+    assert lists() == 0
+    cluster.ok("DELETE", f"{PODS}/one")
+    assert place("three") == ["three", "two"]
+    until(lists, "the list is in the audit log")
+
+
 def test_nobody_is_preempted_for_a_pod_that_would_still_have_no_gpu(cluster):
     def spec(gpus, cpus, **more):
         made = pod_spec(gpus, nodeSelector={"pool": "full"}, **more)

@@ -1,4 +1,4 @@
-//! Changing a node's ledger. Every change starts from a fresh read of it and of the node's pods, and never from a cache.
+//! Changing a node's ledger. Every change starts from a fresh read of it, and only a fresh read of the node's pods ends a booking.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -22,7 +22,7 @@ pub struct Book<'a> {
     node: &'a str,
     lease: Option<DynamicObject>,
     stored: Ledger,
-    /// Without what has lapsed.
+    /// Without what is known to have lapsed.
     pub ledger: Ledger,
     ended: Vec<Uid>,
     pub pods: Vec<Pod>,
@@ -69,11 +69,24 @@ pub async fn persist<T, F: Future<Output = Result<T, Failure>>>(
 
 impl<'a> Book<'a> {
     pub async fn open(server: &Server, node: &'a str) -> Result<Self, Failure> {
-        // In this order, so that every pod of the ledger that has been bound is among the pods.
+        Self::read(server, node).await?.prune(server).await
+    }
+
+    /// With every booking that is stored, and no pods.
+    pub async fn read(server: &Server, node: &'a str) -> Result<Self, Failure> {
         let lease = server.record(&format!("{LEDGER_OF}{node}")).await?;
-        let pods = server.pods_on(node).await?;
         let stored: Ledger =
             lease.as_ref().map(records::read).transpose().map_err(Failure::Refused)?.unwrap_or_default();
+        let mut ledger = stored.clone();
+        ledger.lock.take_if(|(_, until)| *until <= now());
+        Ok(Self { node, lease, stored, ledger, ended: Vec::new(), pods: Vec::new() })
+    }
+
+    /// Lists the node's pods, and drops what has lapsed. The API server may have to scan every pod of the cluster for that.
+    pub async fn prune(self, server: &Server) -> Result<Self, Failure> {
+        let Self { node, lease, stored, .. } = self;
+        // After the ledger, so that every pod of it that has been bound is among them.
+        let pods = server.pods_on(node).await?;
         let (mut bookings, mut ended) = (BTreeMap::new(), Vec::new());
         for (uid, booking) in &stored.bookings {
             let is_here = pods.iter().any(|pod| pod.uid() == uid);

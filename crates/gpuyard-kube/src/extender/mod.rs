@@ -191,6 +191,14 @@ impl Extender {
         json!({"Error": error.unwrap_or_default()})
     }
 
+    /// The view may be behind, but a booking that is kept too long gives no GPU out twice.
+    fn may_have_lapsed(&self, book: &Book, node: &str) -> bool {
+        let view = self.view.lock();
+        let is_in_use =
+            |uid| view.number_of(node).is_some_and(|site| view.sites[site].occupiers.contains(uid));
+        !book.exists() || book.ledger.lock.is_some() || !book.ledger.bookings.keys().all(is_in_use)
+    }
+
     async fn try_to_bind(
         &self,
         name: &PodName,
@@ -211,7 +219,10 @@ impl Extender {
         let Some(ask) = Ask::of(&pod, &self.server.cluster.resource).map_err(Failure::Refused)? else {
             return Ok(self.server.bind(name, uid, node, json!({})).await?);
         };
-        let mut book = Book::open(&self.server, node).await?;
+        let mut book = Book::read(&self.server, node).await?;
+        if self.may_have_lapsed(&book, node) {
+            book = book.prune(&self.server).await?;
+        }
         if !book.exists()
             && book.pods.iter().any(|pod| matches!(Ask::of(pod, &self.server.cluster.resource), Ok(Some(_))))
         {
