@@ -11,6 +11,7 @@ import urllib.request
 from rig import until
 
 LABELLER = "labeller"
+SCHEDULER = "system:serviceaccount:gpuyard:gpuyard-scheduler"
 SERVICE_ADDRESS = "10.96.0.1"
 
 
@@ -34,7 +35,7 @@ class Cluster:
         subprocess.run(["openssl", "genrsa", "-out", folder / "sa.key", "2048"], check=True, capture_output=True)
         (folder / "tokens.csv").write_text(f"admin,admin,1,system:masters\n{LABELLER},{LABELLER},2\n")
         rules = [{"level": "Metadata", "users": [LABELLER], "omitStages": ["RequestReceived"]}]
-        rules.append(rules[0] | {"users": ["system:serviceaccount:gpuyard:gpuyard-scheduler"], "verbs": ["list"]})
+        rules.append(rules[0] | {"users": [SCHEDULER], "verbs": ["list"]})
         (folder / "audit.json").write_text(
             json.dumps({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules})
         )
@@ -126,8 +127,11 @@ class Cluster:
         (self.folder / f"{name}.kubeconfig").write_text(json.dumps({"apiVersion": "v1", "kind": "Config"} | config))
         return self.folder / f"{name}.kubeconfig"
 
+    def audit_of(self, user):
+        finished = (self.folder / "audit.log").read_text().rpartition("\n")[0]
+        return [event for event in map(json.loads, finished.splitlines()) if event["user"]["username"] == user]
+
     def requests_in(self, namespace):
         """The verb, resource and status of each that the labeller has made."""
-        finished = (self.folder / "audit.log").read_text().rpartition("\n")[0]
-        events = [event for event in map(json.loads, finished.splitlines()) if f"/{namespace}/" in event["requestURI"]]
+        events = [event for event in self.audit_of(LABELLER) if f"/{namespace}/" in event["requestURI"]]
         return [(event["verb"], event["objectRef"]["resource"], event["responseStatus"]["code"]) for event in events]

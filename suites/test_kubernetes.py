@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from cluster import SERVICE_ADDRESS, free_ports
+from cluster import SCHEDULER, SERVICE_ADDRESS, free_ports
 from conftest import require
 from kube_rig import IMAGE, LEASES, REAL, Kubernetes, chosen, pod_spec
 from rig import BUILD, GIB, Node, until
@@ -268,7 +268,7 @@ def test_a_binding_lists_the_nodes_pods_only_when_a_booking_may_have_ended(clust
         return sorted(booking["pod"]["name"] for booking in ledger["bookings"].values())
 
     def lists():
-        return (cluster.folder / "audit.log").read_text().count("spec.nodeName%3Dquiet")
+        return sum("spec.nodeName%3Dquiet" in event["requestURI"] for event in cluster.audit_of(SCHEDULER))
 
     cluster.add_node("quiet", 2, {"pool": "quiet"})
     assert place("one") == ["one"] and place("two") == ["one", "two"]

@@ -1,6 +1,5 @@
 //! Changing a node's ledger. Every change starts from a fresh read of it, and only a fresh read of the node's pods ends a booking.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::DeviceKey;
@@ -69,7 +68,9 @@ pub async fn persist<T, F: Future<Output = Result<T, Failure>>>(
 
 impl<'a> Book<'a> {
     pub async fn open(server: &Server, node: &'a str) -> Result<Self, Failure> {
-        Self::read(server, node).await?.prune(server).await
+        let mut book = Self::read(server, node).await?;
+        book.prune(server).await?;
+        Ok(book)
     }
 
     /// With every booking that is stored, and no pods.
@@ -83,31 +84,29 @@ impl<'a> Book<'a> {
     }
 
     /// Lists the node's pods, and drops what has lapsed. The API server may have to scan every pod of the cluster for that.
-    pub async fn prune(self, server: &Server) -> Result<Self, Failure> {
-        let Self { node, lease, stored, .. } = self;
+    pub async fn prune(&mut self, server: &Server) -> Result<(), Failure> {
+        let node = self.node;
         // After the ledger, so that every pod of it that has been bound is among them.
         let pods = server.pods_on(node).await?;
-        let (mut bookings, mut ended) = (BTreeMap::new(), Vec::new());
-        for (uid, booking) in &stored.bookings {
+        for (uid, booking) in &self.stored.bookings {
             let is_here = pods.iter().any(|pod| pod.uid() == uid);
             let may_come = |pod: Pod| {
                 pod.uid() == uid && !pod.has_ended() && pod.spec.node_name.is_none_or(|other| other == node)
             };
-            if (is_here && !booking.is_hold)
-                || (booking.until > now() && server.pod(&booking.pod).await?.is_some_and(may_come))
-            {
-                bookings.insert(uid.clone(), booking.clone());
-            } else {
-                ended.push(uid.clone());
+            let stands = (is_here && !booking.is_hold)
+                || (booking.until > now() && server.pod(&booking.pod).await?.is_some_and(may_come));
+            if !stands {
+                self.ledger.bookings.remove(uid);
+                self.ended.push(uid.clone());
             }
         }
         let is_admitted =
             |uid: &Uid| pods.iter().any(|pod| pod.uid() == uid && pod.status.start_time.is_some());
-        let lock = stored
-            .lock
-            .clone()
-            .filter(|(uid, until)| *until > now() && bookings.contains_key(uid) && !is_admitted(uid));
-        Ok(Self { node, lease, stored, ledger: Ledger { bookings, lock }, ended, pods })
+        // The lock may have run out while the pods were listed.
+        let Ledger { bookings, lock } = &mut self.ledger;
+        lock.take_if(|(uid, until)| *until <= now() || !bookings.contains_key(uid) || is_admitted(uid));
+        self.pods = pods;
+        Ok(())
     }
 
     pub fn exists(&self) -> bool {

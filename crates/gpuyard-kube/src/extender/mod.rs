@@ -196,7 +196,7 @@ impl Extender {
         let view = self.view.lock();
         let is_in_use =
             |uid| view.number_of(node).is_some_and(|site| view.sites[site].occupiers.contains(uid));
-        !book.exists() || book.ledger.lock.is_some() || !book.ledger.bookings.keys().all(is_in_use)
+        book.ledger.lock.is_some() || !book.ledger.bookings.keys().all(is_in_use)
     }
 
     async fn try_to_bind(
@@ -220,8 +220,9 @@ impl Extender {
             return Ok(self.server.bind(name, uid, node, json!({})).await?);
         };
         let mut book = Book::read(&self.server, node).await?;
-        if self.may_have_lapsed(&book, node) {
-            book = book.prune(&self.server).await?;
+        // Only the pods tell a new node from one whose ledger was deleted.
+        if !book.exists() || self.may_have_lapsed(&book, node) {
+            book.prune(&self.server).await?;
         }
         if !book.exists()
             && book.pods.iter().any(|pod| matches!(Ask::of(pod, &self.server.cluster.resource), Ok(Some(_))))
