@@ -183,7 +183,8 @@ def test_nothing_is_lost_run_twice_or_leaked(node, root):
             lambda: not any(gpu["owners"] or gpu["memory"]["booked_bytes"] for gpu in user.json("gpus")), "all is free"
         )
         until(lambda: not Counter(strays(user)) - Counter(idle), "no process is left")
-        assert user.shell("ls $GPUYARD_HOME/hosts/*/attempts") == ""
+        # They are kept until the jobs' ends are on disk, which after a full disk takes until the next try.
+        until(lambda: user.shell("ls $GPUYARD_HOME/hosts/*/attempts") == "", "the attempts' files are gone")
         marks.append(footprint(user, files))
 
     states, moves = work.check()
