@@ -75,6 +75,14 @@ def test_the_debian_package_serves_a_team_through_an_upgrade_and_leaves_nothing(
     assert server.shell("find /etc /usr /var -name '*gpuyard*'") == ""
 
 
+def test_systemctl_returns_once_the_service_answers_and_fails_if_it_cannot_start(server):
+    server.shell(f"dpkg --install {server.node.folder}/gpuyard.deb")
+    server.shell("for _ in 1 2 3; do systemctl restart gpuyard && gpuyard daemon status || exit; done")
+    server.shell("systemctl reset-failed && echo 'no such = setting' >> /etc/gpuyard/config.toml")
+    refused = server.execute("systemctl", "restart", "gpuyard")
+    assert refused.returncode == 1 and "exited with error code" in refused.stderr, refused
+
+
 def test_the_wheel_needs_no_root_and_a_glibc_that_the_manual_names(user):
     wheel = built("whl")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", user.home / "env"], check=True)

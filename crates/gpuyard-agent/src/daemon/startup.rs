@@ -115,7 +115,13 @@ pub fn run(is_service: bool) -> Result<()> {
         // Whatever the admin's shell left open would otherwise reach every job.
         os::close_inherited_files();
     }
-    Daemon::start(if is_service { Home::service() } else { Home::own() }?).map(Daemon::run)
+    let daemon = Daemon::start(if is_service { Home::service() } else { Home::own() }?)?;
+    // `systemctl start` waits for this, so that the next command finds the socket.
+    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        log(format_args!("can't tell systemd that the daemon is ready: {error}; check NOTIFY_SOCKET"));
+    }
+    daemon.run();
+    Ok(())
 }
 
 /// The daemon that a client starts. Standard error leads to that client until the socket is ready.
