@@ -4,6 +4,7 @@ NVIDIA's container toolkit needs a real driver, so what it would do is done here
 """
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -84,5 +85,6 @@ def start_dockerd(node, prefix):
 
 
 def remove_cgroups(name):
-    for found in Path("/sys/fs/cgroup").rglob(name):
+    # Other tests' cgroups come and go meanwhile, which `rglob` doesn't survive.
+    for found in [Path(folder, name) for folder, below, _ in os.walk("/sys/fs/cgroup") if name in below]:
         subprocess.run(["find", found, "-depth", "-type", "d", "-exec", "rmdir", "{}", "+"], check=False)
