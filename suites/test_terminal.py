@@ -1,5 +1,6 @@
 """`run` under an interactive shell on a real terminal."""
 
+import os
 import re
 import sys
 from pathlib import Path
@@ -66,6 +67,16 @@ def test_ctrl_c_ends_the_job_and_the_loop_around_it(user, terminal):
     terminal.prompt()
     assert terminal.ask("echo $?") == "130"
     assert [(job["state"], job["exit_code"]) for job in user.json("ps", "--all")] == [("cancelled", 130)]
+
+
+def test_an_interrupt_in_a_jobs_first_moment_is_no_failure_to_retry(user):
+    # On one core, where waking gives no turn, the job often signals its group and dies before its shim runs again.
+    core, runs = min(os.sched_getaffinity(0)), 50
+    command = ["setsid", "--wait", "taskset", "--cpu-list", core, "chrt", "--batch", 0, "gpuyard", "run"]
+    for _ in range(runs):
+        assert user.execute(*command, "--retries", 1, "--", "sh", "-c", "kill -INT 0").returncode == 130
+    until(lambda: not user.json("ps"), "all have ended")
+    assert [(job["state"], job["restarts"]) for job in user.json("ps", "--all")] == [("cancelled", 0)] * runs
 
 
 def test_ctrl_z_bg_and_fg(user, terminal):

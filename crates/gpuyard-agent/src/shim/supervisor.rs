@@ -102,8 +102,8 @@ impl<'a> Supervisor<'a> {
     }
 
     pub fn run(mut self, bounds: &mut Bounds) -> Outcome {
-        // These came before the job was there to get them, so `run`'s copies must go through.
-        while let Ok(Some(_)) = self.signals.read_signal() {}
+        // These may have come before the job was there to get them, so `run`'s copies must go through.
+        self.note_signals();
         let mut has_children = self.reap();
         while has_children || self.has_containers() {
             let deadline = match self.phase {
@@ -186,20 +186,26 @@ impl<'a> Supervisor<'a> {
         Pid::from_raw(self.job.pid as i32).filter(|_| self.status.is_none())
     }
 
+    /// Reads our own signals only for what they say of why the job ends.
+    fn note_signals(&mut self) {
+        while let Ok(Some(signal)) = self.signals.read_signal() {
+            match (signal.ssi_signo as i32, &self.relay) {
+                (libc::SIGTERM, None) => self.told_to_end = Some(Instant::now()),
+                (signal, Some(_)) if ENDING_SIGNALS.contains(&signal) => {
+                    self.cause = Cause::Interrupted(signal)
+                }
+                _ => {}
+            }
+        }
+    }
+
     fn take_signals(&mut self, client_wrote: bool) {
         let main = self.main();
         // A job that has made a group of its own, as `timeout` does, misses what ours is sent.
         let in_our_group = main.is_some_and(|main| {
             unistd::getpgid(Some(unistd::Pid::from_raw(main.as_raw_pid()))) == Ok(unistd::getpgrp())
         });
-        let Some(relay) = &mut self.relay else {
-            while let Ok(Some(signal)) = self.signals.read_signal() {
-                if signal.ssi_signo as i32 == libc::SIGTERM {
-                    self.told_to_end = Some(Instant::now());
-                }
-            }
-            return;
-        };
+        let Some(relay) = &mut self.relay else { return self.note_signals() };
         // `run`'s copies are read first, so that our own copy of each is already here to be matched.
         if client_wrote {
             relay.read();
@@ -303,6 +309,8 @@ impl<'a> Supervisor<'a> {
                         signal,
                     ));
                     if let Phase::Running(_) = self.phase {
+                        // It may have died of a signal to our group that we have yet to read.
+                        self.note_signals();
                         self.phase = Phase::Lingering(Instant::now() + LINGER);
                     }
                 }
