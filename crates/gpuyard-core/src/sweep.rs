@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::text::{decode, list};
+use crate::text::{list, read_text as decode};
 
 pub const MOST_JOBS: usize = 100_000;
 

@@ -1,5 +1,6 @@
 //! Small pieces of the sentences that gpuyard writes.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 
 /// "1 GPU", "2 GPUs".
@@ -29,24 +30,10 @@ pub fn one_of<T: Display + Copy>(text: &str, choices: &[T]) -> Result<T, String>
     found.copied().ok_or_else(|| format!("it must be one of {}", list(choices, usize::MAX)))
 }
 
-/// Text as editors save it: with a byte-order mark or not, in UTF-8 or UTF-16, with any line ends, and
-/// with the no-break spaces of a paste from a web page.
-pub fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).ok()?,
-    };
-    let text = text.trim_start_matches('\u{feff}');
-    let is_clean = text.is_ascii() && !text.contains('\r');
-    Some(if is_clean {
-        text.to_owned()
-    } else {
-        text.replace('\u{a0}', " ").replace("\r\n", "\n").replace('\r', "\n")
-    })
+/// A file's text, from UTF-8 or from UTF-16 with a byte-order mark. It is `None` if the bytes are malformed.
+pub fn read_text(bytes: &[u8]) -> Option<Cow<'_, str>> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed { None } else { Some(text) }
 }
 
 /// Escapes whatever a terminal would act on rather than show.
@@ -84,6 +71,17 @@ mod tests {
     fn long_lists_are_cut() {
         assert_eq!(list(1..=2, 2), "1, 2");
         assert_eq!(list(1..=5, 2), "1, 2 and 3 more");
+    }
+
+    #[test]
+    fn text_is_read_by_its_byte_order_mark_and_not_cleaned() {
+        for bytes in
+            [&b"\xc2\xa0\r"[..], b"\xef\xbb\xbf\xc2\xa0\r", b"\xff\xfe\xa0\0\r\0", b"\xfe\xff\0\xa0\0\r"]
+        {
+            assert_eq!(read_text(bytes).as_deref(), Some("\u{a0}\r"), "{bytes:?}");
+        }
+        assert_eq!(read_text(b"caf\xe9"), None);
+        assert_eq!(read_text(b"\xff\xfea"), None);
     }
 
     #[test]

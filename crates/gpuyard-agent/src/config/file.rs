@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use gpuyard_core::text::decode;
+use gpuyard_core::text::read_text;
 use gpuyard_core::units::Bytes;
 
 use super::Config;
@@ -26,7 +26,9 @@ impl Config {
         }
         let bytes = gpuyard_probe::read_up_to(path, LARGEST_FILE.0 as usize).doing_to("read", path)?;
         let text =
-            decode(&bytes).ok_or_else(|| problem("it isn't UTF-8 text; save it as UTF-8".to_owned()))?;
+            read_text(&bytes).ok_or_else(|| problem("it isn't UTF-8 text; save it as UTF-8".to_owned()))?;
+        // TOML refuses a lone carriage return, and the no-break spaces of a paste from a web page.
+        let text = text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ");
         toml::from_str(&text).map_err(|error| {
             let before = text.get(..error.span().unwrap_or_default().start).unwrap_or_default();
             let number = before.matches('\n').count();

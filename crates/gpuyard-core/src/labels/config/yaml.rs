@@ -4,13 +4,15 @@ use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 
 use super::{ConfigError, LARGEST, Result};
-use crate::text::{decode, list};
+use crate::text::{list, read_text};
 
 pub fn parse(bytes: &[u8]) -> Result<Value> {
     if bytes.len() > LARGEST {
         return Err(ConfigError("it is larger than 1 MiB, which is the limit".to_owned()));
     }
-    let text = decode(bytes).ok_or(ConfigError("it isn't text; save it as UTF-8".to_owned()))?;
+    let text = read_text(bytes).ok_or(ConfigError("it isn't text; save it as UTF-8".to_owned()))?;
+    // A paste from a web page indents with no-break spaces, which YAML would take for part of a key.
+    let text = text.replace('\u{a0}', " ");
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! { max_depth: 32, max_aliases: 1_000, max_nodes: 100_000, max_total_scalar_bytes: 4 * LARGEST, enforce_alias_anchor_ratio: false },
         duplicate_keys: DuplicateKeyPolicy::LastWins,

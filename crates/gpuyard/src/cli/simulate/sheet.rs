@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use csv::StringRecord;
-use gpuyard_core::text::{decode, list};
+use gpuyard_core::text::list;
 use gpuyard_core::units::Bytes;
 
 use super::number::{self, Decimal};
@@ -79,11 +79,10 @@ fn read(path: &Path) -> anyhow::Result<String> {
         "{} is larger than the limit of {LARGEST_FILE}",
         path.display()
     );
-    // What isn't Unicode is taken for Latin-1, which is near enough to what Excel writes on Windows.
-    let text = decode(&bytes)
-        .or_else(|| decode(bytes.iter().copied().map(char::from).collect::<String>().as_bytes()));
-    text.filter(|text| !text.contains('\0'))
-        .with_context(|| format!("{} isn't text; save it as CSV, uncompressed", path.display()))
+    // A malformed byte becomes U+FFFD, so that it does no harm in a column that isn't needed.
+    let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!text.contains('\0'), "{} isn't text; save it as CSV, uncompressed", path.display());
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " "))
 }
 
 impl Sheet {
