@@ -1,0 +1,126 @@
+# shellcheck shell=bash
+# What .ci/run's stages need, and how each tool is installed. A tool that is already there is left alone.
+
+tools="${GPUYARD_CI_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/gpuyard-ci}"
+export PATH="$tools/python/bin:$PATH" TORCH_BIN="$tools/torch/bin" GUEST_TOOLS="$tools/guest"
+export KUBERNETES_BIN="$tools/kubernetes/bin" SMALL_MODEL="$tools/model" APPTAINER_BIN="$tools/apptainer/bin"
+export DEBIAN_ROOT="$tools/debian"
+
+declare -A installed
+has_package_lists=false
+
+# Each suite's needs beyond `basics`. A suite that lacks something fails, since CI is set.
+declare -A suite_needs=(
+    [allowances]="torch"
+    [cgroups]="guest"
+    [containers]="engines apptainer"
+    [hook]="torch"
+    [kubernetes]="engines kubernetes"
+    [node_feature]="kubernetes"
+    [packages]="debian_root"
+    [phases]="torch model browser"
+    [prometheus]="prometheus"
+    [pytorch]="torch"
+    [recipes]="torch"
+    [slurm]="slurm"
+    [soak]="faketime"
+    [top]="tmux"
+)
+
+suite_names() { basename --suffix=.py suites/test_*.py | sed 's/^test_//'; }
+
+need() {
+    local tool
+    for tool in "$@"; do
+        if [ -z "${installed[$tool]:-}" ]; then
+            "install_$tool"
+            installed[$tool]=yes
+        fi
+    done
+}
+
+need_for_suites() {
+    local suite needs
+    need basics
+    for suite in "$@"; do
+        read -ra needs <<<"${suite_needs[$suite]:-}"
+        need "${needs[@]}"
+    done
+}
+
+need_for_all_suites() { need_for_suites "${!suite_needs[@]}"; }
+
+need_for_benchmarks() { need basics tmux rivals torch kubernetes; }
+
+from_debian() {
+    local count
+    count=$(dpkg-query --show --showformat='${db:Status-Status}\n' "$@" 2>/dev/null | grep -cx installed) || true
+    if [ "$count" -ge $# ]; then return; fi
+    if ! $has_package_lists; then
+        apt-get update -qq
+        has_package_lists=true
+    fi
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
+}
+
+from_conda_forge() {
+    if ! command -v micromamba >/dev/null; then
+        echo ".ci/run: can't install ${*:2}, since there is no micromamba; put it on the PATH" >&2
+        exit 1
+    fi
+    rm -rf "${tools:?}/$1"
+    micromamba create --yes --prefix "$tools/$1" --channel conda-forge "${@:2}"
+}
+
+install_compiler() { command -v cc >/dev/null || from_debian build-essential; }
+install_basics() { from_debian iproute2 openssl procps python3 util-linux; }
+install_packaging() { from_debian build-essential dpkg-dev; }
+install_browser() { from_debian chromium chromium-driver; }
+install_faketime() { from_debian libfaketime; }
+install_prometheus() { from_debian prometheus; }
+install_rivals() { from_debian prometheus-node-exporter task-spooler time; }
+install_slurm() { from_debian munge slurm-client slurmctld slurmd; }
+install_tmux() { from_debian tmux; }
+install_guest() { .ci/guest-tools "$GUEST_TOOLS"; }
+
+install_engines() {
+    from_debian busybox-static catatonit conmon containerd containernetworking-plugins docker.io fuse-overlayfs \
+        podman runc uidmap
+}
+
+install_python() {
+    if ! "$tools/python/bin/pip" --version >/dev/null 2>&1; then
+        rm -rf "${tools:?}/python"
+        python3 -m venv "$tools/python"
+    fi
+    "$tools/python/bin/pip" install --quiet --requirement .ci/requirements.txt
+}
+
+install_deny() { [ -x "$tools/deny/bin/cargo-deny" ] || from_conda_forge deny cargo-deny; }
+
+install_apptainer() { "$APPTAINER_BIN/apptainer" --version 2>/dev/null || from_conda_forge apptainer apptainer; }
+
+install_kubernetes() {
+    [ -x "$KUBERNETES_BIN/helm" ] || from_conda_forge kubernetes kubernetes-server kubernetes-node kubernetes-helm etcd
+}
+
+install_debian_root() {
+    from_debian debootstrap
+    if [ ! -e "$DEBIAN_ROOT/lib/systemd/systemd" ] || [ -e "$DEBIAN_ROOT/debootstrap" ]; then
+        debootstrap --variant=minbase --include=systemd bookworm "$DEBIAN_ROOT" | tail -n 3
+    fi
+}
+
+install_torch() {
+    # `torch.compile` needs a C++ compiler.
+    from_debian build-essential
+    "$TORCH_BIN/python" -c 'import torch' 2>/dev/null || from_conda_forge torch 'pytorch-cpu>=2.13' numpy pip
+    "$TORCH_BIN/python" -m pip install --quiet --root-user-action ignore --requirement .ci/training-requirements.txt
+}
+
+install_model() {
+    need torch
+    "$TORCH_BIN/python" -c 'import sys, huggingface_hub as hub
+for name in ("config.json", "model.safetensors"):
+    hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", name, local_dir=sys.argv[1])' "$SMALL_MODEL"
+}
