@@ -10,6 +10,7 @@ use std::ffi::OsString;
 use std::io;
 
 use gpuyard_core::inventory::Vendor;
+use gpuyard_core::sweep;
 use gpuyard_core::units::{Bytes, MilliCpus};
 use gpuyard_probe::process::ProcessId;
 use serde::{Deserialize, Serialize};
@@ -49,25 +50,36 @@ pub struct Registration {
 /// The command that makes `argv` contain itself; `None` unless it starts a container, or is a line of shell that begins so.
 pub(crate) fn wrap(argv: &[Raw], shim: ProcessId) -> Result<Option<Vec<Raw>>, String> {
     let own = format!("/proc/{}/exe", shim.pid);
-    match (Line::parse(argv), argv) {
-        (Some(line), _) if line.has_switch('d', "detach") => Err(
+    match Line::parse(argv) {
+        Some(line) if line.has_switch('d', "detach") => Err(
             "a detached container would end with its command at once; leave out -d, and use `gpuyard submit`"
                 .to_owned(),
         ),
-        (Some(_), _) => Ok(Some(
+        Some(_) => Ok(Some(
             [&own, "container", "--"].map(Raw::from).into_iter().chain(argv.iter().cloned()).collect(),
         )),
-        (None, [shell, flag, Raw::Text(script), rest @ ..])
-            if ["sh", "bash"].iter().any(|name| shell.as_path().ends_with(name))
-                && flag.as_os_str() == "-c" =>
-        {
-            let words: Vec<_> = script.split_whitespace().map(Raw::from).collect();
-            let wrapped =
-                [shell.clone(), flag.clone(), format!("{own} container -- {}", script.trim_start()).into()];
-            Ok(Line::parse(&words).map(|_| wrapped.into_iter().chain(rest.iter().cloned()).collect()))
-        }
-        (None, _) => Ok(None),
+        None => Ok(wrap_shell_text(argv, &own)),
     }
+}
+
+fn wrap_shell_text(argv: &[Raw], own: &str) -> Option<Vec<Raw>> {
+    let (shell, arguments) = argv.split_first()?;
+    if !["sh", "bash"].iter().any(|name| shell.as_path().ends_with(name)) {
+        return None;
+    }
+    // A sweep's line has options such as `--norc` first.
+    let options = arguments.iter().take_while(|word| word.lossy().starts_with("--")).count();
+    let [flag, Raw::Text(text), ..] = &arguments[options..] else {
+        return None;
+    };
+    let (before, commands) = text.split_at(sweep::commands_start(text));
+    let words: Vec<_> = commands.split_whitespace().map(Raw::from).collect();
+    if flag.as_os_str() != "-c" || Line::parse(&words).is_none() {
+        return None;
+    }
+    let mut wrapped = argv.to_vec();
+    wrapped[options + 2] = format!("{before}{own} container -- {}", commands.trim_start()).into();
+    Some(wrapped)
 }
 
 /// Gives the command that this process is to become.
@@ -118,4 +130,23 @@ fn register(files: &Files, registration: &Control) -> io::Result<()> {
         return Err(io::Error::other("the engine's options and variables take more than 4K"));
     }
     lines::send(files.connect()?, registration)
+}
+
+#[cfg(test)]
+mod tests {
+    use gpuyard_core::sweep::Shell;
+
+    use super::*;
+
+    #[test]
+    fn a_sweeps_line_that_starts_a_container_is_wrapped_under_every_shell() {
+        for shell in [Shell::Sh, Shell::Bash, Shell::BashWithEnvFile] {
+            let argv = |line: &str| shell.command(line).into_iter().map(Raw::from).collect::<Vec<_>>();
+            assert_eq!(
+                wrap_shell_text(&argv("docker run img &> log"), "own"),
+                Some(argv("own container -- docker run img &> log"))
+            );
+            assert_eq!(wrap_shell_text(&argv("docker ps"), "own"), None);
+        }
+    }
 }

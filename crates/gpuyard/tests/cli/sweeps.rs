@@ -136,3 +136,77 @@ fn a_groups_limit_binds_those_that_join_it_until_one_gives_another() {
     rig.reaches(third, "running");
     rig.waits_for(fourth, "2 of its group");
 }
+
+#[test]
+fn a_line_runs_in_bash_with_the_submitters_environment_and_no_start_up_file() {
+    let mut rig = Rig::new(2);
+    rig.write(".bashrc", "echo bashrc");
+    rig.write("start-up", "echo start-up");
+    rig.write("env.sh", "A=sourced");
+    let lines = [
+        "#!/bin/bash",
+        "source\u{a0}env.sh && echo $A 'a\u{a0}b'",
+        "ls absent &> listing; grep -c absent listing",
+        "module load; [[ ! -o posix ]] && echo \"[$BASH_ENV]\"",
+    ];
+    rig.write("sweep", &lines.join("\r"));
+    rig.variables.push(("HOME", rig.path("").display().to_string()));
+    rig.variables.push(("SSH_CLIENT", "set".to_owned()));
+    rig.variables.push(("BASH_FUNC_module%%", "() { echo $1; }".to_owned()));
+    rig.ok("submit --from sweep --group g");
+    rig.variables.push(("BASH_ENV", "./start-up".to_owned()));
+    rig.ok("submit --from sweep --group g");
+    rig.ok("wait --group g");
+    assert_eq!([1, 2, 3].map(|id| rig.log(id)), ["sourced a\u{a0}b\n", "1\n", "load\n[]\n"]);
+    assert_eq!([4, 5, 6].map(|id| rig.log(id)), ["sourced a\u{a0}b\n", "1\n", "load\n[./start-up]\n"]);
+}
+
+#[test]
+fn a_line_runs_in_sh_where_there_is_no_bash() {
+    let mut rig = Rig::new(1);
+    std::fs::create_dir(rig.path("bin")).unwrap();
+    std::os::unix::fs::symlink("/bin/sh", rig.path("bin/sh")).unwrap();
+    rig.variables.push(("PATH", rig.path("bin").display().to_string()));
+    rig.write("sweep", "echo $0");
+    rig.ok(&format!("wait {}", rig.submit("--from sweep")));
+    assert_eq!(rig.log(1), "sh\n");
+}
+
+#[test]
+fn a_script_is_not_taken_for_a_list_of_jobs() {
+    let rig = Rig::new(1);
+    for (script, reason) in [
+        ("#!/bin/bash\ncd runs\ntrue\n", "line 2 only changes its shell's state (`cd`)"),
+        ("true &\ntrue &\nwait\n", "line 3 only changes its shell's state (`wait`)"),
+        ("for i in 1 2; do\n  true\ndone\n", "line 1 leaves `for` unfinished"),
+    ] {
+        rig.write("script", script);
+        let refusal = rig.fails("submit --from script", 1);
+        assert_has(&refusal, reason);
+        assert_has(&refusal, "gpuyard submit -- bash FILE");
+    }
+    assert_eq!(rig.json("ps --all"), json!([]));
+}
+
+#[test]
+fn each_passes_a_value_whole_or_refuses_it() {
+    let rig = Rig::new(2);
+    for (words, code, reason) in [
+        ("lr=0.1 -- echo ${lr}", 1, "write {lr} for its value"),
+        ("lr=0.1 -- echo {lr} {lr:.3f}", 1, "doesn't fill {lr:.3f}"),
+        ("a=[1,2],[3,4 -- echo {a}", 2, "its [ has no partner"),
+        ("a=x;y -- sh -c echo<{a}", 1, "the shell would change the value `x;y`"),
+        ("seed=1 seed=2 -- echo {seed}", 1, "if your shell expanded braces"),
+        ("seed=1 2 3 -- echo {seed}", 1, "join --each's values with commas"),
+    ] {
+        assert_has(rig.fails(&format!("submit --each {words}"), code), reason);
+    }
+    assert_eq!(rig.ok("submit --group g --each a=[64,64],[128,128],it's echo -- {a} ${{a}}"), "1\n2\n3\n");
+    let mut command = rig.command("submit --group g --each a=it's(1,2)* -- sh -c");
+    succeed(command.args(["echo \"{a}\" \"$1\"", "sh", "{a}"]));
+    rig.ok("wait --group g");
+    assert_eq!(
+        [1, 2, 3, 4].map(|id| rig.log(id)),
+        ["-- [64,64] ${a}\n", "-- [128,128] ${a}\n", "-- it's ${a}\n", "it's(1,2)* it's(1,2)*\n"]
+    );
+}
