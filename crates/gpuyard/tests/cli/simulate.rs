@@ -178,3 +178,42 @@ fn a_plot_compares_policies() {
         }
     }
 }
+
+#[test]
+fn slurms_accounting_is_replayed_in_seconds() {
+    let rig = Rig::without_gpus();
+    rig.write(
+        "sacct.txt",
+        "JobID|Submit|Start|End|AllocTRES|\n\
+         7|2026-06-01T09:00:00|2026-06-01T09:00:00|2026-06-01T09:20:00|cpu=8,gres/gpu=8|\n\
+         7.0|2026-06-01T09:00:00|2026-06-01T09:00:00|2026-06-01T09:20:00|cpu=8,gres/gpu=8|\n\
+         8_1|2026-06-01T09:05:00|2026-06-01T11:00:00|2026-06-01T11:01:00|gres/gpu:h100=1|\n\
+         9|2026-06-01T09:06:00|Unknown|Unknown||\n",
+    );
+    let output = rig.output("simulate queue --jobs sacct.txt --cluster 1x8 --out out.csv");
+    assert_eq!(
+        crate::rig::text(&output.stderr).trim(),
+        "gpuyard: left out 1 job: 1 never started\ngpuyard: skipped 1 job step"
+    );
+    assert_eq!(rig.read("out.csv"), "job_id,start,end\n7,0,1200\n8_1,1200,1260\n");
+}
+
+#[test]
+fn columns_that_are_unknown_can_be_named() {
+    let rig = Rig::without_gpus();
+    rig.write("log.csv", "queued,runtime,cards\n0,00:02:00,2\n30,00:00:10,1\n");
+    let command = "simulate queue --jobs log.csv --cluster 1x2";
+    assert_has(rig.fails(command, 1), "the columns are queued, runtime, cards. Say which with --columns");
+    let summary = &rig.json(&format!("{command} --columns submit=queued,duration=runtime,gpus=cards"))[0];
+    assert_eq!((&summary["jobs"], &summary["longest_wait"]), (&2.into(), &90.0.into()));
+}
+
+#[test]
+fn a_model_that_is_not_utf8_is_refused_and_a_name_is_mentioned() {
+    let header = b"name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\n";
+    let rig = with_pods([&header[..], b"a,1,1,1,500,V100\xae\n"].concat());
+    assert_has(rig.fails(PACK, 1), "pods.csv:2: gpu_spec `V100\u{fffd}` can't be told from others");
+    let output = with_pods([&header[..], b"caf\xe9,1,1,1,500,\n"].concat()).output(PACK);
+    assert!(output.status.success());
+    assert_has(crate::rig::text(&output.stderr), "save the file as UTF-8");
+}

@@ -1,10 +1,12 @@
 //! `simulate`: trying policies on a recorded workload, with the scheduler that the daemon runs.
 
+mod jobs;
 mod number;
 mod pack;
 mod plot;
 mod queue;
 mod sheet;
+mod source;
 mod trace;
 
 use std::os::unix::fs::MetadataExt;

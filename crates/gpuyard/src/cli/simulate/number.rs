@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-const MILLION: u64 = 1_000_000;
+pub const MILLION: u64 = 1_000_000;
 /// Enough for a time in milliseconds since 1970.
 const LARGEST: u64 = 4_000_000_000_000;
 

@@ -2,32 +2,40 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use anyhow::ensure;
 use gpuyard_core::placement::Policy;
 use gpuyard_core::scheduler::{Moves, QueuePolicy, Settings};
 use gpuyard_core::simulation::Node;
 use gpuyard_core::simulation::queue::{self, Job, Run};
-use gpuyard_core::text::count;
 use gpuyard_core::units::Millis;
 use serde::Serialize;
 
+use super::jobs::Columns;
 use super::number::Decimal;
 use super::plot::{self, Panel};
-use super::trace::{self, MOST_GPUS, MOST_GPUS_A_NODE, MOST_NODES, Named};
+use super::source::Source;
+use super::trace::{MOST_GPUS, MOST_GPUS_A_NODE, MOST_NODES};
 use super::{Report, write_csv};
 use crate::cli::output;
 use crate::cli::table::{self, cell};
 
 const HELP: &str = "\
 Examples:
-  gpuyard simulate queue --jobs jobs.csv --cluster 4x8 --policy default,fifo";
+  gpuyard simulate queue --jobs jobs.csv --cluster 4x8 --policy default,fifo
+  sacct -aXP -S 2026-04-01 -o JobID,Submit,Start,End,Elapsed,Timelimit,State,AllocTRES > sacct.txt
+  gpuyard simulate queue --jobs sacct.txt --cluster 4x8
+  gpuyard simulate queue --jobs log.csv --cluster 4x8 --columns submit=queued,duration=runtime,gpus=cards";
 
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
 pub struct Queue {
-    /// CSV with job_id, num_gpu, submit_time and duration, in any one unit of time; optionally time_limit
+    /// CSV with job_id, num_gpu, submit_time and duration; the output of `sacct -P`; or a Helios, Acme or
+    /// Alibaba trace
     #[arg(long, value_name = "FILE")]
     jobs: PathBuf,
+    /// Which column is which, in any other file. The fields are submit, gpus, duration (or start and end), id
+    /// and limit
+    #[arg(long, value_name = "FIELD=NAME,...")]
+    columns: Option<Columns>,
     /// Nodes, and GPUs in each, such as 120x8
     #[arg(long, value_name = "NxG")]
     cluster: Cluster,
@@ -37,7 +45,7 @@ pub struct Queue {
     /// How GPUs are chosen, as for `simulate pack` [default: default, or best-fit under fifo]
     #[arg(long, value_name = "POLICY")]
     placement: Option<Policy>,
-    /// The time that a job loses when it is moved, in the file's unit
+    /// The time that a job loses when it is moved, in the file's unit, or in seconds if it has dates
     #[arg(long, value_name = "TIME", default_value = "0", allow_negative_numbers = true)]
     move_cost: Decimal,
     /// Never move a running job, as in the daemon
@@ -121,7 +129,11 @@ impl Waits {
 impl Queue {
     pub fn execute(self) -> anyhow::Result<()> {
         super::check_outputs(&[&self.jobs], &[&self.out, &self.report.plot])?;
-        let jobs = self.runnable(trace::jobs(&self.jobs)?)?;
+        let columns = self.columns.unwrap_or_default();
+        let (jobs, notices) = super::jobs::read(Source::read(&self.jobs)?, &columns, self.cluster.gpus)?;
+        for notice in &notices {
+            output::notice(notice);
+        }
         let nodes = vec![Node { gpus: self.cluster.gpus, ..Node::default() }; self.cluster.nodes];
         let moves = (!self.no_moves).then_some(Moves { cost: Millis(self.move_cost.0), per_arrival: None });
         let mut summaries = Vec::new();
@@ -144,26 +156,6 @@ impl Queue {
             super::write(path, plot::svg(&panels(&summaries))?)?;
         }
         if self.report.json { output::json(&summaries) } else { print(&summaries) }
-    }
-
-    fn runnable(&self, jobs: Named<Job>) -> anyhow::Result<Named<Job>> {
-        let (all, most) = (jobs.items.len(), self.cluster.gpus);
-        let idle = jobs.items.iter().filter(|job| job.gpus == 0).count();
-        let kept = jobs.names.into_iter().zip(jobs.items).filter(|(_, job)| (1..=most).contains(&job.gpus));
-        let (names, items): (Vec<_>, Vec<_>) = kept.unzip();
-        ensure!(
-            !items.is_empty(),
-            "no job in {} asks for 1 to {most} GPUs; check num_gpu and --cluster",
-            self.jobs.display()
-        );
-        if items.len() < all {
-            let large = all - items.len() - idle;
-            output::notice(&format!(
-                "left out {}: {idle} with no GPU, and {large} with more than a node's {most}",
-                count(idle + large, "job")
-            ));
-        }
-        Ok(Named { names, items })
     }
 }
 

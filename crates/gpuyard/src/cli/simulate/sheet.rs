@@ -1,36 +1,33 @@
-//! CSV files as spreadsheets save them.
+//! The cells of a CSV file, as spreadsheets save them.
 
 use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use csv::StringRecord;
 use gpuyard_core::text::list;
-use gpuyard_core::units::Bytes;
 
 use super::number::{self, Decimal};
+use super::source::{self, Header, Source, plain};
+use crate::cli::output;
 
-const LARGEST_FILE: Bytes = Bytes::mib(256);
-const MOST_ROWS: usize = 2_000_000;
-/// The header is looked for in this many rows, below any title.
-const MOST_TITLE_ROWS: usize = 50;
-const SEPARATORS: [u8; 4] = *b",;\t|";
+const MOST_ROWS: usize = 20_000_000;
 
 pub struct Sheet {
     path: String,
-    header: Vec<String>,
-    header_line: u64,
+    /// Only the columns that were asked for are kept, since a trace can have a hundred.
+    header: Header,
+    /// The position in the file of each column that is kept.
+    positions: Vec<usize>,
     /// The trimmed cells of every row, as many to a row as the header has.
     cells: StringRecord,
     /// The line of each row.
     lines: Vec<u64>,
-    separator: u8,
 }
 
 /// A column that may be missing, in which case every cell of it is empty.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Column {
-    name: &'static str,
     position: Option<usize>,
     /// The decimal mark, where the column or the file shows which it is.
     mark: Option<char>,
@@ -42,119 +39,102 @@ pub struct Row<'a> {
     number: usize,
 }
 
-/// `GPU milli` and `gpu-milli` are `gpu_milli`.
-fn plain(title: &str) -> String {
-    let words = title.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
-    words.collect::<Vec<_>>().join("_").to_lowercase()
-}
-
-/// Calls `take` with each row that isn't blank, and its line, until that returns false.
-fn scan(
-    text: &str,
-    separator: u8,
-    mut take: impl FnMut(u64, &StringRecord) -> anyhow::Result<bool>,
-) -> anyhow::Result<()> {
-    let mut reader = csv::ReaderBuilder::new()
-        .delimiter(separator)
-        .has_headers(false)
-        .flexible(true)
-        .from_reader(text.as_bytes());
-    let mut record = StringRecord::new();
-    while reader.read_record(&mut record)? {
-        // The reader counts a row from the blank lines above it.
-        let (byte, line) = record.position().map_or((0, 0), |position| (position.byte(), position.line()));
-        let blanks = text.as_bytes()[byte as usize..].iter().take_while(|byte| **byte == b'\n').count();
-        if record.iter().any(|cell| !cell.trim().is_empty()) && !take(line + blanks as u64, &record)? {
-            break;
-        }
+impl Column {
+    pub fn exists(self) -> bool {
+        self.position.is_some()
     }
-    Ok(())
-}
-
-fn read(path: &Path) -> anyhow::Result<String> {
-    let bytes = gpuyard_probe::read_up_to(path, LARGEST_FILE.0 as usize + 1)
-        .with_context(|| format!("can't read {}", path.display()))?;
-    ensure!(
-        bytes.len() as u64 <= LARGEST_FILE.0,
-        "{} is larger than the limit of {LARGEST_FILE}",
-        path.display()
-    );
-    // A malformed byte becomes U+FFFD, so that it does no harm in a column that isn't needed.
-    let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!text.contains('\0'), "{} isn't text; save it as CSV, uncompressed", path.display());
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " "))
 }
 
 impl Sheet {
-    pub fn open(path: &Path, required: &[&str]) -> anyhow::Result<Self> {
-        let (text, path) = (read(path)?, path.display().to_string());
-        let missing = |titles: &[String]| {
-            required.iter().filter(|name| !titles.iter().any(|title| title == *name)).collect::<Vec<_>>()
-        };
-        let mut candidates: Vec<(u8, u64, Vec<String>)> = Vec::new();
-        for separator in SEPARATORS {
-            let most = candidates.len() + MOST_TITLE_ROWS;
-            scan(&text, separator, |line, record| {
-                candidates.push((separator, line, record.iter().map(plain).collect()));
-                Ok(candidates.len() < most)
-            })?;
-        }
+    pub fn open(path: &Path, required: &[&str], optional: &[&str]) -> anyhow::Result<Self> {
+        let source = Source::read(path)?;
+        let path = &source.path;
         let wanted = list(required, usize::MAX);
-        let Some((separator, header_line, header)) =
-            candidates.into_iter().min_by_key(|(_, _, titles)| missing(titles).len())
-        else {
+        let lacks = |header: &Header| required.iter().filter(|name| !header.has(name)).count();
+        let Some(header) = source::likeliest(source.candidates()?, lacks) else {
             bail!("{path} is empty; it needs a header with {wanted}");
         };
-        if let Some(name) = missing(&header).first() {
-            bail!("{path}:{header_line}: the column {name} is missing; the header needs {wanted}");
+        if let Some(name) = required.iter().find(|name| !header.has(name)) {
+            bail!("{path}:{}: the column {name} is missing; the header needs {wanted}", header.line);
         }
-        // Every file's second required column holds numbers, which settles most rows at a glance.
-        let key = header.iter().position(|title| Some(&title.as_str()) == required.get(1)).unwrap_or(0);
-        let (mut cells, mut lines) = (StringRecord::new(), Vec::new());
-        scan(&text, separator, |line, record| {
-            // Files that were joined end to end repeat their header.
-            let repeats = || {
-                record.get(key).is_some_and(|cell| !cell.starts_with(|c: char| c.is_ascii_digit()))
-                    && record.iter().zip(&header).all(|(cell, title)| plain(cell) == *title)
-            };
-            if line > header_line && !repeats() {
-                ensure!(lines.len() < MOST_ROWS, "{path} has more than the limit of {MOST_ROWS} rows");
-                ensure!(
-                    record.iter().skip(header.len()).all(|cell| cell.trim().is_empty()),
-                    "{path}:{line}: it has more cells than the header; quote any that contain {:?}",
-                    char::from(separator)
-                );
-                cells.extend(record.iter().map(str::trim).chain(std::iter::repeat("")).take(header.len()));
-                lines.push(line);
+        Self::load(&source, &header, &[required, optional].concat())
+    }
+
+    /// A sheet with no rows yet, for those columns of `header` that are `wanted`.
+    pub fn empty(path: &str, header: &Header, wanted: &[&str]) -> Self {
+        let positions: Vec<usize> =
+            (0..header.titles.len()).filter(|at| wanted.contains(&header.titles[*at].as_str())).collect();
+        let kept = positions.iter().map(|at| header.written[*at].as_str());
+        let header = Header::new(kept, header.line, header.separator);
+        Self { path: path.to_owned(), header, positions, cells: StringRecord::new(), lines: Vec::new() }
+    }
+
+    pub fn load(source: &Source, header: &Header, wanted: &[&str]) -> anyhow::Result<Self> {
+        let path = &source.path;
+        let mut sheet = Self::empty(path, header, wanted);
+        source.scan(header.separator, true, |record| {
+            let line = record.line;
+            if line <= header.line || header.is_repeated_by(record.cells) {
+                return Ok(true);
             }
+            // The rows below would vanish into the open cell.
+            ensure!(
+                !record.raw.trim().contains('\n') || record.raw.matches('"').count().is_multiple_of(2),
+                "{path}:{line}: a quotation mark is never closed; close it, or remove it"
+            );
+            ensure!(
+                record.cells.iter().skip(header.titles.len()).all(|cell| cell.trim().is_empty()),
+                "{path}:{line}: it has more cells than the header; quote any that contain {:?}",
+                char::from(header.separator)
+            );
+            sheet.push(line, |position| record.cells.get(position).unwrap_or_default())?;
             Ok(true)
         })?;
-        ensure!(!lines.is_empty(), "{path} has no rows below its header");
-        Ok(Self { path, header, header_line, cells, lines, separator })
+        ensure!(!sheet.lines.is_empty(), "{path} has no rows below its header");
+        Ok(sheet)
     }
 
-    pub fn column(&self, name: &'static str) -> anyhow::Result<Column> {
-        let position = self.header.iter().position(|title| title == name);
+    /// Adds a row. `cell` gives the text at a position in the file's header.
+    pub fn push<'a>(&mut self, line: u64, cell: impl Fn(usize) -> &'a str) -> anyhow::Result<()> {
         ensure!(
-            position == self.header.iter().rposition(|title| title == name),
+            self.lines.len() < MOST_ROWS,
+            "{} has more than the limit of {MOST_ROWS} rows; keep a shorter period",
+            self.path
+        );
+        for position in &self.positions {
+            self.cells.push_field(cell(*position).trim());
+        }
+        self.lines.push(line);
+        Ok(())
+    }
+
+    pub fn column(&self, name: &str) -> anyhow::Result<Column> {
+        let position = self.header.titles.iter().position(|title| title == name);
+        ensure!(
+            position == self.header.titles.iter().rposition(|title| title == name),
             "{}:{}: there are two columns called {name}; remove one",
             self.path,
-            self.header_line
+            self.header.line
         );
-        Ok(Column { name, position, mark: None })
+        Ok(Column { position, mark: None })
     }
 
-    pub fn decimal_column(&self, name: &'static str) -> anyhow::Result<Column> {
+    /// The column's title as the file has it.
+    pub fn title(&self, column: Column) -> &str {
+        column.position.map_or("", |position| &self.header.written[position])
+    }
+
+    pub fn decimal_column(&self, name: &str) -> anyhow::Result<Column> {
         let column = self.column(name)?;
         let shown = self.rows().find_map(|row| number::decimal_mark(row.text(column)));
-        Ok(Column { mark: shown.or((self.separator == b',').then_some('.')), ..column })
+        Ok(Column { mark: shown.or((self.header.separator == b',').then_some('.')), ..column })
     }
 
     /// Columns of whole numbers. There `16.384` can only be thousands, which settles what `4.000` is beside it.
-    pub fn whole_columns<const N: usize>(&self, names: [&'static str; N]) -> anyhow::Result<[Column; N]> {
-        let mut columns = names.map(|name| Column { name, position: None, mark: None });
-        for column in &mut columns {
-            *column = self.column(column.name)?;
+    pub fn whole_columns<const N: usize>(&self, names: [&str; N]) -> anyhow::Result<[Column; N]> {
+        let mut columns = [Column::default(); N];
+        for (column, name) in columns.iter_mut().zip(names) {
+            *column = self.column(name)?;
         }
         let mut marked = self
             .rows()
@@ -162,7 +142,7 @@ impl Sheet {
             .filter(|text| text.bytes().any(|byte| matches!(byte, b'.' | b',')));
         let mark = marked.find_map(|text| {
             // A program that puts commas between cells writes a point for decimals.
-            let quoted = self.separator == b',' && text.contains(',');
+            let quoted = self.header.separator == b',' && text.contains(',');
             let grouped = number::as_grouped(text).is_some_and(|number| quoted || number % 1000 != 0);
             if grouped {
                 Some(if text.contains(',') { '.' } else { ',' })
@@ -178,8 +158,7 @@ impl Sheet {
     }
 
     /// A spreadsheet's sums would pass for one more row.
-    pub fn refuse_totals(&self, name: &'static str) -> anyhow::Result<()> {
-        let column = self.column(name)?;
+    pub fn refuse_totals(&self, column: Column) -> anyhow::Result<()> {
         match self.rows().last() {
             Some(row) if ["total", "totals", "grand_total", "sum"].contains(&&*plain(row.text(column))) => {
                 Err(row.invalid(column, "looks like a row of totals; delete it, or name it otherwise"))
@@ -189,8 +168,9 @@ impl Sheet {
     }
 
     /// A column whose cells must all be there, and differ.
-    pub fn names(&self, name: &'static str) -> anyhow::Result<Vec<String>> {
-        let (column, mut lines) = (self.column(name)?, HashMap::with_capacity(self.lines.len()));
+    pub fn names(&self, column: Column) -> anyhow::Result<Vec<String>> {
+        let name = self.title(column);
+        let mut lines = HashMap::with_capacity(self.lines.len());
         let mut names = Vec::with_capacity(self.lines.len());
         for row in self.rows() {
             let text = row.text(column);
@@ -206,24 +186,46 @@ impl Sheet {
         }
         Ok(names)
     }
+
+    /// Says so if names will be written otherwise than the file has them.
+    pub fn mention_garbled(&self, column: Column) {
+        if let Some(row) = self.rows().find(|row| row.is_garbled(column)) {
+            output::notice(&row.invalid(column, "is written so in the results").to_string());
+        }
+    }
 }
 
 impl<'a> Row<'a> {
     pub fn text(&self, column: Column) -> &'a str {
-        let first = self.number * self.sheet.header.len();
+        let first = self.number * self.sheet.positions.len();
         column.position.and_then(|position| self.sheet.cells.get(first + position)).unwrap_or_default()
     }
 
+    pub fn line(&self) -> u64 {
+        self.sheet.lines[self.number]
+    }
+
+    fn is_garbled(&self, column: Column) -> bool {
+        self.text(column).contains(char::REPLACEMENT_CHARACTER)
+    }
+
+    /// Text that is compared with other text. Malformed bytes all read alike, so two values could pass for one.
+    pub fn exact_text(&self, column: Column) -> anyhow::Result<&'a str> {
+        if self.is_garbled(column) {
+            return Err(self.invalid(column, "can't be told from others"));
+        }
+        Ok(self.text(column))
+    }
+
     pub fn error(&self, problem: impl std::fmt::Display) -> anyhow::Error {
-        anyhow!("{}:{}: {problem}", self.sheet.path, self.sheet.lines[self.number])
+        anyhow!("{}:{}: {problem}", self.sheet.path, self.line())
     }
 
     pub fn invalid(&self, column: Column, problem: impl std::fmt::Display) -> anyhow::Error {
-        self.error(format!(
-            "{} `{}` {problem}",
-            column.name,
-            crate::cli::table::shortened(self.text(column), 60)
-        ))
+        let title = self.sheet.title(column);
+        let text = crate::cli::table::shortened(self.text(column), 60);
+        let advice = if self.is_garbled(column) { " (it isn't UTF-8; save the file as UTF-8)" } else { "" };
+        self.error(format!("{title} `{text}` {problem}{advice}"))
     }
 
     pub fn optional(&self, column: Column) -> anyhow::Result<Option<Decimal>> {
@@ -234,7 +236,7 @@ impl<'a> Row<'a> {
 
     pub fn decimal(&self, column: Column) -> anyhow::Result<Decimal> {
         self.optional(column)?
-            .ok_or_else(|| self.error(format!("{} is empty; it needs a number", column.name)))
+            .ok_or_else(|| self.error(format!("{} is empty; it needs a number", self.sheet.title(column))))
     }
 
     pub fn whole(&self, column: Column, most: u64) -> anyhow::Result<u64> {

@@ -1,12 +1,11 @@
-//! The three kinds of input file: nodes, pods and jobs.
+//! The files of nodes and of pods.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::ensure;
-use gpuyard_core::simulation::queue::Job;
 use gpuyard_core::simulation::{Ask, Node};
-use gpuyard_core::units::{Bytes, MilliCpus, Millis};
+use gpuyard_core::units::{Bytes, MilliCpus};
 
 use super::sheet::{Row, Sheet};
 
@@ -27,12 +26,16 @@ fn gather<T>(
     name: &'static str,
     read: impl Fn(Row) -> anyhow::Result<T>,
 ) -> anyhow::Result<Named<T>> {
-    sheet.refuse_totals(name)?;
-    Ok(Named { items: sheet.rows().map(read).collect::<Result<_, _>>()?, names: sheet.names(name)? })
+    let column = sheet.column(name)?;
+    sheet.refuse_totals(column)?;
+    let items = sheet.rows().map(read).collect::<Result<_, _>>()?;
+    let names = sheet.names(column)?;
+    sheet.mention_garbled(column);
+    Ok(Named { names, items })
 }
 
 pub fn nodes(path: &Path) -> anyhow::Result<Named<Node>> {
-    let sheet = Sheet::open(path, &["sn", "cpu_milli", "memory_mib", "gpu"])?;
+    let sheet = Sheet::open(path, &["sn", "cpu_milli", "memory_mib", "gpu"], &["model", "performance"])?;
     let [cpus, ram, gpus] = sheet.whole_columns(["cpu_milli", "memory_mib", "gpu"])?;
     let (model, performance) = (sheet.column("model")?, sheet.decimal_column("performance")?);
     let nodes = gather(&sheet, "sn", |row| {
@@ -40,7 +43,7 @@ pub fn nodes(path: &Path) -> anyhow::Result<Named<Node>> {
             cpus: MilliCpus(row.whole(cpus, MOST_UNITS)?),
             ram: Bytes::mib(row.whole(ram, MOST_UNITS)?),
             gpus: row.whole(gpus, MOST_GPUS_A_NODE)? as u32,
-            model: Some(row.text(model).to_owned()).filter(|model| !model.is_empty()),
+            model: Some(row.exact_text(model)?.to_owned()).filter(|model| !model.is_empty()),
             performance: row.optional(performance)?.map(|speed| speed.0),
         })
     })?;
@@ -55,12 +58,13 @@ pub fn nodes(path: &Path) -> anyhow::Result<Named<Node>> {
 }
 
 pub fn pods(path: &Path) -> anyhow::Result<Named<Ask>> {
-    let sheet = Sheet::open(path, &["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"])?;
+    let sheet =
+        Sheet::open(path, &["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"], &["gpu_spec"])?;
     let [cpus, ram, gpus, share] =
         sheet.whole_columns(["cpu_milli", "memory_mib", "num_gpu", "gpu_milli"])?;
     let models = sheet.column("gpu_spec")?;
     gather(&sheet, "name", |row| {
-        let names = row.text(models).split('|').map(str::trim).filter(|name| !name.is_empty());
+        let names = row.exact_text(models)?.split('|').map(str::trim).filter(|name| !name.is_empty());
         let pod = Ask {
             cpus: MilliCpus(row.whole(cpus, MOST_UNITS)?),
             ram: Bytes::mib(row.whole(ram, MOST_UNITS)?),
@@ -72,20 +76,5 @@ pub fn pods(path: &Path) -> anyhow::Result<Named<Ask>> {
             return Err(row.error("gpu_milli is 0 though num_gpu isn't; write 1000 for whole GPUs"));
         }
         Ok(pod)
-    })
-}
-
-/// Times are in millionths of the file's unit.
-pub fn jobs(path: &Path) -> anyhow::Result<Named<Job>> {
-    let sheet = Sheet::open(path, &["job_id", "num_gpu", "submit_time", "duration"])?;
-    let ([gpus], submitted) = (sheet.whole_columns(["num_gpu"])?, sheet.decimal_column("submit_time")?);
-    let (duration, limit) = (sheet.decimal_column("duration")?, sheet.decimal_column("time_limit")?);
-    gather(&sheet, "job_id", |row| {
-        Ok(Job {
-            gpus: row.whole(gpus, MOST_GPUS)? as u32,
-            submitted: Millis(row.decimal(submitted)?.0),
-            duration: Millis(row.decimal(duration)?.0),
-            limit: row.optional(limit)?.filter(|limit| limit.0 > 0).map(|limit| Millis(limit.0)),
-        })
     })
 }
