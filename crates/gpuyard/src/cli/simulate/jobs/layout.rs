@@ -49,7 +49,8 @@ const KNOWN: [(Kind, &[(Field, &str)]); 8] = [
         (Id, "job_id"), (Gpus, "num_gpu"), (Submit, "submit_time"), (Duration, "duration"), (Limit, "time_limit"),
     ]),
     (Kind::Sacct, &[
-        (Id, "jobid"), (Id, "jobidraw"), (Submit, "submit"), (Start, "start"), (End, "end"), (State, "state"),
+        (Id, "jobid"), (Id, "jobidraw"), (Id, "job_id"),
+        (Submit, "submit"), (Start, "start"), (End, "end"), (State, "state"),
         (Duration, "elapsedraw"), (Duration, "elapsed"), (Limit, "timelimit"), (Limit, "timelimitraw"),
         (Gpus, sacct::RESOURCES[0]), (Gpus, sacct::RESOURCES[1]), (Gpus, sacct::RESOURCES[2]),
     ]),
@@ -149,7 +150,13 @@ impl Layout {
             }
         }
         columns.0.retain(|(_, title)| header.has(title));
-        let kind = if kind == Kind::Own && !named.0.is_empty() { Kind::Recorded } else { kind };
+        // Any log may have columns called `submit` and `end`, so those don't make it Slurm's.
+        let is_slurms = sacct::IDS.iter().chain(&sacct::RESOURCES).any(|title| header.has(title));
+        let kind = match kind {
+            Kind::Own if !named.0.is_empty() => Kind::Recorded,
+            Kind::Sacct if !is_slurms => Kind::Recorded,
+            kind => kind,
+        };
         Self { kind, columns }
     }
 
@@ -175,8 +182,9 @@ impl Layout {
     pub fn find(source: &Source, named: &Columns) -> anyhow::Result<(Header, Self)> {
         let path = &source.path;
         let mut candidates = source.candidates()?;
-        if candidates.first().is_some_and(is_pai_task) {
-            candidates = vec![Header::new(PAI_TASKS.split(','), 0, b',')];
+        let first_line = candidates.first().map(|row| row.line);
+        if let Some(row) = candidates.iter().find(|row| Some(row.line) == first_line && is_pai_task(row)) {
+            candidates = vec![Header::new(PAI_TASKS.split(','), 0, row.separator)];
         }
         let lacks = |header: &Header| {
             let unknown = named.all().filter(|title| !header.has(title)).count();

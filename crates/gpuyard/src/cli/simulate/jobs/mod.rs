@@ -35,6 +35,7 @@ pub fn read(source: Source, named: &Columns, most_gpus: u32) -> anyhow::Result<(
     let mut wanted: Vec<&str> = layout.columns.all().collect();
     if layout.kind != Kind::Own {
         wanted.extend(COMPANIONS);
+        wanted.extend(sacct::IDS);
     }
     let (sheet, broken_lines) = if header.quoting {
         (Sheet::load(&source, &header, &wanted)?, 0)
@@ -51,7 +52,7 @@ pub fn read(source: Source, named: &Columns, most_gpus: u32) -> anyhow::Result<(
         sheet.names(reader.id)?;
     }
     let mut tally = Tally { broken_lines, ..Tally::default() };
-    let mut jobs = gather(&sheet, &mut reader, layout.kind, most_gpus, &mut tally)?;
+    let mut jobs = gather(&sheet, &mut reader, most_gpus, &mut tally)?;
     let mut notices = tally.notices(most_gpus);
     if jobs.items.is_empty() {
         if notices.is_empty() {
@@ -76,7 +77,6 @@ pub fn read(source: Source, named: &Columns, most_gpus: u32) -> anyhow::Result<(
 fn gather(
     sheet: &Sheet,
     reader: &mut Reader,
-    kind: Kind,
     most_gpus: u32,
     tally: &mut Tally,
 ) -> anyhow::Result<Named<Job>> {
@@ -91,7 +91,8 @@ fn gather(
             Outcome::Job { job, .. } if job.gpus > most_gpus => tally.leave_out(LeftOut::TooLarge),
             Outcome::Job { job, is_rounded } => {
                 // A job that spans two of sacct's periods is in the export of both.
-                if kind == Kind::Sacct && !runs.insert((row.text(reader.id), job.submitted, job.duration)) {
+                let slurm_id = row.text(reader.slurm_id);
+                if !slurm_id.is_empty() && !runs.insert((slurm_id, job.submitted, job.duration)) {
                     tally.leave_out(LeftOut::Repeated);
                     continue;
                 }

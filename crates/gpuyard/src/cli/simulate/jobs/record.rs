@@ -55,6 +55,8 @@ pub struct Reader {
     kind: Kind,
     habits: Habits,
     pub id: Column,
+    /// In Slurm's records this tells steps and repeats, whichever column names the jobs.
+    pub slurm_id: Column,
     /// With the id, this names a row of Alibaba's 2020 trace.
     task: Column,
     submit: Column,
@@ -131,8 +133,18 @@ impl Reader {
         let is_sacct = layout.kind == Kind::Sacct;
         // `sacct` prints local time. Where other files come from is unknown, so their clocks never change.
         let zone = if is_sacct { TimeZone::system() } else { TimeZone::UTC };
+        let gpus = Gpus::new(sheet, layout)?;
+        let mut slurm_id = Column::default();
+        if is_sacct || matches!(gpus, Gpus::Listed(_)) {
+            for title in sacct::IDS.into_iter().chain(title(Field::Id)) {
+                if !slurm_id.exists() {
+                    slurm_id = sheet.column(title)?;
+                }
+            }
+        }
         Ok(Self {
             kind: layout.kind,
+            slurm_id,
             habits: Habits { zone, omits_hours: is_sacct },
             id: text(Field::Id)?,
             task: if title(Field::Id) == Some("job_name") {
@@ -147,7 +159,7 @@ impl Reader {
             limit: time(Field::Limit)?,
             state: text(Field::State)?,
             allocated: sheet.column("alloctres")?,
-            gpus: Gpus::new(sheet, layout)?,
+            gpus,
             duration_unit: (title(Field::Duration) == Some("elapsedraw")).then_some(1),
             limit_unit: (title(Field::Limit) == Some("timelimitraw")).then_some(60),
             moment_form: None,
@@ -165,7 +177,7 @@ impl Reader {
     }
 
     pub fn read(&mut self, row: Row) -> anyhow::Result<Outcome> {
-        if self.kind == Kind::Sacct && sacct::is_step(row.text(self.id)) {
+        if sacct::is_step(row.text(self.slurm_id)) {
             return Ok(Outcome::Step);
         }
         let (submitted, duration) = match self.times(row)? {
@@ -236,6 +248,10 @@ impl Reader {
 
     fn moment(&mut self, row: Row, column: Column) -> anyhow::Result<Option<Millis>> {
         let Some(time) = self.time(row, column)? else { return Ok(None) };
+        if self.kind == Kind::Sacct && time.form == Form::Number && !time.value.is_multiple_of(MILLION) {
+            return Err(row
+                .invalid(column, "looks like a spreadsheet's count of days; use the file that sacct wrote"));
+        }
         let first = *self.moment_form.get_or_insert(time.form);
         if time.form != first {
             let problem = format!(

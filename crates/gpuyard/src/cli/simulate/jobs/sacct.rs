@@ -3,6 +3,7 @@
 use crate::cli::simulate::sheet::Sheet;
 use crate::cli::simulate::source::{Header, Source};
 
+pub const IDS: [&str; 2] = ["jobid", "jobidraw"];
 /// The fields that list a job's resources, in the order in which they are believed.
 pub const RESOURCES: [&str; 3] = ["alloctres", "allocgres", "reqtres"];
 /// The fields whose text may hold a bar, which `sacct` doesn't escape.

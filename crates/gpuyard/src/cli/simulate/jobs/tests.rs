@@ -73,6 +73,7 @@ fn sacct_may_have_other_fields_in_another_order() {
     let saved =
         "JobID,Submit,Elapsed,State,AllocTRES\n7,2026-06-01 09:00,0:01:00,FAILED,\"cpu=1,gres/gpu=2\"\n";
     assert_eq!(outcome(saved, ""), ["7 2 0+60"]);
+    assert_refused(saved.replace("2026-06-01 09:00", "46174.375"), "", "a spreadsheet's count of days");
     assert_refused("Submit|Elapsed|AllocTRES\n0|1|gres/gpu=1\n", "", "sacct -P -o JobID,");
 }
 
@@ -93,6 +94,20 @@ fn sacct_rows_that_repeat_or_are_broken_are_counted() {
             "kept 1 job whose id an earlier one has, as ID#LINE"
         ]
     );
+}
+
+#[test]
+fn steps_are_skipped_whichever_columns_are_named() {
+    let rows = "7|train|0|10|FAILED|gres/gpu=1\n7.0|python|0|10|FAILED|gres/gpu=1\n";
+    let sacct = format!("JobID|JobName|Submit|Elapsed|State|AllocTRES\n{rows}");
+    assert_eq!(outcome(sacct, "id=JobName"), ["train 1 0+10", "skipped 1 job step"]);
+    let retitled = format!("Job ID|Job Name|Submit|Elapsed|State|Alloc TRES\n{rows}");
+    assert_eq!(outcome(retitled, "gpus=Alloc TRES"), ["7 1 0+10", "skipped 1 job step"]);
+}
+
+#[test]
+fn a_log_with_slurms_plainer_titles_keeps_jobs_that_are_alike() {
+    assert_eq!(outcome("submit,start,end,n\n0.5,1,3,1\n0.5,1,3,1\n", "gpus=n"), ["2 1 0.5+2", "3 1 0.5+2"]);
 }
 
 #[test]
@@ -126,6 +141,7 @@ fn alibabas_2020_tasks_take_their_instances_percents() {
         "each job is submitted at its recorded start, so the waits that it really had are lost",
     ];
     assert_eq!(outcome(tasks, ""), expected);
+    assert_eq!(outcome(tasks.replace(',', "\t"), ""), expected);
     let header = "job_name,task_name,inst_num,status,start_time,end_time,plan_cpu,plan_mem,plan_gpu,gpu_type";
     assert_eq!(outcome(format!("{header}\n{tasks}"), ""), expected);
 }
