@@ -13,7 +13,7 @@ import torch
 
 asked = threading.Event()
 signal.signal(signal.SIGUSR1, lambda *_: asked.set())
-checkpoint = Path(f"checkpoint-{os.environ.get('GPUYARD_JOB_ID')}.ckpt")
+checkpoint = Path(f"checkpoint-{os.environ.get('GPUYARD_JOB_UUID')}.ckpt")
 
 
 class SaveWhenAsked(lightning.Callback):

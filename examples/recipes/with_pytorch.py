@@ -15,7 +15,7 @@ signal.signal(signal.SIGUSR1, lambda *_: asked.set())
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = task.model().to(device)
 optimizer = torch.optim.AdamW(model.parameters())
-checkpoint, start = Path(f"checkpoint-{os.environ.get('GPUYARD_JOB_ID')}.pt"), 0
+checkpoint, start = Path(f"checkpoint-{os.environ.get('GPUYARD_JOB_UUID')}.pt"), 0
 if int(os.environ.get("GPUYARD_RESTART_COUNT", 0)) and checkpoint.exists():
     start, weights, moments = torch.load(checkpoint, map_location=device)
     model.load_state_dict(weights)

@@ -21,7 +21,7 @@ distributed.init_process_group("gloo" if device == "cpu" else "nccl")
 rank, ranks = distributed.get_rank(), distributed.get_world_size()
 model = task.model().to(device)
 optimizer = torch.optim.AdamW(model.parameters())
-checkpoint, start = Path(f"checkpoint-{os.environ.get('GPUYARD_JOB_ID')}.pt"), 0
+checkpoint, start = Path(f"checkpoint-{os.environ.get('GPUYARD_JOB_UUID')}.pt"), 0
 if int(os.environ.get("GPUYARD_RESTART_COUNT", 0)) and checkpoint.exists():
     start, weights, moments = torch.load(checkpoint, map_location=device)
     model.load_state_dict(weights)

@@ -43,7 +43,7 @@ class Model(torch.nn.Module):
         return {"loss": torch.nn.functional.mse_loss(self.model(inputs), labels)}
 
 
-folder = f"checkpoints-{os.environ.get('GPUYARD_JOB_ID')}"
+folder = f"checkpoints-{os.environ.get('GPUYARD_JOB_UUID')}"
 settings = transformers.TrainingArguments(
     folder, max_steps=int(sys.argv[1]), lr_scheduler_type="constant", logging_steps=100, disable_tqdm=True, report_to=[]
 )

@@ -11,7 +11,7 @@ use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpuyard_core::job::JobId;
 use gpuyard_core::ledger::{Booking, Owner, Tenant};
@@ -20,17 +20,20 @@ use gpuyard_probe::process::ProcessId;
 use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
+use crate::attempt::Whereabouts;
 use crate::error::{Doing, Error, Result};
 use crate::identity::Guise;
 use crate::lines;
 use crate::protocol::LONGEST_NAME;
 
 const FORMAT: u32 = 1;
-const SUFFIX: &str = ".claim";
+pub(crate) const SUFFIX: &str = ".claim";
 const LARGEST_CLAIM: u64 = 32 << 10;
 const MOST_FILES: usize = 4096;
 /// A new claim counts without a lock for this long, in case its daemon dies before its shim has started.
 const HANDOVER: Duration = Duration::from_secs(1);
+/// A daemon puts a deleted claim back at once. The shim looks too, for when there is none.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
 const SAFELY: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::CLOEXEC);
 
 #[derive(Serialize, Deserialize)]
@@ -125,6 +128,20 @@ impl Folder {
         Some(Tenant { token: token.to_owned(), owner: Owner::Claim { user, job, name }, bookings, roots })
     }
 
+    /// A new claim, held. It is locked before it names its shim, or a reader would take it for a dead one.
+    fn create(&self, name: &str, contents: &[u8]) -> io::Result<File> {
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | SAFELY;
+        let file = File::from(rustix::fs::openat(&self.handle, name, flags, Mode::from_raw_mode(0o644))?);
+        let fill = || {
+            file.set_permissions(Permissions::from_mode(0o644))?;
+            file.try_lock_shared()?;
+            file.write_all_at(contents, 0)
+        };
+        // An empty file would pass for a published claim at the next try.
+        fill().inspect_err(|_| _ = rustix::fs::unlinkat(&self.handle, name, AtFlags::empty()))?;
+        Ok(file)
+    }
+
     /// Publishes a claim, or takes hold again of the one that an earlier daemon published.
     pub(crate) fn publish(
         &self,
@@ -132,39 +149,36 @@ impl Folder {
         job: JobId,
         job_name: &str,
         bookings: &[Booking],
+        whereabouts: &Whereabouts,
         owner: Option<u32>,
     ) -> Result<Published> {
         // As its owner, so that others see whose it is, and so that the shim can hold it.
         let _guise = Guise::of(owner);
         let name = format!("{token}{SUFFIX}");
-        let open = |flags| {
-            rustix::fs::openat(&self.handle, &name, flags | SAFELY, Mode::from_raw_mode(0o644))
-                .map(File::from)
+        let claim = Claim {
+            format: FORMAT,
+            job,
+            name: Some(job_name.to_owned()),
+            bookings: bookings.to_vec(),
+            guests: whereabouts.guests.clone(),
         };
-        let publish = || {
-            let file = match open(OFlags::RDWR | OFlags::CREATE | OFlags::EXCL) {
-                Err(rustix::io::Errno::EXIST) => Some(open(OFlags::RDWR)?)
-                    .filter(|file| file.metadata().is_ok_and(|found| found.is_file()))
-                    .ok_or(io::ErrorKind::AlreadyExists)?,
-                created => {
-                    let file = created?;
-                    let claim = Claim {
-                        format: FORMAT,
-                        job,
-                        name: Some(job_name.to_owned()),
-                        bookings: bookings.to_vec(),
-                        guests: Vec::new(),
-                    };
-                    let written = file
-                        .set_permissions(Permissions::from_mode(0o644))
-                        .and_then(|()| lines::send(&file, &claim));
-                    // An empty file would pass for a published claim at the next try.
-                    written
-                        .inspect_err(|_| _ = rustix::fs::unlinkat(&self.handle, &name, AtFlags::empty()))?;
-                    file
+        let mut contents = lines::encode(&claim);
+        contents.extend(whereabouts.shim.iter().flat_map(lines::encode));
+        let publish = || match self.create(&name, &contents) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                let file = File::from(rustix::fs::openat(
+                    &self.handle,
+                    &name,
+                    OFlags::RDWR | SAFELY,
+                    Mode::empty(),
+                )?);
+                if !file.metadata()?.is_file() {
+                    return Err(error);
                 }
-            };
-            file.try_lock_shared().map(|()| file).map_err(io::Error::from)
+                file.try_lock_shared()?;
+                Ok(file)
+            }
+            created => created,
         };
         let path = self.path.join(&name);
         match publish() {
@@ -184,7 +198,7 @@ pub(crate) struct Published {
 impl Published {
     /// False after a cleaner of temporary files has been at it.
     pub fn exists(&self) -> bool {
-        self.file.metadata().is_ok_and(|file| file.nlink() > 0)
+        is_at(&self.file, &self.path)
     }
 
     /// Changes its bookings, in one write. The shim must have added its line already.
@@ -208,19 +222,55 @@ impl Published {
     }
 }
 
-/// The shim's hold on its claim, which lasts as long as the returned file is open.
-pub(crate) fn hold(path: &Path, shim: ProcessId) -> Option<File> {
-    let file =
-        File::from(rustix::fs::open(path, OFlags::WRONLY | OFlags::APPEND | SAFELY, Mode::empty()).ok()?);
-    file.metadata()
-        .ok()
-        .filter(|found| found.is_file() && found.uid() == rustix::process::geteuid().as_raw())?;
-    // This fails only if the daemon has died and a reader is testing the lock at this very moment.
-    (0..20).find(|_| {
-        file.try_lock_shared().inspect_err(|_| std::thread::sleep(Duration::from_millis(1))).is_ok()
-    })?;
-    _ = lines::send(&file, &shim);
-    Some(file)
+/// The shim's hold on its claim, which lasts as long as this does.
+pub(crate) struct Held {
+    file: File,
+    path: PathBuf,
+    shim: ProcessId,
+    pub check_at: Instant,
+}
+
+impl Held {
+    pub fn take(path: &Path, shim: ProcessId) -> Option<Self> {
+        let file =
+            File::from(rustix::fs::open(path, OFlags::RDWR | OFlags::APPEND | SAFELY, Mode::empty()).ok()?);
+        file.metadata()
+            .ok()
+            .filter(|found| found.is_file() && found.uid() == rustix::process::geteuid().as_raw())?;
+        // This fails only if the daemon has died and a reader is testing the lock at this very moment.
+        (0..20).find(|_| {
+            file.try_lock_shared().inspect_err(|_| std::thread::sleep(Duration::from_millis(1))).is_ok()
+        })?;
+        _ = lines::send(&file, &shim);
+        Some(Self { file, path: path.to_owned(), shim, check_at: Instant::now() + CHECK_EVERY })
+    }
+
+    /// When a look is due, puts back a claim that has been deleted, or takes hold of the one that the daemon has put back.
+    pub fn keep(&mut self) {
+        if Instant::now() < self.check_at {
+            return;
+        }
+        self.check_at = Instant::now() + CHECK_EVERY;
+        if is_at(&self.file, &self.path) {
+            return;
+        }
+        let mut contents = vec![0; LARGEST_CLAIM as usize];
+        let length = self.file.read_at(&mut contents, 0).unwrap_or(0);
+        let folder = self.path.parent().and_then(|folder| Folder::open(folder).ok());
+        let name = self.path.file_name().unwrap_or_default().to_string_lossy();
+        match folder.map(|folder| folder.create(&name, &contents[..length])) {
+            Some(Ok(file)) => self.file = file,
+            _ if let Some(held) = Self::take(&self.path, self.shim) => *self = held,
+            _ => {}
+        }
+    }
+}
+
+fn is_at(file: &File, path: &Path) -> bool {
+    match (file.metadata(), fs::symlink_metadata(path)) {
+        (Ok(held), Ok(named)) => held.ino() == named.ino() && held.nlink() > 0,
+        _ => false,
+    }
 }
 
 #[cfg(test)]
@@ -244,9 +294,10 @@ mod tests {
             whole: false,
             baseline: Bytes::ZERO,
         };
-        let published = folder.publish("a", JobId(1), "train", &[booking], None).unwrap();
+        let published =
+            folder.publish("a", JobId(1), "train", &[booking], &Whereabouts::default(), None).unwrap();
         let path = published.path.clone();
-        let held = hold(&path, ProcessId::current().unwrap());
+        let held = Held::take(&path, ProcessId::current().unwrap());
         drop(published);
         assert_eq!(tokens(&folder), ["a"]);
         drop(held);
@@ -258,7 +309,7 @@ mod tests {
         let parent = tempfile::tempdir().unwrap();
         let path = |name: &str| parent.path().join(name);
         let folder = Folder::open(parent.path()).unwrap();
-        let _good = folder.publish("good", JobId(1), "train", &[], None).unwrap();
+        let _good = folder.publish("good", JobId(1), "train", &[], &Whereabouts::default(), None).unwrap();
         fs::write(path("binary.claim"), [0xff; 100]).unwrap();
         fs::write(path("nested.claim"), "[".repeat(1 << 20)).unwrap();
         fs::create_dir(path("folder.claim")).unwrap();

@@ -27,11 +27,31 @@ pub enum Error {
     Refused(String),
 }
 
+/// Whether the cause is a lack of disk space, descriptors, processes or memory, which may pass.
+pub(crate) fn is_shortage(cause: &io::Error) -> bool {
+    let codes = [libc::EMFILE, libc::ENFILE, libc::EAGAIN, libc::ENOMEM];
+    is_lack_of_space(cause) || cause.raw_os_error().is_some_and(|code| codes.contains(&code))
+}
+
+pub(crate) fn is_lack_of_space(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+impl Error {
+    pub(crate) fn is_shortage(&self) -> bool {
+        matches!(self, Self::File { cause, .. } | Self::System { cause, .. } if is_shortage(cause))
+    }
+}
+
 fn advice(cause: &io::Error) -> &'static str {
     match cause.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "; the disk is full, so free some space",
         io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
             "; check its owner and permissions"
+        }
+        io::ErrorKind::WouldBlock => "; the limit on processes (`ulimit -u`, or TasksMax) is reached",
+        _ if cause.raw_os_error() == Some(libc::EMFILE) => {
+            "; the limit on open files (`ulimit -n`) is reached"
         }
         _ => "",
     }

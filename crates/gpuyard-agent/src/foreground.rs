@@ -14,8 +14,8 @@ use nix::sys::signalfd::SignalFd;
 use nix::unistd;
 use rustix::termios::{OptionalActions, Termios};
 
-use crate::attempt::{Cause, Order, Outcome, describe_leftovers};
-use crate::client::{Client, unexpected};
+use crate::attempt::{Cause, Order, Outcome};
+use crate::client::{Awaited, Client, unexpected};
 use crate::error::{Doing, Error, Result};
 use crate::invocation::{Command, Context};
 use crate::lines::{self, Inbox};
@@ -91,7 +91,7 @@ pub fn run(
             Err(ending) => return Ok(ending),
         };
         match run.attempt(&order)? {
-            Some(Outcome { cause: Cause::Moved | Cause::Lost, .. }) => {}
+            Some(Outcome { cause: Cause::Moved | Cause::Lost | Cause::Postponed(_), .. }) => {}
             Some(outcome) if !(order.has_retries_left && outcome.deserves_retry()) => {
                 return Ok(run.ending(&order, outcome));
             }
@@ -140,6 +140,10 @@ impl Foreground<'_> {
                         reason: Some(reason),
                         interrupted: false,
                     }));
+                }
+                Some(Reply::Busy(reason)) => {
+                    self.client.wait_for_room(reason);
+                    attached = false;
                 }
                 Some(_) => return Err(unexpected()),
                 None => {
@@ -213,9 +217,7 @@ impl Foreground<'_> {
                         .try_for_each(|daemon| daemon.send(&Request::Started(self.job), false))?,
                     Report::Stopped => os::suffer(Signal::SIGTSTP),
                     Report::Ended(outcome) => return Ok(Some(outcome)),
-                    Report::LeftBehind(count) => {
-                        self.client.notice(format!("job {}: {}", self.job, describe_leftovers(count)))
-                    }
+                    Report::Notice(text) => self.client.notice(format!("job {}: {text}", self.job)),
                     Report::Void => return Ok(None),
                     Report::Failed(reason) => return Err(Error::Daemon(reason)),
                 }
@@ -246,7 +248,7 @@ impl Foreground<'_> {
 
     fn ending(&self, order: &Order, outcome: Outcome) -> Ending {
         let reason = match outcome.cause {
-            Cause::Unstartable(reason) => Some(reason),
+            Cause::Unstartable(reason) | Cause::Postponed(reason) => Some(reason),
             Cause::Cancelled => Some(format!("job {} was cancelled", self.job)),
             Cause::TimeLimit => Some(format!(
                 "job {} reached its time limit of {}",
@@ -260,7 +262,7 @@ impl Foreground<'_> {
             Cause::Exited if outcome.out_of_memory => {
                 let told = Client::new(|_| ()).and_then(|mut client| {
                     client
-                        .wait(vec![self.job], |_| ())?
+                        .wait(Awaited::Jobs(vec![self.job]), |_, _| ())?
                         .0
                         .pop()
                         .and_then(|job| job.reason)
@@ -271,6 +273,9 @@ impl Foreground<'_> {
                     self.job,
                     told.unwrap_or_else(|_| "the GPU ran out of memory".to_owned())
                 ))
+            }
+            Cause::Exited if let Some(failure) = outcome.failure => {
+                Some(format!("job {} failed: {failure}", self.job))
             }
             // A shell would have said so.
             Cause::Exited => outcome

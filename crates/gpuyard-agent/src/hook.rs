@@ -161,6 +161,7 @@ pub(crate) fn store(token: &str, owner: Option<u32>, state: &Path, job: JobId) {
     rings.sort_by(|one, other| other.started().total_cmp(&one.started()));
     let bytes: Vec<u8> =
         rings.into_iter().take(MOST_STORED).flat_map(|ring| ring.ended().into_bytes()).collect();
+    _ = crate::home::create_folder(&state.join("logs"));
     let draft = path.with_extension("phases-draft");
     _ = fs::remove_file(&draft);
     if !bytes.is_empty() && write_readable(&draft, &bytes).and_then(|()| fs::rename(&draft, path)).is_err() {

@@ -70,25 +70,25 @@ impl Command {
         Some(Self { argv: words.map(|word| OsStr::from_bytes(word).into()).collect(), cwd: cwd.into() })
     }
 
-    /// The same for a line of shell.
+    /// A name for a line of shell.
     pub fn name_of_line(line: &str) -> String {
         let words = line.split_whitespace().skip_while(|word| word.contains('=')).map(Raw::from);
-        Self { argv: words.collect(), cwd: Raw::from("") }.default_name()
+        Self::name_of_words(&words.collect::<Vec<_>>())
+    }
+
+    pub(crate) fn default_name(&self) -> String {
+        Self::name_of_words(&self.argv)
     }
 
     /// The script's name if an interpreter runs one, else the program's.
-    pub(crate) fn default_name(&self) -> String {
+    pub fn name_of_words(argv: &[Raw]) -> String {
         let is_script = |word: &&Raw| {
             word.as_path()
                 .extension()
                 .is_some_and(|end| ["py", "sh", "jl", "R"].iter().any(|known| end == *known))
         };
-        let word = self
-            .argv
-            .iter()
-            .filter(|word| !word.lossy().contains([' ', '=']))
-            .find(is_script)
-            .or(self.argv.first());
+        let word =
+            argv.iter().filter(|word| !word.lossy().contains([' ', '='])).find(is_script).or(argv.first());
         let name = word.and_then(|word| word.as_path().file_name()).unwrap_or_default();
         name.to_string_lossy().chars().take(64).collect()
     }

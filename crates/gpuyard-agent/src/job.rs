@@ -1,5 +1,8 @@
 //! A job as it is stored. Fields may be added with defaults; anything else needs a schema migration.
 
+use std::ffi::OsString;
+use std::rc::Rc;
+
 use gpuyard_core::inventory::DeviceLabel;
 use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::metrics::usage::Totals;
@@ -9,15 +12,19 @@ use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_probe::cgroup::JobCgroup;
 use gpuyard_probe::process::ProcessId;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use crate::flight::{Flight, Suspension};
 use crate::identity::Identity;
+use crate::invocation::Raw;
 use crate::mover::Image;
 use crate::mover::proof::Mask;
 use crate::protocol::Options;
 use crate::view::MoveView;
 
-const MOST_WARNINGS: usize = 16;
+const MOST_WARNINGS: usize = 32;
+/// The rest are kept for what a job of many retries must still be told, such as a loss of output.
+const MOST_FAILED_ATTEMPTS: usize = 16;
 const MOST_MOVES: usize = 16;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -79,6 +86,43 @@ pub struct Job {
     /// The process that it is, if gpuyard did not start that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adopted: Option<ProcessId>,
+    /// One that was stored without it gets it at its next start.
+    #[serde(default)]
+    pub uuid: Option<Uuid>,
+    /// It is stored once for all the jobs that share it.
+    #[serde(skip)]
+    pub dependencies: Option<Rc<Dependencies>>,
+    /// It was cancelled because this job did not succeed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blocked_by: Option<JobId>,
+    /// The job that submitted it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<JobId>,
+    /// What its log takes on disk, once that has been compressed, cut or deleted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub packed_log_bytes: Option<Bytes>,
+    /// The output at the end of its log that the disk never took.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unwritten_bytes: Option<Bytes>,
+}
+
+/// The jobs that must succeed before one may start.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Dependencies {
+    /// As `--after` named them.
+    pub named: Vec<JobId>,
+    /// The jobs that the groups of its `--after-group` had when it was submitted, together with those. They are in order.
+    pub all: Vec<JobId>,
+}
+
+impl Dependencies {
+    /// `None` if there are none.
+    pub fn new(named: Vec<JobId>, mut members: Vec<JobId>) -> Option<Self> {
+        members.extend(&named);
+        members.sort();
+        members.dedup();
+        (!members.is_empty()).then_some(Self { named, all: members })
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -95,6 +139,9 @@ pub struct Attempt {
     /// How many GPUs it counts as, and until when its owner has been charged for them.
     #[serde(default)]
     pub charge: (f64, Millis),
+    /// The [`crate::clock::offset`] under which its job's moments were taken.
+    #[serde(default)]
+    pub clock_offset: Option<i64>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -147,6 +194,12 @@ impl Job {
             time_spent: Millis::ZERO,
             is_held: false,
             adopted: None,
+            uuid: None,
+            dependencies: None,
+            blocked_by: None,
+            parent: None,
+            packed_log_bytes: None,
+            unwritten_bytes: None,
         }
     }
 
@@ -159,6 +212,10 @@ impl Job {
         self.options.group.as_ref().map(|name| group_key(self.uid(), name))
     }
 
+    pub fn group_name(&self) -> Option<crate::store::GroupName> {
+        Some((self.uid().unwrap_or(0), self.options.group.clone()?))
+    }
+
     /// What all may know it by. A name that was made from its command is part of that.
     pub fn public_name(&self) -> Option<&String> {
         self.options.name.as_ref().filter(|_| self.owner.is_none() || self.options.is_named)
@@ -169,6 +226,49 @@ impl Job {
         let new = self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning);
         self.warnings.extend(new.then_some(warning));
         new
+    }
+
+    pub fn note_failed_attempt(&mut self, reason: &str) {
+        if self.warnings.len() < MOST_FAILED_ATTEMPTS {
+            self.warn(format!("attempt {} failed: {reason}", self.restarts));
+        }
+    }
+
+    pub fn awaited(&self) -> &[JobId] {
+        self.dependencies.as_ref().map_or(&[], |dependencies| &dependencies.all)
+    }
+
+    pub fn log_on_disk(&self) -> Bytes {
+        self.packed_log_bytes.or(self.log_bytes).unwrap_or_default()
+    }
+
+    pub fn output_path(&self) -> Option<Raw> {
+        let (first, rest) = self.options.output.split_first()?;
+        let mut path = OsString::from(first.as_os_str());
+        for piece in rest {
+            path.push(self.id.to_string());
+            path.push(piece.as_os_str());
+        }
+        Some(path.into())
+    }
+
+    /// Moves its moments along with a jump of the clock, so that the time between them and now stays what it was.
+    pub fn follow_clock(&mut self) {
+        let Some(attempt) = &mut self.attempt else { return };
+        let offset = crate::clock::offset();
+        let jump = attempt.clock_offset.map_or(0, |known| offset - known);
+        attempt.clock_offset = Some(offset);
+        let mut moments = vec![&mut self.submitted, &mut attempt.charge.1];
+        moments.extend(&mut self.started);
+        moments.extend(&mut attempt.grant.until);
+        if let Some(flight) = &mut self.flight {
+            moments.push(&mut flight.view.began_ms);
+            moments.extend(&mut flight.source.until);
+            moments.extend(flight.target.as_mut().and_then(|target| target.until.as_mut()));
+        }
+        for moment in moments {
+            *moment = crate::clock::shifted(*moment, jump);
+        }
     }
 
     pub fn note_move(&mut self, ticket: u64, view: MoveView) {

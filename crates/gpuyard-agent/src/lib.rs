@@ -4,6 +4,7 @@ mod attempt;
 mod cgroup;
 pub mod claims;
 pub mod client;
+mod clock;
 pub mod config;
 pub mod container;
 pub mod daemon;
@@ -33,8 +34,7 @@ pub mod signal;
 mod store;
 pub mod view;
 
-pub use gpuyard_probe::host::now;
-
+pub use self::clock::now;
 pub use self::error::{Error, Result};
 pub use self::role::run_helper;
 

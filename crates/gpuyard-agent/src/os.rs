@@ -144,6 +144,8 @@ pub fn prepare_job(command: &mut Command, attributes: Option<Attributes>, cpus: 
             rustix::process::setsid()?;
             rustix::process::umask(rustix::fs::Mode::from_raw_mode(attributes.umask));
             for &(resource, soft, hard) in &attributes.limits {
+                // Only root may raise a hard limit. For anybody else the second call counts.
+                set_limit((resource, soft, hard));
                 let ceiling = limit(resource).map_or(hard, |(_, _, current)| hard.min(current));
                 set_limit((resource, soft.min(ceiling), ceiling));
             }
@@ -172,6 +174,28 @@ pub fn readable<const N: usize>(files: [Option<BorrowedFd>; N], timeout: Option<
     );
     let mut answers = polled.iter().map(|file| !file.revents().is_empty());
     files.map(|file| file.is_some() && answers.next().unwrap_or(false))
+}
+
+/// A child that has ended, stopped or been resumed. It is left to be collected, so /proc still describes it.
+pub fn changed_child() -> io::Result<Option<u32>> {
+    let options = libc::WEXITED | libc::WSTOPPED | libc::WCONTINUED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: the struct is plain data. The call fills in a child's pid, or leaves it zero.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        if libc::waitid(libc::P_ALL, 0, &mut info, options) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Some(info.si_pid() as u32).filter(|pid| *pid != 0))
+    }
+}
+
+/// Gives the memory that has been freed back to the system, which glibc doesn't do by itself.
+pub fn trim_memory() {
+    // SAFETY: the call touches only memory that is free.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }
 
 /// How a process that is not our child has ended, as `wait` would put it. Linux tells from 6.15, once its parent has collected it.

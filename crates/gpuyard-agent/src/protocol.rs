@@ -10,6 +10,7 @@ use gpuyard_probe::process::ProcessId;
 use serde::{Deserialize, Serialize};
 
 use crate::attempt::Order;
+use crate::driver::LibraryPath;
 use crate::invocation::{Command, Context, Raw};
 use crate::monitor::Roster;
 use crate::notify::Subscription;
@@ -17,7 +18,9 @@ use crate::signal::Signal;
 use crate::view::{AuditView, GpuView, JobView, Look, MoveView, Omitted, PlanView, StatusView, UsageView};
 
 /// Raised when a change would make an older daemon misread a request.
-pub(crate) const VERSION: u32 = 4;
+pub(crate) const VERSION: u32 = 5;
+/// That of the requests which have not changed since. A daemon that outlives an upgrade can still serve those.
+pub(crate) const BASE_VERSION: u32 = 4;
 /// Room for the largest sweep, at 300 bytes a job.
 pub const LARGEST_REQUEST: Bytes = Bytes::mib(32);
 pub(crate) const LONGEST_NAME: usize = 256;
@@ -28,6 +31,9 @@ pub(crate) struct Envelope<T> {
     /// A connection broke after this was first sent.
     #[serde(default)]
     pub again: bool,
+    /// The client's, in case the daemon has not found the driver.
+    #[serde(default)]
+    pub library_path: Option<LibraryPath>,
     pub request: T,
 }
 
@@ -69,7 +75,16 @@ pub(crate) enum Request {
     Wait(Vec<JobId>),
     /// The same, with word of how many are left.
     Watch(Vec<JobId>),
+    /// The same for a group, with any jobs that join it meanwhile.
+    WatchGroup(String),
+    /// The same for all the caller's jobs, or from inside an attempt, for those that its job has submitted.
+    WatchAll {
+        attempt: Option<String>,
+    },
     Cancel(Vec<JobId>),
+    CancelGroup(String),
+    /// From a shim: the disk has refused its job's output. It gets no reply.
+    LackOfSpace,
     /// Answered when that is verified, or has failed.
     Move {
         job: JobId,
@@ -104,6 +119,29 @@ pub(crate) enum Request {
     Stop,
 }
 
+impl Request {
+    pub fn version(&self) -> u32 {
+        match self {
+            Self::Submit(submission)
+                if !submission.options.after_groups.is_empty() || !submission.options.output.is_empty() =>
+            {
+                VERSION
+            }
+            _ => BASE_VERSION,
+        }
+    }
+
+    /// Whether its client may stay connected for as long as jobs take.
+    pub fn is_lasting(&self) -> bool {
+        match self {
+            Self::Submit(submission) => matches!(submission.mode, Mode::Foreground(..)),
+            other => {
+                matches!(other, Self::Wait(_) | Self::Watch(_) | Self::WatchGroup(_) | Self::WatchAll { .. })
+            }
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Change {
@@ -113,9 +151,13 @@ pub enum Change {
     Rerun,
 }
 
-/// How one job of a sweep differs from the others.
+/// How one job of a sweep differs from the others: its name, its arguments and its [`Options::output`].
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Point(pub Option<String>, pub Vec<Raw>);
+pub struct Point(
+    pub Option<String>,
+    pub Vec<Raw>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")] pub Vec<Raw>,
+);
 
 /// What a user wants done with a job.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -136,6 +178,14 @@ pub struct Options {
     pub is_named: bool,
     pub priority: i32,
     pub after: Vec<JobId>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub after_groups: Vec<String>,
+    /// The path of its `--output`, in pieces between which its id goes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub output: Vec<Raw>,
+    /// Whatever outlives its first process is ended, working or not.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ends_with_first_process: bool,
     pub retries: u32,
     pub signal: Option<Signal>,
     pub grace: Option<Millis>,
@@ -171,6 +221,9 @@ pub(crate) struct Submission {
     /// The names and arguments of further jobs, which are accepted with it or not at all.
     #[serde(default)]
     pub more: Vec<Point>,
+    /// The client is ready to be told [`Reply::Outgrown`].
+    #[serde(default)]
+    pub may_replace_daemon: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -189,6 +242,12 @@ pub(crate) enum Mode {
 pub(crate) enum Reply {
     Notice(String),
     Refused(String),
+    /// The daemon has no room for this client now, which should hang up and try again.
+    Busy(String),
+    /// The submitter has higher limits than this daemon can give a job, and should start another in its place.
+    Outgrown,
+    /// How many jobs are being watched.
+    Watching(usize),
     /// The last of a sweep, whose ids are in a row.
     Submitted(JobId),
     Ids(Vec<JobId>),

@@ -11,10 +11,21 @@ pub enum Role {
     Mover,
     Canary,
     Notifier,
+    Courier,
+    Packer,
+    Watchdog,
 }
 
-/// Process names that a job's shim leaves alone: a job may start a daemon, which belongs to the host.
-pub const INDEPENDENT: [&str; 2] = [Role::Daemon.name(), Role::Shim.name()];
+/// Process names that a job's shim leaves alone: a job may start a daemon, which belongs to the host with its helpers.
+pub const INDEPENDENT: [&str; 7] = [
+    Role::Daemon.name(),
+    Role::Shim.name(),
+    Role::DriverReader.name(),
+    Role::Notifier.name(),
+    Role::Courier.name(),
+    Role::Packer.name(),
+    Role::Watchdog.name(),
+];
 
 impl Role {
     /// What `ps` shows. The kernel keeps 15 bytes.
@@ -26,6 +37,9 @@ impl Role {
             Self::Mover => "gpuyard-mover",
             Self::Canary => "gpuyard-canary",
             Self::Notifier => "gpuyard-notify",
+            Self::Courier => "gpuyard-courier",
+            Self::Packer => "gpuyard-logs",
+            Self::Watchdog => "gpuyard-watch",
         }
     }
 
@@ -50,9 +64,19 @@ impl Role {
 /// If this process was started as one of gpuyard's helpers, runs it and gives its status.
 pub fn run_helper() -> Option<ExitCode> {
     let called = std::env::args_os().next()?;
-    let role = [Role::Shim, Role::DriverReader, Role::Daemon, Role::Mover, Role::Canary, Role::Notifier]
-        .into_iter()
-        .find(|role| called == role.name())?;
+    let role = [
+        Role::Shim,
+        Role::DriverReader,
+        Role::Daemon,
+        Role::Mover,
+        Role::Canary,
+        Role::Notifier,
+        Role::Courier,
+        Role::Packer,
+        Role::Watchdog,
+    ]
+    .into_iter()
+    .find(|role| called == role.name())?;
     role.show_in_process_list();
     if crate::identity::Handover::carry_out_if_given().is_err() {
         return Some(ExitCode::from(crate::OWN_FAILURE));
@@ -64,5 +88,8 @@ pub fn run_helper() -> Option<ExitCode> {
         Role::Mover => crate::mover::run(),
         Role::Canary => crate::mover::run_canary(),
         Role::Notifier => crate::notify::run(),
+        Role::Courier => crate::notify::run_courier(),
+        Role::Packer => crate::logs::packer::run(),
+        Role::Watchdog => crate::daemon::watchdog::run(),
     })
 }

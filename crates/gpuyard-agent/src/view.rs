@@ -1,4 +1,4 @@
-//! What the daemon tells of jobs and GPUs. These are the objects that `--json` prints, so fields are only added.
+//! What the daemon tells of jobs and GPUs. These are the objects that `--json` prints, so users' programs rely on them.
 
 use std::fmt;
 
@@ -18,6 +18,8 @@ use crate::signal::Signal;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JobView {
     pub id: JobId,
+    #[serde(default)]
+    pub uuid: Option<uuid::Uuid>,
     pub name: String,
     pub user: String,
     /// Its owner's, under the system service.
@@ -79,6 +81,12 @@ pub struct JobView {
     pub ended_ms: Option<Millis>,
     /// How much of its output was kept, once an attempt has ended.
     pub log_bytes: Option<Bytes>,
+    /// How much of the end of its output the disk never took.
+    #[serde(default)]
+    pub unwritten_bytes: Option<Bytes>,
+    /// The path of its `--output`.
+    #[serde(default)]
+    pub output: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -94,6 +102,8 @@ pub struct RequestView {
     pub ram_bytes: Option<Bytes>,
     pub time_ms: Option<Millis>,
     pub after: Vec<JobId>,
+    #[serde(default)]
+    pub after_groups: Vec<String>,
     pub retries: u32,
     #[serde(default, rename = "move")]
     pub means: Means,

@@ -1,7 +1,9 @@
 //! gpuyard's decisions, as pure functions of their inputs. Internal: use the `gpuyard` crate.
 #![forbid(unsafe_code)]
 
+pub mod background;
 pub mod balance;
+pub mod group;
 pub mod inventory;
 pub mod job;
 pub mod labels;
@@ -11,6 +13,7 @@ pub mod phases;
 pub mod placement;
 pub mod rebalance;
 pub mod request;
+pub mod retention;
 pub mod scheduler;
 pub mod selector;
 pub mod sensors;

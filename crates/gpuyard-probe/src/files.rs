@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::buffer::spare_capacity;
@@ -48,13 +49,16 @@ pub struct Often {
     file: Option<OwnedFd>,
 }
 
-/// Well within the usual limit of 1,024 descriptors. Files beyond these are opened each time.
-const MOST_KEPT_OPEN: usize = 512;
+/// Files beyond these are opened each time. They never take over an eighth of the limit on descriptors.
+static MOST_KEPT_OPEN: LazyLock<usize> = LazyLock::new(|| {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    limit.map_or(512, |limit| (limit / 8).min(512) as usize)
+});
 static KEPT_OPEN: AtomicUsize = AtomicUsize::new(0);
 
 impl Often {
     pub fn new(path: String) -> Self {
-        let has_room = KEPT_OPEN.load(Ordering::Relaxed) < MOST_KEPT_OPEN;
+        let has_room = KEPT_OPEN.load(Ordering::Relaxed) < *MOST_KEPT_OPEN;
         let file = has_room.then(|| open(path.as_ref()).ok()).flatten();
         KEPT_OPEN.fetch_add(file.iter().len(), Ordering::Relaxed);
         Self { path, file }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -26,6 +27,28 @@ pub fn allowed_cpus() -> Vec<u32> {
 /// Milliseconds since the Unix epoch.
 pub fn now() -> Millis {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().into()
+}
+
+/// The time since boot, which setting the clock doesn't change.
+pub fn uptime() -> Millis {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    Millis(time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000)
+}
+
+/// The namespace that this process has its host name from, and whether that is the machine's own.
+pub fn name_namespace() -> Option<(u64, bool)> {
+    /// The kernel gives the first one this fixed inode number (`PROC_UTS_INIT_INO`).
+    const MACHINES: u64 = 0xEFFF_FFFE;
+    let inode = fs::metadata("/proc/self/ns/uts").ok()?.ino();
+    Some((inode, inode == MACHINES))
+}
+
+/// The addresses of the real network cards, in order. They tell apart machines that were cloned from one image.
+pub fn card_addresses() -> Vec<String> {
+    let cards = crate::files::entries("/sys/class/net").filter(|(_, card)| card.join("device").exists());
+    let mut addresses: Vec<_> = cards.filter_map(|(_, card)| first_line(card.join("address"))).collect();
+    addresses.sort();
+    addresses
 }
 
 pub fn name() -> String {

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use gpuyard_core::units::Bytes;
+use rustix::process::Signal;
 
 use crate::cgroup::Cgroups;
 use crate::counters::compute::Limits;
@@ -21,13 +22,42 @@ fn status(pid: u32, key: &str) -> Option<String> {
         .find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()))
 }
 
-/// Whether it has a handler for the signal, or blocks it, as one that waits for it does.
+fn signal_mask(pid: u32, key: &str) -> u64 {
+    status(pid, key).and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0)
+}
+
+fn has_signal(mask: u64, signal: i32) -> bool {
+    mask.checked_shr(signal as u32 - 1).is_some_and(|bits| bits & 1 == 1)
+}
+
+/// Those that it has a handler for, or blocks, as one that waits for them does. Bit N - 1 stands for signal N.
+pub fn caught_signals(pid: u32) -> u64 {
+    signal_mask(pid, "SigCgt:") | signal_mask(pid, "SigBlk:")
+}
+
 pub fn catches(pid: u32, signal: i32) -> bool {
-    let mask = |key| u64::from_str_radix(&status(pid, key)?, 16).ok();
-    ["SigCgt:", "SigBlk:"]
-        .into_iter()
-        .filter_map(mask)
-        .any(|mask| mask.checked_shr(signal as u32 - 1).is_some_and(|bits| bits & 1 == 1))
+    has_signal(caught_signals(pid), signal)
+}
+
+pub fn ignores(pid: u32, signal: i32) -> bool {
+    has_signal(signal_mask(pid, "SigIgn:"), signal)
+}
+
+/// Linux marks a process with a pending KILL as soon as any fatal signal is sent to it.
+pub fn is_being_killed(pid: u32) -> bool {
+    has_signal(signal_mask(pid, "SigPnd:") | signal_mask(pid, "ShdPnd:"), Signal::KILL.as_raw())
+}
+
+/// Whether a script started it, or an ancestor, with `&`. POSIX has the shell make those ignore INT and QUIT.
+pub fn is_in_background(pid: u32) -> bool {
+    let ignored = signal_mask(pid, "SigIgn:");
+    has_signal(ignored, Signal::QUIT.as_raw()) && has_signal(ignored, Signal::INT.as_raw())
+}
+
+/// Whether it has loaded CUDA or ROCm, as any process that holds GPU memory has.
+pub fn has_gpu_library(pid: u32) -> bool {
+    let maps = text(format!("/proc/{pid}/maps"));
+    maps.contains("/libcuda.so") || maps.contains("/libhsa-runtime")
 }
 
 /// Its real uid.

@@ -8,11 +8,13 @@ use std::time::{Duration, Instant};
 use gpuyard_core::inventory::{Inventory, LocalProcess};
 use serde::{Deserialize, Serialize};
 
-use crate::files::{record, text};
+use crate::files::{entries, record, text};
 use crate::host;
 
 /// The kernel gives the first pid namespace this fixed inode number (`PROC_PID_INIT_INO`).
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+/// From the kernel's `sched.h`.
+const PF_EXITING: u64 = 4;
 const DEEPEST_LINEAGE: usize = 64;
 /// A process can change its name, its user and its ancestors, but seldom does.
 const DESCRIPTIONS_LAST: Duration = Duration::from_secs(30);
@@ -65,6 +67,11 @@ pub(crate) struct Stat {
     pid: u32,
     pub name: String,
     is_dead: bool,
+    /// It runs, or waits for a CPU or a disk.
+    pub is_runnable: bool,
+    pub is_exiting: bool,
+    /// The page faults of the children that it has collected, which change with each one.
+    pub childrens_faults: u64,
     pub parent: u32,
     /// In clock ticks: its own, and that of the children that it has collected.
     pub cpu: [u64; 2],
@@ -85,6 +92,9 @@ impl Stat {
             pid: pid.parse().ok()?,
             name: name.to_owned(),
             is_dead: matches!(*fields.first()?, "Z" | "X"),
+            is_runnable: matches!(*fields.first()?, "R" | "D"),
+            is_exiting: field(9)? & PF_EXITING != 0,
+            childrens_faults: field(11)?,
             parent: field(4)? as u32,
             cpu: [field(14)?.saturating_add(field(15)?), field(16)?.saturating_add(field(17)?)],
             threads: field(20)?,
@@ -155,7 +165,21 @@ fn describe(pid: u32, users: &mut BTreeMap<u32, String>) -> Option<LocalProcess>
     Some(LocalProcess::new(own.name, user, lineage))
 }
 
-/// Every process at one moment, for walking down from a parent.
+/// Some kernels are built without the files that list a thread's children.
+pub(crate) fn lists_children() -> bool {
+    std::path::Path::new("/proc/thread-self/children").exists()
+}
+
+/// With those that have ended and are yet to be collected. Each thread lists only the ones that it started itself.
+pub(crate) fn listed_children(parent: u32, threads: u64) -> Vec<u32> {
+    let lists: String = match threads {
+        1 => text(format!("/proc/{parent}/task/{parent}/children")),
+        _ => entries(format!("/proc/{parent}/task")).map(|(_, task)| text(task.join("children"))).collect(),
+    };
+    lists.split_ascii_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+}
+
+/// Processes at one moment, for walking down from a parent.
 pub struct Tree {
     children: BTreeMap<u32, Vec<Node>>,
 }
@@ -175,6 +199,32 @@ impl Tree {
             children.entry(stat.parent).or_default().push(Node { id, runs: runs(&stat), name: stat.name });
         }
         Self { children }
+    }
+
+    /// Only what descends from `roots`, at a cost that doesn't grow with the machine's other processes.
+    pub fn below(roots: impl IntoIterator<Item = u32>) -> Self {
+        if !lists_children() {
+            return Self::scan();
+        }
+        let mut children: BTreeMap<u32, Vec<Node>> = BTreeMap::new();
+        let mut parents: Vec<_> =
+            roots.into_iter().filter_map(stat).map(|root| (root.pid, root.threads)).collect();
+        while let Some((parent, threads)) = parents.pop() {
+            if children.contains_key(&parent) {
+                continue;
+            }
+            let nodes = children.entry(parent).or_default();
+            for stat in listed_children(parent, threads).into_iter().filter_map(stat) {
+                parents.push((stat.pid, stat.threads));
+                nodes.push(Node { id: ProcessId::from_stat(&stat), runs: runs(&stat), name: stat.name });
+            }
+        }
+        Self { children }
+    }
+
+    /// The pids of the children of `pid`, with those that have ended and are yet to be collected.
+    pub fn children_alive_or_not(&self, pid: u32) -> impl Iterator<Item = u32> {
+        self.children.get(&pid).into_iter().flatten().map(|child| child.id.pid)
     }
 
     /// The living descendants of `pid`, parents first, without the branches that start at a `skipped` name.

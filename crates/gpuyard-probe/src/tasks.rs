@@ -1,14 +1,14 @@
 //! The CPU time, RAM and I/O of a job's processes, at a cost that doesn't grow with the machine's others.
 
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::metrics::TaskCounters;
 use gpuyard_core::units::{Bytes, Millis};
 
-use crate::cgroup::{Gauges, JobCgroup};
-use crate::files::{self, Often, entries, field, record, text};
-use crate::process::{ProcessId, Stat, Tree, stat};
+use crate::cgroup::{Cgroups, Gauges, JobCgroup};
+use crate::files::{self, Often, field, record, text};
+use crate::process::{ProcessId, Stat, Tree, listed_children, lists_children, stat};
 
 const MOST_PROCESSES: usize = 4096;
 /// Finding a job's processes means a file for each thread, and a training job has hundreds.
@@ -37,9 +37,43 @@ pub fn is_named(pid: u32, names: &[&str]) -> bool {
 
 /// When a process started, from its start time in clock ticks since boot.
 pub fn started(start: u64) -> Millis {
-    let up = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
-    let up = Millis(up.tv_sec as u64 * 1000 + up.tv_nsec as u64 / 1_000_000);
-    crate::host::now() - (up - Millis(microseconds(start) / 1000))
+    crate::host::now() - age(start)
+}
+
+fn age(start: u64) -> Millis {
+    crate::host::uptime() - Millis(microseconds(start) / 1000)
+}
+
+/// What shows whether a process works. It can be read until the process is collected.
+pub struct Vitals {
+    pub name: String,
+    pub age: Millis,
+    /// With that of the children that it has collected, like the next two.
+    pub cpu: Millis,
+    /// Through files and pipes, cached or not. Only its owner and root may read them.
+    pub read: Option<Bytes>,
+    pub written: Option<Bytes>,
+    pub childrens_cpu: Millis,
+    /// It changes whenever the process collects a child.
+    pub childrens_faults: u64,
+    pub is_runnable: bool,
+    pub is_exiting: bool,
+}
+
+pub fn vitals(pid: u32) -> Option<Vitals> {
+    let stat = stat(pid)?;
+    let counts = record(format!("/proc/{pid}/io"));
+    Some(Vitals {
+        age: age(stat.start),
+        cpu: Millis(microseconds(stat.cpu[0] + stat.cpu[1]) / 1000),
+        read: field(&counts, "rchar:").map(Bytes),
+        written: field(&counts, "wchar:").map(Bytes),
+        childrens_cpu: Millis(microseconds(stat.cpu[1]) / 1000),
+        childrens_faults: stat.childrens_faults,
+        is_runnable: stat.is_runnable,
+        is_exiting: stat.is_exiting,
+        name: stat.name,
+    })
 }
 
 /// The start of its command line, as `ps` shows it to anyone, if it still has this name.
@@ -64,20 +98,12 @@ pub fn of_process(pid: u32) -> Option<(u64, TaskCounters)> {
 
 /// The descendants of `root`, parents first, without the branches that start at a `skipped` name.
 pub fn descendants(root: u32, skipped: &[&str]) -> Vec<u32> {
-    // Some kernels are built without these files.
-    if !Path::new("/proc/thread-self/children").exists() {
+    if !lists_children() {
         return Tree::scan().descendants(root, skipped).iter().map(|process| process.pid).collect();
     }
-    // Each thread lists only the children that it has started itself.
     let (mut found, mut parents) = (Vec::new(), Vec::from_iter(stat(root).map(|stat| (root, stat.threads))));
     while let Some((parent, threads)) = parents.pop().filter(|_| found.len() < MOST_PROCESSES) {
-        let lists = match threads {
-            1 => text(format!("/proc/{parent}/task/{parent}/children")),
-            _ => {
-                entries(format!("/proc/{parent}/task")).map(|(_, task)| text(task.join("children"))).collect()
-            }
-        };
-        for child in lists.split_ascii_whitespace().filter_map(|pid| pid.parse().ok()) {
+        for child in listed_children(parent, threads) {
             if let Some(stat) = stat(child).filter(|stat| !skipped.contains(&stat.name.as_str())) {
                 found.push(child);
                 parents.push((child, stat.threads));
@@ -214,6 +240,38 @@ impl Family {
         self.searched = Some(Instant::now());
         has_changed
     }
+}
+
+/// A limit on processes and threads that this process is under, and how many more that allows.
+#[derive(Debug, Clone, Copy)]
+pub struct Headroom {
+    pub limit: u64,
+    pub spare: u64,
+}
+
+/// The tightest of `ulimit -u` and the cgroups' `pids.max`. `None` while at least `plenty` are spare.
+pub fn headroom(cgroups: &Cgroups, plenty: u64) -> Option<Headroom> {
+    let of_cgroups = cgroups.lineage("pids").into_iter().filter_map(|folder| {
+        let limit: u64 = files::number(folder.join("pids.max"))?;
+        Some(Headroom { limit, spare: limit.saturating_sub(files::number(folder.join("pids.current"))?) })
+    });
+    of_cgroups.chain(users_headroom(plenty)).filter(|room| room.spare < plenty).min_by_key(|room| room.spare)
+}
+
+fn users_headroom(plenty: u64) -> Option<Headroom> {
+    // The kernel doesn't hold root to this limit.
+    let uid = Some(rustix::process::getuid()).filter(|uid| !uid.is_root())?.as_raw();
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nproc).current?;
+    // Counting the user's reads all of /proc, so the machine's total goes first.
+    let everybodys: u64 = record("/proc/loadavg").split([' ', '/']).nth(4)?.parse().ok()?;
+    if everybodys + plenty <= limit {
+        return None;
+    }
+    let used: u64 = files::entries("/proc")
+        .filter(|(_, folder)| folder.metadata().is_ok_and(|found| found.uid() == uid))
+        .filter_map(|(name, _)| Some(stat(name.parse().ok()?)?.threads))
+        .sum();
+    Some(Headroom { limit, spare: limit.saturating_sub(used) })
 }
 
 #[cfg(test)]

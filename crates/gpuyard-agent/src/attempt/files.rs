@@ -36,6 +36,8 @@ enum Line {
     /// The last of these counts.
     Confined(Option<JobCgroup>),
     Spawned(ProcessId),
+    /// Its first process has exited, and what that left is being waited for.
+    Background,
     Ended(Outcome),
 }
 
@@ -166,10 +168,14 @@ impl Files {
             match line {
                 Line::Started { shim, .. } => found.shim = Some(shim),
                 Line::Confined(cgroup) => found.cgroup = cgroup,
-                Line::Spawned(_) | Line::Ended(_) => found.is_complete = true,
+                Line::Spawned(_) | Line::Background | Line::Ended(_) => found.is_complete = true,
             }
         }
         found
+    }
+
+    pub fn awaits_background_work(&self) -> bool {
+        parse(&self.contents(&self.record)).any(|line| matches!(line, Line::Background))
     }
 
     /// Whether its owner has put something else in the record's place.
@@ -197,7 +203,7 @@ impl Files {
             let mut main = None;
             for line in parse(&record) {
                 match line {
-                    Line::Started { .. } | Line::Confined(_) => {}
+                    Line::Started { .. } | Line::Confined(_) | Line::Background => {}
                     Line::Spawned(process) => main = Some(process),
                     Line::Ended(outcome) => return Ok(Status::Ended(outcome)),
                 }
@@ -255,6 +261,10 @@ impl Record {
     pub fn spawned(&mut self, main: ProcessId) {
         // It only helps to find the job if the shim is killed.
         _ = self.append(&Line::Spawned(main));
+    }
+
+    pub fn awaits_background_work(&mut self) {
+        _ = self.append(&Line::Background);
     }
 
     pub fn ended(&mut self, outcome: &Outcome) -> io::Result<()> {

@@ -12,11 +12,13 @@ use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::cgroup::JobCgroup;
 use gpuyard_probe::process::ProcessId;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
-pub use self::files::{Files, Status};
-pub use self::outcome::{Cause, Outcome, RamShortage, Stop, describe_leftovers};
+pub use self::files::{Files, Record, Status};
+pub use self::outcome::{Cause, Outcome, RamShortage, Stop};
 use crate::cgroup::Confinement;
 use crate::container::Registration;
+use crate::driver::LibraryPath;
 use crate::invocation::Raw;
 use crate::shim::Allowance;
 use crate::signal::Signal;
@@ -36,6 +38,8 @@ pub fn job_of(token: &str) -> Option<JobId> {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Order {
     pub job: JobId,
+    #[serde(default)]
+    pub uuid: Option<Uuid>,
     pub token: String,
     pub claim: Option<Raw>,
     pub devices: Vec<DeviceLabel>,
@@ -69,6 +73,12 @@ pub struct Order {
     pub means: Means,
     pub signal: Signal,
     pub grace: Millis,
+    /// Whatever outlives its first process is ended, working or not.
+    #[serde(default)]
+    pub ends_with_first_process: bool,
+    /// The `LD_LIBRARY_PATH` with which the daemon reads the driver.
+    #[serde(default)]
+    pub library_path: Option<LibraryPath>,
 }
 
 /// Where an attempt's processes are.
@@ -108,6 +118,8 @@ pub enum Control {
     Abandon,
     /// Whether its time counts towards its limit.
     Clock(bool),
+    /// It has been seen to hold GPU memory.
+    UsedGpu,
     /// From the job itself: a container is about to start.
     Contain(Registration),
 }

@@ -11,15 +11,27 @@ pub struct Outcome {
     pub signal: Option<i32>,
     pub cause: Cause,
     pub ended: Millis,
+    /// The same moment on a clock that nobody can set.
+    #[serde(default)]
+    pub ended_monotonic: Option<Millis>,
     pub log_bytes: Option<Bytes>,
+    /// The output at the end of its log that the disk never took, nor a mark in its place.
+    #[serde(default)]
+    pub unwritten_bytes: Bytes,
+    /// Sentences about output that was lost, and processes that had to be ended.
+    #[serde(default)]
+    pub warnings: Vec<String>,
+    /// Why it failed, when that was not its first process's doing.
+    #[serde(default)]
+    pub failure: Option<String>,
     /// Its last output says that a GPU ran out of memory.
     pub out_of_memory: bool,
-    /// How many processes outlived the first, and had to be ended.
+    /// How many processes outlived the first and had to be ended, from a shim that gives no `warnings`.
     #[serde(default)]
     pub left_behind: usize,
     #[serde(default)]
     pub ram_shortage: Option<RamShortage>,
-    /// How it took a move's signal.
+    /// How it took the signal to stop.
     #[serde(default)]
     pub stop: Option<Stop>,
     /// Its shim was sent SIGTERM shortly before, as when the machine shuts down.
@@ -64,13 +76,6 @@ impl std::fmt::Display for RamShortage {
     }
 }
 
-pub fn describe_leftovers(count: usize) -> String {
-    let noun = if count == 1 { "process" } else { "processes" };
-    format!(
-        "its command exited with {count} {noun} still running, which had to be ended; have it `wait` for what it starts"
-    )
-}
-
 impl Outcome {
     pub fn new(exit_code: i32, cause: Cause) -> Self {
         Self {
@@ -78,7 +83,11 @@ impl Outcome {
             signal: None,
             cause,
             ended: crate::now(),
+            ended_monotonic: Some(crate::clock::monotonic()),
             log_bytes: None,
+            unwritten_bytes: Bytes::ZERO,
+            warnings: Vec::new(),
+            failure: None,
             out_of_memory: false,
             left_behind: 0,
             ram_shortage: None,
@@ -100,6 +109,8 @@ pub enum Cause {
     /// It ended by itself.
     Exited,
     Unstartable(String),
+    /// It could not be started for a shortage that may pass.
+    Postponed(String),
     Cancelled,
     TimeLimit,
     /// Its `run` was sent this signal, as by Ctrl-C or a hang-up.

@@ -8,11 +8,12 @@ use gpuyard_core::units::Bytes;
 use gpuyard_probe::host;
 
 use super::PATIENCE;
+use crate::driver::LibraryPath;
 use crate::error::{Doing, Error, Result};
 use crate::home::Home;
 use crate::lines::{self, Inbox};
 use crate::os;
-use crate::protocol::{Envelope, LARGEST_REQUEST, Reply, Request, VERSION};
+use crate::protocol::{Envelope, LARGEST_REQUEST, Reply, Request};
 
 pub(crate) struct Connection {
     stream: UnixStream,
@@ -56,7 +57,12 @@ impl Connection {
 
     /// A failure to write shows when reading, after any refusal that the daemon sent before it hung up.
     pub fn send(&self, request: &Request, again: bool) -> Result<()> {
-        let line = lines::encode(&Envelope { version: VERSION, again, request });
+        let line = lines::encode(&Envelope {
+            version: request.version(),
+            again,
+            library_path: Some(LibraryPath::own()),
+            request,
+        });
         if line.len() as u64 > LARGEST_REQUEST.0 {
             let size = Bytes(line.len() as u64);
             return Err(Error::Refused(format!(

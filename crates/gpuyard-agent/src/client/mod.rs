@@ -3,21 +3,21 @@
 mod connection;
 mod requests;
 
-use std::io::Read;
-use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use gpuyard_probe::host;
 use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::slurm::Allocation;
 
 use self::connection::Connection;
 pub(crate) use self::connection::unexpected;
-use crate::error::{Doing, Error, Result};
+pub use self::requests::Awaited;
+use crate::daemon::launch::{self, Occasion};
+use crate::error::{Error, Result};
 use crate::home::Home;
 use crate::monitor::Roster;
 use crate::os;
 use crate::protocol::{Reply, Request};
-use crate::role::Role;
 use crate::view::StatusView;
 
 /// How long a daemon may take to start, or to answer a request that waits for nothing.
@@ -44,6 +44,15 @@ pub struct Client {
     waiting: bool,
     roster_asked: Instant,
     has_connected: bool,
+    /// When the daemon last had no room for this client, and how often it has had none.
+    turned_away: Option<(Instant, u32)>,
+}
+
+/// Asks a running daemon to make space, and doesn't wait for that.
+pub(crate) fn report_lack_of_space(home: &Home) {
+    if let Ok(Some(connection)) = Connection::open(home) {
+        _ = connection.send(&Request::LackOfSpace, false);
+    }
 }
 
 impl Client {
@@ -60,6 +69,7 @@ impl Client {
             waiting: false,
             roster_asked: Instant::now(),
             has_connected: false,
+            turned_away: None,
         }
     }
 
@@ -100,32 +110,13 @@ impl Client {
         }
     }
 
-    /// Returns once the new daemon listens, or has found that another one got there first.
     fn start_daemon(&mut self) -> Result<()> {
-        let mut command = Role::Daemon.command();
-        command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
-        // The rest of the environment stays, since it may say where the driver is. None of it reaches a job.
-        command.env_remove("CUDA_VISIBLE_DEVICES").env_remove(crate::attempt::MARKER);
-        let keeper =
-            gpuyard_probe::slurm::Allocation::keeper().and_then(|keeper| serde_json::to_string(&keeper).ok());
-        command.env_remove(crate::daemon::KEEPER).envs(keeper.map(|keeper| (crate::daemon::KEEPER, keeper)));
-        if self.home.is_private {
-            command.env("GPUYARD_HOME", &self.home.root);
-        }
-        if let Some(folders) = std::env::var_os("LD_LIBRARY_PATH") {
-            let absolute =
-                std::env::split_paths(&folders).filter_map(|folder| std::path::absolute(folder).ok());
-            command.envs(std::env::join_paths(absolute).map(|folders| ("LD_LIBRARY_PATH", folders)));
-        }
-        os::detach(&mut command);
-        let mut middle = command.spawn().doing("start the daemon")?;
-        let mut complaint = String::new();
-        if let Some(mut stderr) = middle.stderr.take() {
-            _ = stderr.read_to_string(&mut complaint);
-        }
-        _ = middle.wait();
-        if let Some((_, complaint)) = complaint.split_once(crate::daemon::COMPLAINT) {
-            return Err(Error::Daemon(format!("the daemon can't start: {}", complaint.trim())));
+        let earlier_name = self.home.possible_earlier_name();
+        launch::start(&self.home, Allocation::keeper(), Occasion::Needed)?;
+        if let Some(name) = earlier_name {
+            self.notice(format!(
+                "this host has a new queue; if it was called otherwise before, GPUYARD_HOST={name} reaches the one that it had"
+            ));
         }
         if Home::service().is_ok_and(|service| service.last_alive().is_some()) {
             self.notice("the system service has stopped, so this is a daemon of your own; once it is back, GPUYARD_OWN=1 reaches this one".to_owned());
@@ -134,6 +125,17 @@ impl Client {
             self.notice(danger.to_string());
         }
         Ok(())
+    }
+
+    /// Hangs up on a daemon that has no room, and pauses for longer each time.
+    pub(crate) fn wait_for_room(&mut self, reason: String) {
+        self.connection = None;
+        self.notice(reason);
+        let times = self.turned_away.map_or(0, |(_, times)| times + 1);
+        // Clients that were turned away together must not all come back together.
+        let pause = RETRY_PAUSE * (2 << times.min(6));
+        std::thread::sleep(pause + pause * (os::random() % 100) as u32 / 100);
+        self.turned_away = Some((Instant::now(), times));
     }
 
     fn silent(&self) -> Error {
@@ -156,6 +158,7 @@ impl Client {
         while let Some(connection) = &mut self.connection {
             match connection.next_reply()? {
                 Some(Reply::Notice(text)) => self.notice(text),
+                Some(Reply::Busy(reason)) => self.wait_for_room(reason),
                 Some(reply) => return Ok(Heard::Reply(reply)),
                 None => {
                     let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -175,13 +178,16 @@ impl Client {
         let timeout = (!matches!(
             request,
             Request::Watch(_)
+                | Request::WatchGroup(_)
+                | Request::WatchAll { .. }
                 | Request::Cancel(_)
+                | Request::CancelGroup(_)
                 | Request::Move { .. }
                 | Request::Drain { .. }
                 | Request::Rebalance
         ))
         .then_some(PATIENCE);
-        let started = Instant::now();
+        let mut started = Instant::now();
         let mut again = false;
         while timeout.is_none_or(|timeout| started.elapsed() < timeout) {
             self.connect()?.send(request, again)?;
@@ -189,6 +195,7 @@ impl Client {
                 return Ok(reply);
             }
             again = true;
+            started = self.turned_away.map_or(started, |(when, _)| when.max(started));
             std::thread::sleep(RETRY_PAUSE);
         }
         Err(self.silent())
@@ -236,12 +243,19 @@ impl Client {
         }
     }
 
+    /// Has the daemon stop, and doesn't wait until it has.
+    pub(crate) fn ask_to_stop(&mut self) -> Result<()> {
+        self.ask_running_daemon(&Request::Stop).map(drop)
+    }
+
     pub fn status(&mut self) -> Result<Option<StatusView>> {
         self.ask_running_daemon(&Request::Status)
     }
 
     /// Returns once the daemon is gone, with its last status.
     pub fn stop(&mut self) -> Result<Option<StatusView>> {
+        // First, so that a daemon that has just been killed isn't started again either.
+        _ = std::fs::remove_file(self.home.wanted_mark());
         let Some(status) = self.ask_running_daemon(&Request::Stop)? else { return Ok(None) };
         let daemon = self.connection.as_ref().and_then(|connection| ProcessId::of(connection.pid?));
         if let Heard::Nothing = self.listen(Some(PATIENCE))? {

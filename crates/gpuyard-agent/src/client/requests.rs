@@ -8,11 +8,21 @@ use gpuyard_core::units::Millis;
 use gpuyard_probe::process::ProcessId;
 
 use super::{Client, Heard, unexpected};
+use crate::daemon::launch::{self, Occasion};
 use crate::error::{Error, Result};
 use crate::invocation::{self, Command, Context};
 use crate::os;
 use crate::protocol::{Change, Mode, Options, Point, Reply, Request, Submission, Wish};
 use crate::view::{AuditView, GpuView, JobView, Look, MoveView, Omitted, PlanView, UsageView};
+
+const MOST_REPLACEMENTS: usize = 3;
+
+/// The jobs that a wait is for.
+pub enum Awaited {
+    Jobs(Vec<JobId>),
+    Group(String),
+    All,
+}
 
 impl Client {
     pub(crate) fn submit_as(
@@ -24,10 +34,23 @@ impl Client {
         more: Vec<Point>,
     ) -> Result<JobId> {
         let options = Options { parent: std::env::var(crate::attempt::MARKER).ok(), ..options };
-        let submission = Submission { token: os::random() as i64, request, options, command, mode, more };
-        match self.call(&Request::Submit(Box::new(submission)))? {
-            Reply::Submitted(id) => Ok(id),
-            _ => Err(unexpected()),
+        let token = os::random() as i64;
+        let submission =
+            Submission { token, request, options, command, mode, more, may_replace_daemon: true };
+        let mut request = Request::Submit(Box::new(submission));
+        let mut replacements = 0;
+        loop {
+            match (self.call(&request)?, &mut request) {
+                (Reply::Submitted(id), _) => return Ok(id),
+                (Reply::Outgrown, Request::Submit(submission)) if submission.may_replace_daemon => {
+                    self.connection = None;
+                    launch::start(&self.home, None, Occasion::Outgrown)?;
+                    // Another client may have started one in between, with the same low limits.
+                    replacements += 1;
+                    submission.may_replace_daemon = replacements < MOST_REPLACEMENTS;
+                }
+                _ => return Err(unexpected()),
+            }
         }
     }
 
@@ -133,15 +156,30 @@ impl Client {
     }
 
     /// Returns once all have ended, with the first of those that did not succeed, and whether there are more.
-    /// Meanwhile `progress` is told how many are left.
-    pub fn wait(&mut self, ids: Vec<JobId>, mut progress: impl FnMut(usize)) -> Result<(Vec<JobView>, bool)> {
-        let request = Request::Watch(ids);
+    /// Meanwhile `progress` is told how many are left, and of how many.
+    pub fn wait(
+        &mut self,
+        awaited: Awaited,
+        mut progress: impl FnMut(usize, usize),
+    ) -> Result<(Vec<JobView>, bool)> {
+        let (request, mut total) = match awaited {
+            Awaited::Jobs(ids) => {
+                let total = ids.len();
+                (Request::Watch(ids), total)
+            }
+            Awaited::Group(name) => (Request::WatchGroup(name), 0),
+            Awaited::All => (Request::WatchAll { attempt: std::env::var(crate::attempt::MARKER).ok() }, 0),
+        };
         let mut heard = Heard::HungUp;
         loop {
             heard = match heard {
                 Heard::Reply(Reply::Jobs { jobs, more }) => return Ok((jobs, more)),
                 Heard::Reply(Reply::Left(count)) => {
-                    progress(count);
+                    progress(count, total);
+                    self.listen(None)?
+                }
+                Heard::Reply(Reply::Watching(count)) => {
+                    total = count;
                     self.listen(None)?
                 }
                 Heard::Reply(_) => return Err(unexpected()),
@@ -163,6 +201,10 @@ impl Client {
     /// Returns once every process of these jobs is gone.
     pub fn cancel(&mut self, ids: Vec<JobId>) -> Result<()> {
         self.jobs(&Request::Cancel(ids)).map(drop)
+    }
+
+    pub fn cancel_group(&mut self, name: &str) -> Result<()> {
+        self.jobs(&Request::CancelGroup(name.to_owned())).map(drop)
     }
 
     fn moves(&mut self, request: &Request) -> Result<Vec<MoveView>> {

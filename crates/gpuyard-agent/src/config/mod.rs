@@ -18,7 +18,7 @@ use serde::Deserialize;
 pub(crate) use self::file::Watched;
 pub(crate) use self::team::Allowed;
 pub use self::team::{Bookings, GroupLimits, Limits, Overuse, Service};
-use self::values::{absolute, deadline, log_size, number, quantity, selectors, some, span};
+use self::values::{absolute, deadline, log_limit, log_size, number, quantity, selectors, some, span};
 use crate::exporter::{Address, HostLabel};
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -130,13 +130,14 @@ impl Default for Queue {
 pub struct Logs {
     #[serde(deserialize_with = "log_size")]
     pub per_job: Bytes,
-    #[serde(deserialize_with = "log_size")]
-    pub total: Bytes,
+    /// Without it, finished logs go only with their jobs, or when the disk is short.
+    #[serde(deserialize_with = "log_limit")]
+    pub total: Option<Bytes>,
 }
 
 impl Default for Logs {
     fn default() -> Self {
-        Self { per_job: Bytes::mib(32), total: Bytes::gib(2) }
+        Self { per_job: Bytes::gib(2), total: None }
     }
 }
 

@@ -7,7 +7,7 @@ use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use super::values::{log_size, number, quantity, some, within};
+use super::values::{log_limit, number, quantity, some, within};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -59,7 +59,7 @@ pub struct Limits {
     max_time: Option<Millis>,
     #[serde(deserialize_with = "some")]
     max_grace: Option<Millis>,
-    #[serde(deserialize_with = "space")]
+    #[serde(deserialize_with = "log_limit")]
     max_logs: Option<Bytes>,
 }
 
@@ -120,7 +120,7 @@ impl Limits {
             default_time: self.default_time.or(all.default_time).into_iter().chain(time).min(),
             time,
             grace: self.max_grace.or(all.max_grace).unwrap_or(Millis::seconds(600)),
-            logs: self.max_logs.or(all.max_logs).unwrap_or(Bytes::gib(1)),
+            logs: self.max_logs.or(all.max_logs).unwrap_or(Bytes::gib(20)),
         }
     }
 }
@@ -184,8 +184,4 @@ fn half_life<'de, D: Deserializer<'de>>(from: D) -> Result<Millis, D::Error> {
 
 fn time<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Millis>, D::Error> {
     within(quantity(from)?, Millis::seconds(1)..=Millis::days(3650)).map(Some)
-}
-
-fn space<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Bytes>, D::Error> {
-    log_size(from).map(Some)
 }

@@ -64,6 +64,10 @@ pub fn span<'de, D: Deserializer<'de>>(from: D) -> Result<Millis, D::Error> {
     within(quantity(from)?, Millis::seconds(1)..=Millis::seconds(3600))
 }
 
+pub fn log_limit<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Bytes>, D::Error> {
+    log_size(from).map(Some)
+}
+
 pub fn log_size<'de, D: Deserializer<'de>>(from: D) -> Result<Bytes, D::Error> {
     within(quantity(from)?, Bytes(4 << 10)..=Bytes::gib(1 << 20))
 }

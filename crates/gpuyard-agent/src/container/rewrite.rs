@@ -10,8 +10,14 @@ use crate::shim::ALLOWANCE_VARIABLES;
 
 const CDI: &str = "nvidia.com/gpu=";
 const ORDER: &str = "CUDA_DEVICE_ORDER";
-const ABOUT_THE_JOB: [&str; 4] =
-    ["GPUYARD_JOB_ID", "GPUYARD_RESTART_COUNT", "MASTER_PORT", "PET_MASTER_PORT"];
+const ABOUT_THE_JOB: [&str; 6] = [
+    "GPUYARD_JOB_ID",
+    "GPUYARD_JOB_UUID",
+    "PYTHONUNBUFFERED",
+    "GPUYARD_RESTART_COUNT",
+    "MASTER_PORT",
+    "PET_MASTER_PORT",
+];
 
 fn passed_on(
     names: &[&'static str],

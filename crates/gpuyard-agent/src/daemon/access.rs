@@ -6,6 +6,7 @@ use gpuyard_core::text::{list, packed};
 use super::Daemon;
 use crate::identity::{Identity, user_id};
 use crate::protocol::{Change, Reply, Request, Wish};
+use crate::store::GroupName;
 use crate::view::{AuditView, JobView};
 
 /// Each may cost a read of the database.
@@ -17,6 +18,7 @@ pub fn deed(request: &Request) -> Option<(&'static str, String)> {
     let jobs = |ids: &[JobId]| format!("job {}", list(ids, 12));
     Some(match request {
         Request::Cancel(ids) => ("cancel", jobs(ids)),
+        Request::CancelGroup(name) => ("cancel", format!("group {name}")),
         Request::Amend { jobs: ids, change, .. } => match change {
             Change::Hold => ("hold", jobs(ids)),
             Change::Release => ("release", jobs(ids)),
@@ -76,6 +78,10 @@ impl Daemon {
             Request::Wait(jobs) | Request::Watch(jobs) => few(jobs),
             // What these give is the caller's own, or public, or goes through `censor`.
             Request::Submit(_)
+            | Request::WatchGroup(_)
+            | Request::WatchAll { .. }
+            | Request::CancelGroup(_)
+            | Request::LackOfSpace
             | Request::Overview
             | Request::List { .. }
             | Request::Members { .. }
@@ -100,16 +106,12 @@ impl Daemon {
     }
 
     /// The caller's group of this name, or for an admin also `USER/NAME`.
-    pub(super) fn find_group<'a>(
-        &self,
-        caller: Option<&Identity>,
-        name: &'a str,
-    ) -> Result<(u32, &'a str), String> {
+    pub(super) fn find_group(&self, caller: Option<&Identity>, name: &str) -> Result<GroupName, String> {
         let others =
             name.split_once('/').filter(|_| caller.is_some_and(|caller| self.users.is_admin(caller)));
-        let others = others.and_then(|(user, name)| Some((user_id(user)?, name)));
-        for group in [(caller.map_or(0, |caller| caller.uid), name)].into_iter().chain(others) {
-            if !self.store.members(group, true, JobId(0), 1).map_err(|error| error.to_string())?.is_empty() {
+        let others = others.and_then(|(user, name)| Some((user_id(user)?, name.to_owned())));
+        for group in [(caller.map_or(0, |caller| caller.uid), name.to_owned())].into_iter().chain(others) {
+            if self.store.group(&group).map_err(|error| error.to_string())?.is_some() {
                 return Ok(group);
             }
         }
@@ -168,6 +170,7 @@ fn redact(job: &mut JobView) {
     (job.redacted, job.command, job.cwd) = (true, Vec::new(), String::new());
     // These can quote the command, or what it printed.
     (job.warnings, job.training) = (Vec::new(), None);
+    job.output = None;
     job.reason.take_if(|_| job.state.is_final());
     if !job.is_named {
         job.name.clear();

@@ -26,6 +26,13 @@ pub struct Accounting {
     sampled_at: Option<Instant>,
 }
 
+impl Accounting {
+    /// A jump is no time that has passed, and must not wipe out anybody's use.
+    pub fn follow_clock(&mut self, jump: i64) {
+        self.decayed_at = crate::clock::shifted(self.decayed_at, jump);
+    }
+}
+
 impl Daemon {
     /// The part of a GPU that this much of its memory is.
     fn part_of(&self, gpu: DeviceLabel, bytes: Bytes) -> Option<f64> {

@@ -176,6 +176,7 @@ impl Daemon {
             mask: None,
             cgroup,
             charge,
+            clock_offset: Some(crate::clock::offset()),
         }));
         self.scheduler.adopt(id, grant);
         let claims = self.open_claims();

@@ -25,7 +25,7 @@ impl Daemon {
             jobs.into_iter().rev().for_each(|id| self.cancel(id, "its Slurm allocation ended"));
             if self.watches.is_empty() {
                 log("its Slurm allocation has ended");
-                self.stopping = true;
+                self.stopping = Some(super::Stop::Deliberate);
             }
         }
     }

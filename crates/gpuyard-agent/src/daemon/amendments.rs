@@ -1,12 +1,13 @@
 //! Changing jobs after they were submitted: hold, release, priority and rerun.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use gpuyard_core::job::{JobId, JobState};
 
 use super::Daemon;
 use super::outcomes::never_succeeded;
-use crate::job::Job;
+use crate::job::{Dependencies, Job};
 use crate::protocol::Change;
 
 impl Daemon {
@@ -20,15 +21,10 @@ impl Daemon {
     ) -> Result<Vec<JobId>, String> {
         jobs.sort();
         jobs.dedup();
-        let mut chosen = Vec::new();
-        for id in jobs {
-            match self.obstacle(&*self.find(id)?, change, strict, &chosen) {
-                None => chosen.push(id),
-                // The first try may have changed it.
-                Some(obstacle) if strict && !again => return Err(format!("job {id} {obstacle}")),
-                Some(_) => {}
-            }
-        }
+        let chosen = match change {
+            Change::Rerun => self.choose_reruns(&jobs, strict, again)?,
+            _ => self.choose(jobs, change, strict && !again)?,
+        };
         let most = self.config.current.queue.max_jobs;
         if change == Change::Rerun && self.jobs.len() + chosen.len() > most {
             return Err(format!(
@@ -52,11 +48,15 @@ impl Daemon {
                     self.scheduler.set_priority(id, priority);
                 }
                 Change::Rerun => {
+                    self.log_keeper.let_go(id);
                     let mut job = afresh(self.find(id)?.into_owned());
                     job.options.max_running = job.options.max_running.filter(|_| {
                         job.group_key().is_some_and(|key| self.scheduler.members_left(&key) == 0)
                     });
                     self.share_with_group(job.uid(), &mut job.options);
+                    if let Some(group) = job.group_name() {
+                        self.journal.books.reopened_groups.insert(group, id);
+                    }
                     self.enlist(job);
                 }
             }
@@ -64,50 +64,135 @@ impl Daemon {
         Ok(chosen)
     }
 
-    /// The rest of a sentence that starts "job 7". `chosen` are changed before it, and are in order.
-    fn obstacle(&self, job: &Job, change: Change, is_named: bool, chosen: &[JobId]) -> Option<String> {
-        let state = job.state;
-        let can_rerun =
-            matches!(state, JobState::Failed | JobState::Lost) || (is_named && state == JobState::Cancelled);
-        match change {
-            Change::Hold if state != JobState::Queued => {
-                Some(format!("isn't queued ({state}), so it can't be held"))
+    /// When a request is sent again, the first try may have changed a job, so then no obstacle is an error.
+    fn choose(&self, jobs: Vec<JobId>, change: Change, is_strict: bool) -> Result<Vec<JobId>, String> {
+        let mut chosen = Vec::new();
+        for id in jobs {
+            match obstacle(&*self.find(id)?, change, true) {
+                None => chosen.push(id),
+                Some(obstacle) if is_strict => return Err(format!("job {id} {obstacle}")),
+                Some(_) => {}
             }
-            Change::Release if !job.is_held => Some("isn't held".to_owned()),
-            Change::Priority(_) if state.is_final() => Some(format!("has ended ({state})")),
-            Change::Rerun if !can_rerun => Some(format!("hasn't failed ({state}), so it isn't run again")),
-            Change::Rerun if job.adopted.is_some() => {
-                Some("was adopted, so its environment is unknown; submit it yourself".to_owned())
-            }
-            Change::Rerun if job.client.is_some() => Some(
-                "was started by `gpuyard run`, which stores no environment; run it again yourself".to_owned(),
-            ),
-            Change::Rerun => {
-                let is_hopeless = |other: &&JobId| {
-                    chosen.binary_search(other).is_err()
-                        && self
-                            .find(**other)
-                            .is_ok_and(|other| other.state.is_final() && other.state != JobState::Succeeded)
-                };
-                job.options
-                    .after
-                    .iter()
-                    .find(is_hopeless)
-                    .map(|other| format!("can't be rerun by itself: {}", never_succeeded(*other)))
-            }
-            Change::Hold | Change::Release | Change::Priority(_) => None,
         }
+        Ok(chosen)
+    }
+
+    /// Those of `named` that can be rerun, and the jobs of the same owners that were cancelled for want of them.
+    fn choose_reruns(&self, named: &[JobId], strict: bool, again: bool) -> Result<Vec<JobId>, String> {
+        let Some(first) = named.first() else { return Ok(Vec::new()) };
+        let mut candidates: BTreeSet<_> =
+            self.store.blocked_after(*first).map_err(|error| error.to_string())?.into_iter().collect();
+        candidates.extend(self.jobs.values().filter(|job| job.blocked_by.is_some()).map(|job| job.id));
+        candidates.extend(named);
+        let mut chosen = Vec::new();
+        let mut owners = BTreeSet::new();
+        let mut last: Option<Prospects> = None;
+        // A job's dependencies have lower ids, so they are decided before it.
+        for id in candidates {
+            let is_named = named.binary_search(&id).is_ok();
+            let job = match self.find(id) {
+                Ok(job) => job,
+                Err(unknown) if strict && is_named => return Err(unknown),
+                Err(_) => continue,
+            };
+            let mut refusal = obstacle(&job, Change::Rerun, strict && is_named);
+            if refusal.is_none() {
+                let prospects = last
+                    .take()
+                    .filter(|last| last.are_those_of(&job))
+                    .unwrap_or_else(|| self.prospects(&job, &chosen));
+                refusal = prospects
+                    .hopeless
+                    .map(|other| format!("can't be rerun by itself: {}", never_succeeded(other)));
+                let is_wanted = is_named || (prospects.follows_a_rerun && owners.contains(&job.uid()));
+                last = Some(prospects);
+                if refusal.is_none() && is_wanted {
+                    chosen.push(id);
+                    owners.insert(job.uid());
+                }
+            }
+            if let Some(refusal) = refusal.filter(|_| strict && is_named && !again) {
+                return Err(format!("job {id} {refusal}"));
+            }
+        }
+        Ok(chosen)
+    }
+
+    fn prospects(&self, job: &Job, reruns: &[JobId]) -> Prospects {
+        Prospects {
+            dependencies: job.dependencies.clone(),
+            blocked_by: job.blocked_by,
+            hopeless: self.hopeless_dependency(job, reruns),
+            follows_a_rerun: job.awaited().iter().any(|other| reruns.binary_search(other).is_ok()),
+        }
+    }
+}
+
+/// How the jobs that one waits for stand. The jobs of a sweep have the same, which are worked out once.
+struct Prospects {
+    dependencies: Option<Rc<Dependencies>>,
+    blocked_by: Option<JobId>,
+    hopeless: Option<JobId>,
+    follows_a_rerun: bool,
+}
+
+impl Prospects {
+    fn are_those_of(&self, job: &Job) -> bool {
+        self.blocked_by == job.blocked_by
+            && self.dependencies.as_ref().map(Rc::as_ptr) == job.dependencies.as_ref().map(Rc::as_ptr)
+    }
+}
+
+/// The rest of a sentence that starts "job 7".
+fn obstacle(job: &Job, change: Change, is_named: bool) -> Option<String> {
+    let state = job.state;
+    let can_rerun = matches!(state, JobState::Failed | JobState::Lost)
+        || (state == JobState::Cancelled && (is_named || job.blocked_by.is_some()));
+    match change {
+        Change::Hold if state != JobState::Queued => {
+            Some(format!("isn't queued ({state}), so it can't be held"))
+        }
+        Change::Release if !job.is_held => Some("isn't held".to_owned()),
+        Change::Priority(_) if state.is_final() => Some(format!("has ended ({state})")),
+        Change::Rerun if !can_rerun => Some(format!("hasn't failed ({state}), so it isn't run again")),
+        Change::Rerun if job.adopted.is_some() => {
+            Some("was adopted, so its environment is unknown; submit it yourself".to_owned())
+        }
+        Change::Rerun if job.client.is_some() => Some(
+            "was started by `gpuyard run`, which stores no environment; run it again yourself".to_owned(),
+        ),
+        Change::Hold | Change::Release | Change::Priority(_) | Change::Rerun => None,
     }
 }
 
 /// With its id, its log, and all its retries again.
 fn afresh(ended: Job) -> Job {
     let restarts = ended.restarts + u32::from(ended.started.is_some());
-    let Job { id, owner, request, options, needs, grace, affinity, moves, .. } = ended;
+    let Job {
+        id,
+        owner,
+        request,
+        options,
+        needs,
+        grace,
+        affinity,
+        moves,
+        uuid,
+        dependencies,
+        parent,
+        log_bytes,
+        packed_log_bytes,
+        ..
+    } = ended;
     Job {
         owner,
         affinity,
         moves,
+        uuid,
+        dependencies,
+        parent,
+        log_bytes,
+        packed_log_bytes,
         restarts,
         free_restarts: restarts,
         ..Job::new(id, request, options, None, needs, grace)

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use gpuyard_core::job::{JobId, JobState};
+use gpuyard_core::job::JobId;
 use gpuyard_core::scheduler::Wait;
 use gpuyard_core::units::Millis;
 
@@ -13,11 +13,11 @@ use super::views::Positions;
 use super::watch::{Link, Watch};
 use crate::driver;
 use crate::protocol::Reply;
+use crate::store::GroupName;
 
 /// A long list is sent in pages, so that other clients are served in between and the daemon stays small.
 const PAGE_JOBS: usize = 256;
 const PAGE_BYTES: usize = 1 << 20;
-const MOST_FAILURES_TOLD: usize = 20;
 
 impl Daemon {
     /// Sent as soon as the commit returns, so that a submitter doesn't wait for shims to start.
@@ -38,7 +38,7 @@ impl Daemon {
         let positions = Positions::default();
         for connection in connections.values_mut() {
             let Some(mut pending) = connection.pending.take() else { continue };
-            let is_waiting = matches!(pending, Pending::Follow(_) | Pending::Ends { .. }) && !ticked;
+            let is_waiting = matches!(pending, Pending::Follow(_) | Pending::Ends(_)) && !ticked;
             let began = (connection.caller.is_some() && !is_waiting).then(work_clock);
             match self.reply_to(&mut pending, connection, &positions, ticked).transpose() {
                 Some(reply) => {
@@ -90,13 +90,13 @@ impl Daemon {
                     .as_ref()
                     .map(|name| self.find_group(connection.caller.as_ref(), name))
                     .transpose()?;
-                Some(self.page(*all, *after, group, positions)?)
+                Some(self.page(*all, *after, group.as_ref(), positions)?)
             }
             Pending::Members { group, all } => {
                 let group = self.find_group(connection.caller.as_ref(), group)?;
                 Some(Reply::Ids(
                     self.store
-                        .members(group, *all, JobId(0), i64::MAX as usize)
+                        .members(&group, *all, JobId(0), usize::MAX)
                         .map_err(|error| error.to_string())?,
                 ))
             }
@@ -125,24 +125,7 @@ impl Daemon {
                     .for_each(|problem| connection.send(&Reply::Notice(problem)));
                 Some(Reply::Ids(std::mem::take(jobs)))
             }
-            Pending::Ends { jobs, open, told } => {
-                let has_ended = |job: &JobId| self.jobs.get(job).is_none_or(|job| job.state.is_final());
-                *open -= jobs[..*open].iter().rev().take_while(|job| has_ended(job)).count();
-                if *open > 0 {
-                    if let Some(told) = told.as_mut().filter(|told| ticked || **told == usize::MAX) {
-                        let left = jobs[..*open].iter().filter(|job| !has_ended(job)).count();
-                        if std::mem::replace(told, left) != left {
-                            connection.send(&Reply::Left(left));
-                        }
-                    }
-                    return Ok(None);
-                }
-                self.journal
-                    .problem()
-                    .into_iter()
-                    .for_each(|problem| connection.send(&Reply::Notice(problem)));
-                Some(self.failures(jobs, positions)?)
-            }
+            Pending::Ends(wait) => self.answer_wait(wait, connection, positions, ticked)?,
             Pending::Gpus { viewpoint, asked, until } => {
                 let answered = self.sensor.has_answered_since(*asked);
                 if !answered && Instant::now() < *until {
@@ -169,7 +152,7 @@ impl Daemon {
         &self,
         all: bool,
         after: JobId,
-        group: Option<(u32, &str)>,
+        group: Option<&GroupName>,
         positions: &Positions,
     ) -> Result<Reply, String> {
         let ids = if let Some(group) = group {
@@ -183,26 +166,14 @@ impl Daemon {
         let (mut jobs, mut bytes) = (Vec::new(), 0);
         for id in ids.iter().take(PAGE_JOBS) {
             let view = self.job_view(*id, positions)?;
-            bytes += view.command.iter().map(String::len).sum::<usize>();
+            bytes +=
+                view.command.iter().map(String::len).sum::<usize>() + size_of_val(&view.request.after[..]);
             jobs.push(view);
             if bytes > PAGE_BYTES {
                 break;
             }
         }
         Ok(Reply::Jobs { more: jobs.len() < ids.len(), jobs })
-    }
-
-    fn failures(&self, ids: &[JobId], positions: &Positions) -> Result<Reply, String> {
-        let mut jobs = Vec::new();
-        for id in ids {
-            if self.find(*id)?.state != JobState::Succeeded {
-                if jobs.len() == MOST_FAILURES_TOLD {
-                    return Ok(Reply::Jobs { jobs, more: true });
-                }
-                jobs.push(self.job_view(*id, positions)?);
-            }
-        }
-        Ok(Reply::Jobs { jobs, more: false })
     }
 
     /// Keeps a `run` client informed. Gives a reply only when its job has ended.
@@ -242,7 +213,7 @@ impl Daemon {
         {
             let news = (
                 positions.of(id, &self.scheduler),
-                self.describe_move(id).unwrap_or_else(|| self.describe_wait(&wait)),
+                self.describe_move(id).unwrap_or_else(|| self.describe_wait(id, &wait)),
             );
             if follower.told.as_ref() != Some(&news) {
                 connection.send(&Reply::Waiting { position: news.0, reason: news.1.clone() });

@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::scheduler::Grant;
-use gpuyard_core::units::Bytes;
 use gpuyard_core::visibility::Viewpoint;
 
 use super::Daemon;
@@ -13,7 +12,7 @@ use super::watch::{Link, Watch};
 use crate::attempt::Order;
 use crate::claims::{Folder, Published};
 use crate::error::{Doing, Result};
-use crate::home::{SPACE_TO_KEEP, give_folder};
+use crate::home::give_folder;
 use crate::hook::Mode;
 use crate::identity::Handover;
 use crate::job::{Attempt, Job};
@@ -24,6 +23,9 @@ use crate::signal::Signal;
 
 /// A `run` that takes longer than this to start its shim has been stopped, and loses its turn.
 const OFFER_FOR: Duration = Duration::from_secs(5);
+
+const LOWER_LIMITS: &str = "it has lower resource limits than its submitter had, since the daemon was started under those; \
+    `gpuyard daemon stop`, and then any command from the submitter's shell, lifts them for later jobs";
 
 impl Daemon {
     /// Turns a grant into an attempt that is ready to commit. Its claim is published at once, under the lock.
@@ -41,6 +43,8 @@ impl Daemon {
         let is_live = self.jobs.get(&id).is_some_and(|job| job.options.means == Means::Live);
         let (placed, proof) = (self.placed(grant), is_live.then(|| self.proof().ok()).flatten());
         let charge = (self.gpus_in(grant), crate::now());
+        self.log_keeper.let_go(id);
+        self.restore_folders(id);
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let token = crate::attempt::new_token(id);
         let inventory = self.sensor.inventory.as_ref();
@@ -58,6 +62,7 @@ impl Daemon {
             None => (None, None),
         };
         let cgroup = confinement.as_ref().map(|made| made.cgroup.clone());
+        job.uuid.get_or_insert_with(uuid::Uuid::new_v4);
         // CUDA numbers what the job can open: a foreground job what its client can, and any other what we can.
         let viewpoint = if job.client.is_some() { &job.request.viewpoint } else { &Viewpoint::default() };
         let wanted = if job.options.uuids { Mask::Uuid } else { Mask::Number };
@@ -80,6 +85,7 @@ impl Daemon {
             if binds { self.scheduler.cpus_near(id).map(|cpus| (cpus, grant.cpus)) } else { None };
         let order = Order {
             job: id,
+            uuid: job.uuid,
             token: token.clone(),
             claim: None,
             devices: devices.iter().map(|device| device.label()).collect(),
@@ -115,6 +121,8 @@ impl Daemon {
             means: job.options.means,
             signal: job.options.signal.unwrap_or(Signal::TERM),
             grace: job.grace,
+            ends_with_first_process: job.options.ends_with_first_process,
+            library_path: Some(self.sensor.library_path()),
         };
         let watch =
             Watch::new(&self.home, job, &token, grant, cgroup.clone(), Link::Prepared(Box::new(order)));
@@ -138,7 +146,10 @@ impl Daemon {
             mask,
             cgroup,
             charge,
+            clock_offset: Some(crate::clock::offset()),
         }));
+        job.packed_log_bytes = None;
+        job.unwritten_bytes = None;
         (job.state, job.started) =
             (if job.flight.is_some() { JobState::Moving } else { JobState::Running }, Some(crate::now()));
         (job.totals, job.out_of_memory) = (Box::default(), false);
@@ -146,6 +157,18 @@ impl Daemon {
         match created {
             Ok(()) => self.keep_claim(id, claims),
             Err(error) => self.fail_to_start(id, error),
+        }
+    }
+
+    /// Somebody may have cleared them out to free space.
+    fn restore_folders(&self, id: JobId) {
+        let uid = self.jobs.get(&id).and_then(Job::uid);
+        let home = self.home.of_user(uid);
+        if !home.attempts().exists() || (uid.is_some() && !home.logs().exists()) {
+            match uid {
+                Some(uid) => _ = self.home.furnish(uid, self.users.admins),
+                None => _ = crate::home::create_folder(&home.attempts()),
+            }
         }
     }
 
@@ -158,7 +181,11 @@ impl Daemon {
         let owner = self.jobs.get(&id).and_then(Job::uid);
         let attempt = self.jobs.get(&id).and_then(|job| job.attempt.as_ref());
         let (Some(watch), Some(attempt)) = (self.watches.get_mut(&id), attempt) else { return };
-        match folder.publish(&attempt.token, id, &name, &attempt.grant.bookings, owner) {
+        self.claim_watch.watch(&self.config.current.gpus.claims_dir, &self.poller);
+        if !matches!(watch.link, Link::Prepared(_)) {
+            watch.locate();
+        }
+        match folder.publish(&attempt.token, id, &name, &attempt.grant.bookings, &watch.whereabouts, owner) {
             Ok(claim) => (watch.claim, self.placement.claims_problem) = (Some(claim), None),
             Err(error) => self.placement.note_claims_problem(error),
         }
@@ -203,16 +230,27 @@ impl Daemon {
     }
 
     fn spawn_shim(&mut self, id: JobId, order: Order) -> Result<()> {
-        let (Some(watch), Some(job)) = (self.watches.get_mut(&id), self.jobs.get(&id)) else { return Ok(()) };
+        let log_cap = self.log_cap(self.jobs.get(&id).and_then(Job::uid));
+        let (Some(watch), Some(job)) = (self.watches.get_mut(&id), self.jobs.get_mut(&id)) else {
+            return Ok(());
+        };
         let (home, context) = (self.home.of_user(job.uid()), self.store.context(id)?);
+        if super::capacity::would_restrict(&context.attributes) && job.warn(LOWER_LIMITS.to_owned()) {
+            self.journal.changed(id);
+        }
         let handover = job.owner.as_ref().map(|owner| Handover {
             cgroup: watch.confinement.clone(),
             limits: context.attributes.limits.clone(),
             ..Handover::to(owner)
         });
-        let users_cap = job.uid().map(|uid| self.users.allowed(uid).logs);
-        let log_cap = users_cap.into_iter().fold(self.config.current.logs.per_job, Bytes::min);
-        let setting = Setting::Detached { context, log: home.log(id).into(), log_cap };
+        let setting = Setting::Detached {
+            context,
+            log: home.log(id).into(),
+            log_cap,
+            copy: job.output_path(),
+            state: self.home.state.clone().into(),
+            is_service: self.home.is_service,
+        };
         let launch =
             Launch { order, attempts: home.attempts().into(), command: self.store.command(id)?, setting };
         // The shim holds the pipe from birth, as its standard input, so even its failure to start is an event.
@@ -222,32 +260,5 @@ impl Daemon {
         launch.spawn(shims_end.into(), handover)?;
         watch.link = Link::Pipe(pipe);
         Ok(())
-    }
-
-    /// For an attempt that no shim has taken, nor ever will.
-    pub(super) fn fail_to_start(&mut self, id: JobId, cause: impl ToString) {
-        // A user can spoil their own folder or limits, and that must hold up nobody else.
-        let has_space = self.home.free_space().is_none_or(|free| free >= SPACE_TO_KEEP);
-        let job = self.jobs.get_mut(&id).filter(|job| job.owner.is_some() && has_space);
-        match job {
-            Some(job) => {
-                let reason = format!("it could not be started: {}", cause.to_string());
-                job.exit_code = Some(crate::OWN_FAILURE.into());
-                self.record_flight(id, Err(reason.clone()));
-                self.retire_attempt(id);
-                self.finish(id, JobState::Failed, Some(reason));
-            }
-            None => self.put_off(id, cause),
-        }
-    }
-
-    /// The same, for a cause that no job could start under.
-    pub(super) fn put_off(&mut self, id: JobId, cause: impl ToString) {
-        self.placement.stall(cause);
-        if let Some(watch) = self.watches.get(&id) {
-            // Marks the record, in case this daemon dies before the next commit.
-            _ = watch.files.settle();
-        }
-        self.take_back(id);
     }
 }

@@ -13,12 +13,12 @@ use rustix::event::epoll::EventFlags;
 use super::moves::Petition;
 use super::poller::{Poller, Source};
 use super::users::Users;
+use super::waits::Wait;
 use crate::identity::Identity;
 use crate::lines::{self, Inbox};
 use crate::os;
 use crate::protocol::{Reply, Submission};
 
-const MOST_CONNECTIONS: usize = 4096;
 /// So that a flood of them leaves time for all else.
 const MOST_ACCEPTED_AT_ONCE: usize = 64;
 /// What all of one user's connections may have in the service's buffers, and below which one isn't counted.
@@ -26,6 +26,8 @@ pub const MOST_BUFFERED: Bytes = Bytes::mib(64);
 const UNCOUNTED: usize = 64 << 10;
 /// A client that leaves this much unread gets no more.
 const LARGEST_BACKLOG: usize = 32 << 20;
+
+pub const BUSY: &str = "the daemon has as many clients as it can hold, so this one waits; `gpuyard submit` doesn't stay connected";
 
 pub enum Pending {
     /// To be admitted, once the driver has answered or `until` has passed.
@@ -60,13 +62,7 @@ pub enum Pending {
     Look,
     Roster,
     Status,
-    /// The first `open` of the jobs may not have ended yet.
-    Ends {
-        jobs: Vec<JobId>,
-        open: usize,
-        /// How many the client knows to be left, if it wants to.
-        told: Option<usize>,
-    },
+    Ends(Wait),
     Gpus {
         viewpoint: Viewpoint,
         asked: Instant,
@@ -111,7 +107,7 @@ pub struct Connections {
 
 impl Connections {
     /// `users` are the service's.
-    pub fn accept(&mut self, listener: &UnixListener, poller: &Poller, users: Option<&Users>) {
+    pub fn accept(&mut self, listener: &UnixListener, poller: &Poller, most: usize, users: Option<&Users>) {
         for _ in 0..MOST_ACCEPTED_AT_ONCE {
             let stream = match listener.accept() {
                 Ok((stream, _)) => stream,
@@ -126,6 +122,12 @@ impl Connections {
             };
             match self.identify(&stream, users) {
                 Err(reason) => _ = lines::send(&stream, &Reply::Refused(reason)),
+                // Root must be able to put things right.
+                Ok((caller, _))
+                    if self.open.len() >= most && caller.as_ref().is_none_or(|caller| caller.uid != 0) =>
+                {
+                    _ = lines::send(&stream, &Reply::Busy(BUSY.to_owned()));
+                }
                 Ok((caller, pid)) if set_up() => {
                     let (inbox, unsent) = Default::default();
                     let connection = Connection {
@@ -172,9 +174,6 @@ impl Connections {
                     "you have {most} commands connected to the service already (max_connections); {advice}"
                 ));
             }
-            _ if self.open.len() >= MOST_CONNECTIONS => {
-                return Err(format!("the daemon has {MOST_CONNECTIONS} clients already; {advice}"));
-            }
             _ => {}
         }
         Ok((caller.map(|(_, caller)| caller), pid))
@@ -213,7 +212,7 @@ impl Connections {
         self.open
             .values()
             .flat_map(|connection| match &connection.pending {
-                Some(Pending::Ends { jobs, .. }) => jobs.as_slice(),
+                Some(Pending::Ends(wait)) => wait.jobs.as_slice(),
                 _ => &[],
             })
             .copied()

@@ -5,33 +5,39 @@ use std::time::{Duration, Instant};
 use gpuyard_core::job::JobId;
 use gpuyard_core::units::{Bytes, Millis};
 
-use super::{Daemon, log};
+use super::{Daemon, Stop, log};
 use crate::error::Result;
 use crate::identity::Guise;
 use crate::job::Job;
 use crate::logs;
+use crate::store::{Forgotten, Spared};
 
-/// Counting finished jobs reads them all, so it is done once for this many.
+/// Pruning reads every finished job, so it is done once for this many.
 const JOBS_BETWEEN_PRUNINGS: usize = 1000;
 const PRUNE_BY_AGE_EVERY: Duration = Duration::from_secs(3600);
 const KEEP_USAGE: Millis = Millis::days(3 * 365);
 const LARGEST_DAEMON_LOG: i64 = 1 << 20;
+/// After this many jobs have passed through memory, it is worth giving back.
+const JOBS_BETWEEN_TRIMS: usize = 1000;
 
 #[derive(Default)]
 pub struct Chores {
-    logs_grew: bool,
     ended_since_pruning: usize,
     pruned_at: Option<Instant>,
+    changed_since_trim: usize,
 }
 
 impl Chores {
-    pub fn job_ended(&mut self, log_bytes: Option<Bytes>) {
-        self.logs_grew |= log_bytes > Some(Bytes::ZERO);
+    pub fn job_ended(&mut self) {
         self.ended_since_pruning += 1;
     }
 
+    pub fn note_changes(&mut self, jobs: usize) {
+        self.changed_since_trim += jobs;
+    }
+
     pub fn prune_soon(&mut self) {
-        *self = Self { logs_grew: true, ended_since_pruning: JOBS_BETWEEN_PRUNINGS, pruned_at: None };
+        self.pruned_at = None;
     }
 }
 
@@ -39,75 +45,86 @@ impl Daemon {
     pub(super) fn keep_house(&mut self) {
         if !self.seat.is_held(&self.home) {
             log("the daemon's folder has been deleted, so it stops");
-            self.stopping = true;
+            self.stopping = Some(Stop::Deliberate);
         } else if let Err(error) =
             self.seat.keep_listening(&self.home, &self.poller).and_then(|()| self.prune())
         {
             log(error);
         }
-        if self.home.is_service && !self.stopping {
+        if self.chores.changed_since_trim >= JOBS_BETWEEN_TRIMS {
+            self.chores.changed_since_trim = 0;
+            crate::os::trim_memory();
+        }
+        if self.home.is_service && self.stopping.is_none() {
             self.home.beat();
         }
         let own_log = rustix::stdio::stderr();
-        if self.seat.owns_log
+        if self.seat.is_detached
             && rustix::fs::fstat(own_log).is_ok_and(|file| file.st_size > LARGEST_DAEMON_LOG)
         {
             _ = rustix::fs::ftruncate(own_log, 0);
         }
     }
 
-    /// The first job that must not be forgotten: the newest, so that no id is reused, or one that a client awaits.
-    pub(super) fn spared(&self) -> Result<JobId> {
-        Ok(self.connections.awaited_jobs().fold(self.store.last_id()?, JobId::min))
+    /// Whether there is upkeep to do even with no jobs.
+    pub(super) fn has_chores(&self) -> bool {
+        self.chores.pruned_at.is_none()
+            || self.chores.changed_since_trim >= JOBS_BETWEEN_TRIMS
+            || self.has_too_many_jobs()
+    }
+
+    fn has_too_many_jobs(&self) -> bool {
+        let keep = self.config.current.queue.keep_finished;
+        self.last_id.0 > keep as u64 && self.chores.ended_since_pruning >= JOBS_BETWEEN_PRUNINGS.min(keep)
+    }
+
+    /// The newest job stays, so that no id is reused. So does any that a client, a notification or a commit still needs.
+    pub(super) fn spared(&self, recent_groups: bool) -> Result<Spared> {
+        let unsaved = self.journal.changed_jobs().filter(|id| self.is_stored_as_ended(*id));
+        let needed = self.connections.awaited_jobs().chain(self.notifications.subscribers()).chain(unsaved);
+        Ok(Spared {
+            from: needed.fold(self.store.last_id()?, JobId::min),
+            live_groups: self.groups.values().map(|group| group.name.clone()).collect(),
+            recent_groups,
+        })
+    }
+
+    /// One that is being rerun, or warned, would be lost if its row went before that is committed.
+    fn is_stored_as_ended(&self, id: JobId) -> bool {
+        self.store.job(id).is_ok_and(|stored| stored.is_some_and(|job| job.state.is_final()))
     }
 
     fn prune(&mut self) -> Result<()> {
-        let (queue, now) = (self.config.current.queue.clone(), crate::now());
-        let is_time = self.chores.pruned_at.is_none_or(|then| then.elapsed() > PRUNE_BY_AGE_EVERY);
+        let queue = self.config.current.queue.clone();
+        let interval = PRUNE_BY_AGE_EVERY.min(queue.keep_for.as_duration());
+        let is_time = self.chores.pruned_at.is_none_or(|then| then.elapsed() > interval);
+        if !is_time && !self.has_too_many_jobs() {
+            return Ok(());
+        }
+        self.chores.ended_since_pruning = 0;
         if is_time {
             self.chores.pruned_at = Some(Instant::now());
-            self.store.prune_audit(now - self.config.current.service.keep_audit)?;
-            self.store.prune_usage(now - KEEP_USAGE)?;
+            self.store.save_clock()?;
+            self.store.prune_audit(self.store.date_before(self.config.current.service.keep_audit))?;
+            self.store.prune_usage(self.store.date_before(KEEP_USAGE))?;
+            self.store.prune_groups(queue.keep_for)?;
         }
-        let may_be_too_many = self.last_id.0 > queue.keep_finished as u64
-            && self.chores.ended_since_pruning >= JOBS_BETWEEN_PRUNINGS.min(queue.keep_finished);
-        if is_time || may_be_too_many {
-            self.chores.ended_since_pruning = 0;
-            let pruned = self.store.prune_jobs(queue.keep_finished, now - queue.keep_for, self.spared()?)?;
-            self.remove_files(pruned);
-        }
-        // Each user's first, so that one's flood costs the others nothing.
-        let grown = self
-            .users
-            .known
-            .iter_mut()
-            .filter_map(|(uid, user)| std::mem::take(&mut user.logs_grew).then_some(*uid));
-        let mut limits: Vec<_> = grown
-            .collect::<Vec<_>>()
-            .into_iter()
-            .map(|uid| (Some(uid), self.users.allowed(uid).logs))
-            .collect();
-        limits.extend(
-            (std::mem::take(&mut self.chores.logs_grew) && !self.home.is_service)
-                .then_some((None, self.config.current.logs.total)),
-        );
-        for (whose, limit) in limits {
-            for (job, uid) in self.store.prune_logs(whose, limit)? {
-                let _guise = Guise::of(self.home.is_service.then_some(uid));
-                logs::remove(&self.home.of_user(Some(uid)).log(job));
-            }
-        }
-        Ok(())
+        let pruned = self.store.prune_jobs(queue.keep_finished, queue.keep_for, &self.spared(true)?)?;
+        self.remove_files(pruned);
+        self.store.give_back_space()
     }
 
-    /// Of jobs that have been forgotten, each with its uid.
-    pub(super) fn remove_files(&mut self, jobs: Vec<(JobId, u32)>) {
-        for (job, uid) in jobs {
-            self.users.known.entry(uid).and_modify(|user| user.stored = None);
-            let (home, _guise) =
-                (self.home.of_user(Some(uid)), Guise::of(self.home.is_service.then_some(uid)));
-            logs::remove(&home.log(job));
-            _ = std::fs::remove_file(crate::hook::stored_path(&home.state, job));
+    pub(super) fn remove_files(&mut self, jobs: Vec<Forgotten>) {
+        self.chores.note_changes(jobs.len());
+        for job in jobs {
+            self.users.known.entry(job.uid).and_modify(|user| user.stored = None);
+            if job.has_run {
+                self.log_keeper.let_go(job.id);
+                let home = self.home.of_user(Some(job.uid));
+                let _guise = Guise::of(self.home.is_service.then_some(job.uid));
+                logs::remove(&home.log(job.id));
+                _ = std::fs::remove_file(crate::hook::stored_path(&home.state, job.id));
+            }
         }
     }
 

@@ -76,6 +76,10 @@ impl Journal {
         self.changed_since.get_or_insert_with(Instant::now);
     }
 
+    pub fn changed_jobs(&self) -> impl Iterator<Item = JobId> {
+        self.changed.iter().copied()
+    }
+
     pub fn prepared(&mut self, job: JobId) {
         self.changed(job);
         self.prepared.push(job);
@@ -120,7 +124,7 @@ impl Daemon {
     pub(super) fn commit(&mut self) {
         // Nothing is told to a client that a crash could take back.
         let has_witness =
-            self.stopping || self.connections.open.values().any(|client| client.pending.is_some());
+            self.stopping.is_some() || self.connections.open.values().any(|client| client.pending.is_some());
         let urgent = std::mem::take(&mut self.journal.is_hurried)
             || !self.journal.arrivals.is_empty()
             || !self.journal.prepared.is_empty()
@@ -129,11 +133,9 @@ impl Daemon {
             return;
         }
         let arrivals = std::mem::take(&mut self.journal.arrivals);
-        match self.store.commit(
-            &arrivals,
-            self.journal.changed.iter().filter_map(|id| self.jobs.get(id)),
-            &self.journal.books,
-        ) {
+        let changed: Vec<_> = self.journal.changed.iter().filter_map(|id| self.jobs.get(id)).collect();
+        self.chores.note_changes(changed.len());
+        match self.store.commit(&arrivals, &changed, &self.journal.books) {
             Ok(()) => {
                 (self.journal.failure, self.journal.changed_since) = (None, None);
                 self.journal.books = Books::default();
@@ -147,10 +149,8 @@ impl Daemon {
                 }
                 for id in std::mem::take(&mut self.journal.changed) {
                     if let Some(job) = self.jobs.get(&id).filter(|job| job.state.is_final()) {
-                        self.chores.job_ended(job.log_bytes);
-                        if let Some(uid) = job.uid().filter(|_| job.log_bytes > Some(Bytes::ZERO)) {
-                            self.users.meet(uid).logs_grew = true;
-                        }
+                        self.chores.job_ended();
+                        self.log_keeper.job_ended(job);
                         self.jobs.remove(&id);
                     }
                 }
@@ -164,6 +164,8 @@ impl Daemon {
         if self.journal.failure.is_none() {
             log(&cause);
         }
+        self.log_keeper.note_lack_of_space(None);
+        self.journal.books.new_groups.clear();
         for id in self.journal.take_prepared() {
             if self.watches.contains_key(&id) {
                 self.put_off(id, &cause);
@@ -177,6 +179,7 @@ impl Daemon {
             self.jobs.remove(&arrival.id);
             self.journal.changed.remove(&arrival.id);
         }
+        self.last_dependent = None;
         self.groups.retain(|name, _| self.scheduler.members_left(name) > 0);
         for connection in self.connections.open.values_mut() {
             if connection.pending.take_if(|pending| matches!(pending, Pending::Commit(_))).is_some() {

@@ -11,13 +11,19 @@ mod amendments;
 mod answers;
 mod attempts;
 mod bookings;
+mod capacity;
+mod claim_watch;
 mod connections;
+mod dependencies;
 mod faults;
 mod groups;
 mod housekeeping;
 mod journal;
+pub(crate) mod launch;
+mod log_keeper;
 mod maintenance;
 mod moves;
+mod notice_queue;
 mod notifications;
 mod observer;
 mod orphans;
@@ -26,13 +32,16 @@ mod overview;
 mod placement;
 mod poller;
 mod requests;
+mod shortages;
 mod startup;
 mod submissions;
 mod terms;
 mod users;
 mod views;
+mod waits;
 mod warden;
 mod watch;
+pub(crate) mod watchdog;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
@@ -48,22 +57,25 @@ use nix::sys::signalfd::SignalFd;
 use rustix::process::WaitOptions;
 
 use self::accounting::Accounting;
-pub(crate) use self::allocation::KEEPER;
+use self::capacity::Capacity;
+use self::claim_watch::ClaimWatch;
 use self::connections::Connections;
 use self::groups::Group;
 use self::housekeeping::Chores;
 use self::journal::Journal;
+use self::log_keeper::LogKeeper;
 use self::moves::Moves;
-use self::notifications::Notifications;
+use self::notice_queue::NoticeQueue;
 use self::observer::Observer;
 use self::placement::Placement;
 use self::poller::{Poller, Source};
 use self::watch::Watch;
+use self::watchdog::Watchdog;
 
 pub use self::overview::MOST_UNFOLDED;
 use self::startup::Seat;
 pub use self::startup::run;
-pub(crate) use self::startup::{COMPLAINT, is_running, run_detached};
+pub(crate) use self::startup::{is_running, run_detached};
 use self::users::Users;
 use self::warden::Warden;
 use crate::config::Watched;
@@ -91,7 +103,12 @@ struct Daemon {
     moves: Moves,
     observer: Observer,
     chores: Chores,
-    notifications: Notifications,
+    notifications: NoticeQueue,
+    log_keeper: LogKeeper,
+    claim_watch: ClaimWatch,
+    capacity: Capacity,
+    /// While there are jobs.
+    watchdog: Option<Watchdog>,
     users: Users,
     accounting: Accounting,
     warden: Warden,
@@ -114,11 +131,21 @@ struct Daemon {
     faulty: Vec<DeviceKey>,
     host: Host,
     last_id: JobId,
+    /// The last job to be enlisted that has dependencies.
+    last_dependent: Option<JobId>,
     user: String,
     boot_id: String,
     started: Millis,
     next_tick: Instant,
-    stopping: bool,
+    stopping: Option<Stop>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stop {
+    /// Only a command starts it again.
+    Deliberate,
+    /// By somebody's `kill`, or a program that frees memory. Its watchdog starts it again.
+    Signalled,
 }
 
 /// Writes to the daemon's log. A full disk is no reason to stop.
@@ -135,14 +162,17 @@ impl Daemon {
     fn serve(&mut self) {
         loop {
             self.turn();
-            if self.stopping {
+            if self.stopping.is_some() {
                 return;
             }
-            for source in self.poller.wait(self.next_wake()) {
+            let sources = self.poller.wait(self.next_wake());
+            self.follow_clock();
+            for source in sources {
                 match source {
                     Source::Listener => self.connections.accept(
                         &self.seat.listener,
                         &self.poller,
+                        self.capacity.most_clients(),
                         self.home.is_service.then_some(&self.users),
                     ),
                     Source::Connection(id) => self.serve_connection(id),
@@ -150,6 +180,8 @@ impl Daemon {
                     Source::Driver => self.sensor.receive(),
                     Source::Notifier(id) => self.close_notification(id),
                     Source::Signals => self.take_signals(),
+                    Source::Claims => self.claim_watch.read(),
+                    Source::Packer(job) => self.finish_packing(job),
                 }
             }
         }
@@ -163,6 +195,7 @@ impl Daemon {
         self.sensor.enforce_deadline();
         self.connections.wake_rested(&self.poller);
         self.poll_emptying();
+        self.restore_claims();
         self.take_submissions();
         self.schedule();
         self.observe();
@@ -172,11 +205,43 @@ impl Daemon {
         self.acknowledge();
         self.launch_prepared();
         self.advance_moves();
+        self.keep_watchdog(ticked);
         self.notify();
+        self.tend_logs(ticked);
         self.answer(ticked);
         self.ask_driver();
-        let is_idle = self.jobs.is_empty() && !self.observer.has_audience() && self.keeper.is_none();
+        let is_idle = self.jobs.is_empty()
+            && !self.has_chores()
+            && !self.log_keeper.has_work()
+            && !self.notifications.has_waiting()
+            && !self.observer.has_audience()
+            && self.keeper.is_none();
         self.next_tick = self.next_tick.min(Instant::now() + if is_idle { IDLE_TICK } else { TICK });
+    }
+
+    fn follow_clock(&mut self) {
+        let Some(jump) = crate::clock::follow() else { return };
+        self.started = crate::clock::shifted(self.started, jump);
+        self.accounting.follow_clock(jump);
+        for id in self.watches.keys() {
+            let Some(job) = self.jobs.get_mut(id) else { continue };
+            job.follow_clock();
+            if let Some(attempt) = &job.attempt {
+                self.scheduler.regrant(*id, attempt.grant.clone());
+            }
+        }
+    }
+
+    fn keep_watchdog(&mut self, ticked: bool) {
+        let is_needed = !self.home.is_service && (!self.jobs.is_empty() || self.notifications.has_waiting());
+        if let Some(watchdog) =
+            self.watchdog.take_if(|watchdog| ticked && !(is_needed && watchdog.is_alive()))
+        {
+            watchdog.dismiss();
+        }
+        if is_needed && self.watchdog.is_none() && self.stopping.is_none() {
+            self.watchdog = Watchdog::start(self.keeper);
+        }
     }
 
     fn ask_driver(&mut self) {
@@ -188,6 +253,7 @@ impl Daemon {
         self.next_tick = Instant::now() + IDLE_TICK;
         self.refresh_config();
         self.observe_host();
+        self.end_postponements();
         self.poll_guests();
         self.poll_attempts();
         self.patrol();
@@ -209,6 +275,7 @@ impl Daemon {
             self.placement.resumes_at(),
             self.connections.next_deadline(),
             self.next_emptying_look(),
+            self.claim_watch.restore_at,
         ];
         timers.into_iter().flatten().fold(self.next_tick, Instant::min)
     }
@@ -216,7 +283,14 @@ impl Daemon {
     fn take_signals(&mut self) {
         while let Ok(Some(signal)) = self.signals.read_signal() {
             match Signal::try_from(signal.ssi_signo as i32) {
-                Ok(Signal::SIGTERM | Signal::SIGINT) => self.stopping = true,
+                Ok(Signal::SIGTERM | Signal::SIGINT) => {
+                    // To one that a person or systemd runs, a signal is the way to say `daemon stop`.
+                    self.stopping.get_or_insert(if self.seat.is_detached {
+                        Stop::Signalled
+                    } else {
+                        Stop::Deliberate
+                    });
+                }
                 Ok(Signal::SIGHUP) => {
                     self.refresh_config();
                     self.configure_users();
@@ -234,6 +308,7 @@ impl Daemon {
             self.observe_host();
             self.show_accounts(self.scheduler.accounts().cloned().collect());
             self.chores.prune_soon();
+            self.check_all_log_limits();
             self.observer.configure_exporter(&self.config.current.exporter);
         }
     }

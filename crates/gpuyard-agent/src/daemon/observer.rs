@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use gpuyard_core::inventory::{DeviceKey, Inventory};
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::metrics::history::Point;
-use gpuyard_core::units::Millis;
+use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_probe::Depth;
 
 use super::{Daemon, IDLE_TICK, TICK, log};
@@ -156,7 +156,7 @@ impl Daemon {
             self.post_sample();
         }
         self.take_snapshot();
-        if self.stopping || self.observer.stored_at.elapsed() >= STORE_TOTALS_EVERY {
+        if self.stopping.is_some() || self.observer.stored_at.elapsed() >= STORE_TOTALS_EVERY {
             self.observer.stored_at = Instant::now();
             self.charge_running();
             self.journal.hurry_books();
@@ -202,6 +202,9 @@ impl Daemon {
                 found.filter(|(job, _)| job.attempt.as_ref().is_some_and(|attempt| attempt.token == *token))
             {
                 (*job.totals, watch.usage) = (usage.totals.clone(), Some(Box::new(usage.clone())));
+                if usage.totals.gpu_memory_peak_bytes > Some(Bytes::ZERO) {
+                    watch.tell_of_gpu_use();
+                }
                 // One that is moving or suspended is meant to stand still.
                 if job.state == JobState::Running {
                     news.extend(

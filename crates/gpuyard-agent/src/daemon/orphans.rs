@@ -1,5 +1,6 @@
 //! Jobs without a shim: it was killed, or they were adopted. The daemon stands in to see them end, or end them.
 
+use std::collections::BTreeSet;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -14,19 +15,22 @@ use super::Daemon;
 use super::watch::{Link, Watch};
 use crate::attempt::{Cause, MARKER, Outcome};
 use crate::flight::Flight;
+use crate::mover::savers::Savers;
 use crate::role::INDEPENDENT;
 use crate::signal::Signal;
 
 pub struct Orphans {
     processes: Vec<ProcessId>,
     kill_at: Option<Instant>,
+    /// Those that were asked to save, while any is left.
+    savers: Option<Savers>,
     /// For an adopted process's exit status.
     pidfd: Option<OwnedFd>,
 }
 
 impl Orphans {
     pub fn new(known: impl IntoIterator<Item = ProcessId>) -> Self {
-        Self { processes: known.into_iter().collect(), kill_at: None, pidfd: None }
+        Self { processes: known.into_iter().collect(), kill_at: None, savers: None, pidfd: None }
     }
 
     /// For a job whose shim has not ended it in time.
@@ -52,6 +56,20 @@ impl Orphans {
 
     pub fn pids(&self) -> Vec<u32> {
         self.processes.iter().map(|process| process.pid).collect()
+    }
+
+    fn ask_to_save(&mut self, signal: Signal) {
+        let tree = Tree::below(self.pids());
+        let below: BTreeSet<_> =
+            self.processes.iter().flat_map(|process| tree.children_alive_or_not(process.pid)).collect();
+        // A shell among these is told by its program, so they need no names.
+        let tops: Vec<_> = self
+            .processes
+            .iter()
+            .filter(|process| !below.contains(&process.pid))
+            .map(|top| (*top, ""))
+            .collect();
+        self.savers = Some(Savers::signal(&tree, &tops, signal, Vec::new()));
     }
 
     /// With no common parent left, they are those known so far, those in its cgroup or with its token, and their descendants.
@@ -124,12 +142,15 @@ impl Daemon {
                 return self.lose(id, "its shim was killed, so its exit status is unknown", signalled);
             }
             None if must_stop => {
-                job.options.signal.unwrap_or(Signal::TERM).send_to(&orphans.processes);
+                orphans.ask_to_save(job.options.signal.unwrap_or(Signal::TERM));
                 orphans.kill_at = Some(Instant::now() + job.grace.as_duration());
             }
             Some(kill_at) if Instant::now() >= kill_at => {
                 confinement.iter().for_each(crate::cgroup::purge);
                 Signal::KILL.send_to(&orphans.processes);
+            }
+            _ if orphans.savers.take_if(Savers::have_finished).is_some() => {
+                Signal::TERM.send_to(&orphans.processes)
             }
             _ => {}
         }

@@ -7,10 +7,12 @@ use gpuyard_core::units::{Bytes, Millis};
 
 use super::Daemon;
 use super::watch::{Link, Watch};
-use crate::attempt::{Cause, Outcome};
+use crate::attempt::{Cause, Outcome, Stop};
+use crate::clock;
 use crate::job::Job;
 use crate::signal;
 
+const LONGEST_WARNING: usize = 500;
 const CLIENT_GONE: &str = "its `gpuyard run` was interrupted or killed";
 /// How long a `run` in another pid namespace, which can't be looked up, has to find a new daemon.
 const RETURN_WITHIN: Millis = Millis::seconds(60);
@@ -58,13 +60,20 @@ impl Daemon {
     fn retry(&mut self, id: JobId, reason: &str) {
         if let Some(job) = self.jobs.get_mut(&id) {
             (job.restarts, job.time_spent) = (job.restarts + 1, Millis::ZERO);
-            job.warn(format!("attempt {} failed: {reason}", job.restarts));
+            job.note_failed_attempt(reason);
             self.requeue(id);
         }
     }
 
     pub(super) fn conclude(&mut self, id: JobId, mut outcome: Outcome) {
+        if let Cause::Postponed(cause) = outcome.cause {
+            // A job that never ran is charged nothing.
+            self.charge(id, Millis::ZERO, Some(0.0));
+            return self.postpone(id, cause);
+        }
+        self.date_outcome(id, &mut outcome);
         self.verify_outcome(id, &mut outcome);
+        self.note_losses(id, &outcome);
         self.charge(id, outcome.ended, Some(0.0));
         if outcome.cause == Cause::Moved
             && self.jobs.get(&id).is_some_and(|job| job.is_out_of_time(outcome.ended))
@@ -80,10 +89,12 @@ impl Daemon {
             self.count_out_of_memory(id);
         }
         let short_of_ram = outcome.ram_shortage.map(|shortage| shortage.to_string());
-        let failure = short_of_ram.clone().or(out_of_memory).unwrap_or_else(|| match outcome.signal {
-            Some(signal) => format!("killed by {}", signal::name(signal)),
-            None => format!("exited with status {}", outcome.exit_code),
-        });
+        let failure = short_of_ram.clone().or(out_of_memory).or(outcome.failure.clone()).unwrap_or_else(
+            || match outcome.signal {
+                Some(signal) => format!("killed by {}", signal::name(signal)),
+                None => format!("exited with status {}", outcome.exit_code),
+            },
+        );
         if self.take_stop(id, &outcome, &failure) {
             return;
         }
@@ -91,9 +102,6 @@ impl Daemon {
         let Some(job) = self.retire_attempt(id) else { return };
         (job.log_bytes, job.out_of_memory) = (outcome.log_bytes, outcome.out_of_memory);
         job.totals.close(&outcome.totals);
-        if outcome.left_behind > 0 {
-            job.warn(crate::attempt::describe_leftovers(outcome.left_behind));
-        }
         if let (Some(shortage), 0) = (&short_of_ram, outcome.exit_code) {
             job.warn(format!("one of its processes was {shortage}"));
         }
@@ -117,7 +125,7 @@ impl Daemon {
             Cause::Exited if lost.is_some() => (JobState::Lost, Some(failure)),
             Cause::ClientGone => (JobState::Cancelled, Some(CLIENT_GONE.to_owned())),
             Cause::TimeLimit => (JobState::Failed, job.request.time.map(time_is_up)),
-            Cause::Unstartable(reason) => (JobState::Failed, Some(reason)),
+            Cause::Unstartable(reason) | Cause::Postponed(reason) => (JobState::Failed, Some(reason)),
             Cause::Interrupted(signal) if outcome.exit_code == 128 + signal => {
                 (JobState::Cancelled, Some(format!("interrupted by {}", signal::name(signal))))
             }
@@ -125,6 +133,41 @@ impl Daemon {
             Cause::Exited | Cause::Interrupted(_) => (JobState::Failed, Some(failure)),
         };
         self.finish(id, state, reason);
+    }
+
+    /// The clock may have been set since the shim read it.
+    fn date_outcome(&self, id: JobId, outcome: &mut Outcome) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        if job.attempt.as_ref().is_some_and(|attempt| attempt.boot_id == self.boot_id) {
+            let ended = outcome
+                .ended_monotonic
+                .map_or(outcome.ended, |moment| clock::shifted(moment, clock::offset()));
+            outcome.ended = ended.min(crate::now()).max(job.started.unwrap_or_default());
+        }
+    }
+
+    fn note_losses(&mut self, id: JobId, outcome: &Outcome) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.unwritten_bytes = Some(outcome.unwritten_bytes).filter(|bytes| *bytes > Bytes::ZERO);
+        for warning in &outcome.warnings {
+            job.warn(warning.chars().take(LONGEST_WARNING).collect());
+        }
+        if outcome.left_behind > 0 {
+            let processes = if outcome.left_behind == 1 { "process" } else { "processes" };
+            job.warn(format!(
+                "its command exited with {} {processes} still running, which had to be ended",
+                outcome.left_behind
+            ));
+        }
+        if outcome.stop == Some(Stop::Overstayed)
+            && matches!(outcome.cause, Cause::Cancelled | Cause::TimeLimit)
+        {
+            let sent = job.options.signal.unwrap_or(signal::Signal::TERM);
+            job.warn(format!(
+                "it was killed {} after {sent}, perhaps before it had saved; --grace gives it longer",
+                job.grace
+            ));
+        }
     }
 
     /// `None` if it has all that a GPU has, or wasn't sharing one.
@@ -220,9 +263,10 @@ impl Daemon {
         let doomed = self.scheduler.finish(id, state == JobState::Succeeded);
         let doomed = doomed
             .into_iter()
-            .map(|(job, awaited)| (job, JobState::Cancelled, Some(never_succeeded(awaited))));
-        for (id, state, reason) in [(id, state, reason)].into_iter().chain(doomed) {
+            .map(|(job, awaited)| (job, JobState::Cancelled, Some(never_succeeded(awaited)), Some(awaited)));
+        for (id, state, reason, blocked_by) in [(id, state, reason, None)].into_iter().chain(doomed) {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
+            job.blocked_by = blocked_by;
             if let Some(uid) = job.uid().filter(|_| !job.state.is_final()) {
                 let user = self.users.meet(uid);
                 user.jobs = user.jobs.saturating_sub(1);

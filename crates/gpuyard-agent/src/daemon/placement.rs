@@ -42,6 +42,7 @@ pub struct Placement {
     pub claims_problem: Option<String>,
     /// The driver's fault as the log last told of it.
     logged_fault: Option<DriverFault>,
+    has_stored_library_path: bool,
 }
 
 impl Placement {
@@ -100,6 +101,7 @@ impl Daemon {
             self.scheduler.order().next().and_then(|job| self.jobs.get(&job)?.image()).is_some();
         let (ram, quota) = self.placement.counters.allowance();
         let cpus = quota.map_or(cpus, |quota| cpus.min(quota.ceil() as usize));
+        self.capacity.count_processes(self.watches.len(), self.scheduler.order().next().is_some());
         self.host = Host {
             cpus: MilliCpus::cores(cpus as u64),
             ram: ram.map_or(Bytes(u64::MAX), |ram| ram.total),
@@ -107,7 +109,7 @@ impl Daemon {
             under_pressure: !brings_relief
                 && limits.hold_under_pressure
                 && ram.is_some_and(|ram| ram.is_under_pressure()),
-            max_running: limits.max_running,
+            max_running: limits.max_running.min(self.capacity.most_running().0),
             max_unbooked: if limits.max_unbooked == 0 {
                 cpus.max(FEWEST_UNBOOKED)
             } else {
@@ -123,12 +125,13 @@ impl Daemon {
         let new_reading = self.sensor.take_news();
         if new_reading {
             self.log_driver_news();
+            self.remember_library_path();
             self.store_faults();
             self.admit_waiting();
         }
         self.release_leavers();
         self.placement.stall.take_if(|(_, until)| *until <= Instant::now());
-        let may_start = self.placement.stall.is_none() && !self.stopping;
+        let may_start = self.placement.stall.is_none() && self.stopping.is_none();
 
         let undecided = new_reading || self.scheduler.has_news() || self.scheduler.awaits_reading();
         let wants_round = (new_reading || self.placement.locked_out_since.is_some()) && self.wants_round();
@@ -191,6 +194,14 @@ impl Daemon {
         }
     }
 
+    /// The next daemon may be started by a shell that lacks it, as by cron.
+    fn remember_library_path(&mut self) {
+        if !self.home.is_service && !self.placement.has_stored_library_path && self.sensor.has_seen_gpus() {
+            let path = self.sensor.library_path().if_it_has_the_driver();
+            self.placement.has_stored_library_path = path.store(&self.home.library_path()).is_ok();
+        }
+    }
+
     fn log_driver_news(&mut self) {
         if self.sensor.fault != self.placement.logged_fault {
             self.placement.logged_fault = self.sensor.fault.clone();
@@ -248,8 +259,8 @@ impl Daemon {
         own.extend(self.placement.leaving.iter().map(|(_, tenant)| tenant.clone()));
 
         let is_own = |token: &str| own.iter().any(|tenant| tenant.token == token);
-        let mut tenants =
-            folder.map(|folder| folder.read(is_own, &mut self.placement.users)).unwrap_or_default();
+        let others = folder.map(|folder| folder.read(is_own, &mut self.placement.users)).unwrap_or_default();
+        let mut tenants = self.claim_watch.with_vanished(others);
         // Ours go last, so that a false claim on one of our pids loses.
         tenants.extend(own);
 

@@ -16,9 +16,11 @@ pub enum Source {
     Shim(JobId),
     Driver,
     Signals,
+    Claims,
     Listener,
     Connection(u64),
     Notifier(u64),
+    Packer(JobId),
 }
 
 impl Source {
@@ -30,6 +32,8 @@ impl Source {
             Self::Listener => 3,
             Self::Connection(id) => id << 3 | 4,
             Self::Notifier(id) => id << 3 | 5,
+            Self::Claims => 6,
+            Self::Packer(job) => job.0 << 3 | 7,
         })
     }
 
@@ -40,7 +44,9 @@ impl Source {
             2 => Self::Signals,
             3 => Self::Listener,
             4 => Self::Connection(data >> 3),
-            _ => Self::Notifier(data >> 3),
+            5 => Self::Notifier(data >> 3),
+            6 => Self::Claims,
+            _ => Self::Packer(JobId(data >> 3)),
         }
     }
 }

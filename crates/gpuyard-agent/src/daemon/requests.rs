@@ -2,22 +2,21 @@
 
 use std::time::{Duration, Instant};
 
-use gpuyard_core::job::JobId;
 use gpuyard_core::visibility::Viewpoint;
 use serde::de::IgnoredAny;
 
-use super::Daemon;
 use super::access::deed;
-use super::connections::{Connection, Follower, MOST_BUFFERED, Pending};
+use super::connections::{BUSY, Connection, Follower, MOST_BUFFERED, Pending};
 use super::moves::Petition;
 use super::users::work_clock;
+use super::waits::{Purpose, Scope};
 use super::watch::{Link, Watch};
-use crate::protocol::{Envelope, LARGEST_REQUEST, Reply, Request, VERSION};
+use super::{Daemon, Stop};
+use crate::protocol::{BASE_VERSION, Envelope, LARGEST_REQUEST, Reply, Request, VERSION};
 
 /// How long `gpus` waits for a new reading when there is an old one to show, and when there is none.
 const READING_PATIENCE: Duration = Duration::from_secs(2);
 const FIRST_READING_PATIENCE: Duration = Duration::from_secs(8);
-const MOST_NOTICES: usize = 20;
 
 impl Daemon {
     pub(super) fn serve_connection(&mut self, id: u64) {
@@ -53,7 +52,20 @@ impl Daemon {
     }
 
     fn vet(&mut self, connection: &mut Connection, envelope: Envelope<Request>) -> Result<(), String> {
+        if envelope.request.is_lasting()
+            && self.connections.open.len() >= self.capacity.most_lasting_clients()
+        {
+            connection.send(&Reply::Busy(BUSY.to_owned()));
+            return Ok(());
+        }
         self.refresh_config();
+        // The service's driver is root's to choose.
+        if !self.home.is_service
+            && !self.sensor.has_seen_gpus()
+            && let Some(path) = &envelope.library_path
+        {
+            self.sensor.offer_library_path(path.clone().if_it_has_the_driver());
+        }
         let deed = deed(&envelope.request);
         let result = self
             .permit(connection.caller.as_ref(), &envelope.request)
@@ -115,9 +127,16 @@ impl Daemon {
                 Pending::Amended(self.amend(jobs, change, strict, envelope.again)?)
             }
             Request::Show(job) => Pending::Show(job),
-            Request::Wait(jobs) => self.await_ends(jobs, None)?,
-            Request::Watch(jobs) => self.await_ends(jobs, Some(usize::MAX))?,
-            Request::Cancel(jobs) => self.cancel_all(connection, jobs, envelope.again)?,
+            Request::Wait(jobs) => Pending::Ends(self.await_named(jobs, Purpose::End)?),
+            Request::Watch(jobs) => Pending::Ends(self.await_named(jobs, Purpose::Results(Scope::Named))?),
+            Request::WatchGroup(name) => Pending::Ends(self.await_group(connection.caller.as_ref(), &name)?),
+            Request::WatchAll { attempt } => Pending::Ends(self.await_all(attempt.as_deref())),
+            Request::Cancel(jobs) => Pending::Ends(self.cancel_all(connection, jobs, envelope.again)?),
+            Request::CancelGroup(name) => Pending::Ends(self.cancel_group(connection, &name)?),
+            Request::LackOfSpace => {
+                self.log_keeper.note_lack_of_space(connection.caller.as_ref().map(|caller| caller.uid));
+                return Ok(());
+            }
             Request::Move { job, wish, ticket } => {
                 Pending::Petition(self.receive_wish(job, wish, ticket, envelope.again)?)
             }
@@ -147,37 +166,11 @@ impl Daemon {
             Request::Roster => Pending::Roster,
             Request::Status => Pending::Status,
             Request::Stop => {
-                self.stopping = true;
+                self.stopping = Some(Stop::Deliberate);
                 Pending::Status
             }
         });
         Ok(())
-    }
-
-    fn await_ends(&self, jobs: Vec<JobId>, told: Option<usize>) -> Result<Pending, String> {
-        jobs.iter().try_for_each(|job| self.find(*job).map(drop))?;
-        Ok(Pending::Ends { open: jobs.len(), jobs, told })
-    }
-
-    /// A mistyped id cancels nothing.
-    fn cancel_all(
-        &mut self,
-        connection: &mut Connection,
-        mut jobs: Vec<JobId>,
-        again: bool,
-    ) -> Result<Pending, String> {
-        jobs.sort();
-        jobs.dedup();
-        let states =
-            jobs.iter().map(|job| Ok((*job, self.find(*job)?.state))).collect::<Result<Vec<_>, String>>()?;
-        for (job, state) in
-            states.into_iter().filter(|(_, state)| state.is_final() && !again).take(MOST_NOTICES)
-        {
-            connection.send(&Reply::Notice(format!("job {job} had already ended ({state})")));
-        }
-        // Later jobs go first, so that one that depends on another is cancelled in its own right.
-        jobs.iter().rev().for_each(|job| self.cancel(*job, &self.wish_of(connection.caller.as_ref(), *job)));
-        Ok(Pending::Ends { open: jobs.len(), jobs, told: None })
     }
 
     /// Drops what a client says of its device access when that is the same as ours.
@@ -198,7 +191,8 @@ fn parse(line: &[u8]) -> Result<Envelope<Request>, String> {
     };
     match serde_json::from_slice::<Envelope<Request>>(line) {
         Ok(envelope)
-            if envelope.version == VERSION || matches!(envelope.request, Request::Status | Request::Stop) =>
+            if (BASE_VERSION..=VERSION).contains(&envelope.version)
+                || matches!(envelope.request, Request::Status | Request::Stop) =>
         {
             Ok(envelope)
         }

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use gpuyard_core::job::JobState;
 use gpuyard_probe::host;
@@ -14,21 +14,24 @@ use nix::sys::signal::Signal;
 use rustix::fs::{FlockOperation, Mode};
 use rustix::process::{Flock, FlockType, Resource, Rlimit};
 
+use super::capacity::Capacity;
+use super::launch::{COMPLAINT, Occasion};
 use super::observer::Observer;
 use super::poller::{Poller, Source};
 use super::watch::{Link, Watch};
-use super::{Daemon, log};
+use super::{Daemon, Stop, log};
 
+use crate::client::Client;
 use crate::config::Watched;
+use crate::driver::LibraryPath;
 use crate::error::{Doing, Error, Result};
 use crate::home::Home;
 use crate::identity::Guise;
 use crate::os;
 use crate::store::Store;
 
-/// Precedes the reason why a detached daemon could not start, which the loader's own warnings may come before.
-pub const COMPLAINT: &str = "gpuyard-daemon: ";
-
+/// How long the daemon that is being replaced gets to let go.
+const HANDOVER_WITHIN: Duration = Duration::from_secs(10);
 /// A user can put any number of files among theirs.
 const MOST_SWEPT: usize = 10_000;
 
@@ -36,8 +39,8 @@ const MOST_SWEPT: usize = 10_000;
 pub struct Seat {
     lock: File,
     pub listener: UnixListener,
-    /// Standard error is our own file, not one that somebody gave us.
-    pub owns_log: bool,
+    /// A command started it, and not a person or systemd. Its standard error is then its own log.
+    pub is_detached: bool,
 }
 
 /// Asks who has the lock without taking it, so that asking can't keep a daemon from starting.
@@ -58,6 +61,28 @@ fn lock(home: &Home) -> Result<File> {
         }
         locked => locked.doing_to("lock", &path).map(|()| file).map_err(needs_a_local_disk),
     }
+}
+
+fn take_seat(home: &Home, occasion: Occasion) -> Result<File> {
+    let mut taken = lock(home);
+    if occasion == Occasion::Outgrown && taken.is_err() {
+        Client::at(home.clone(), |_| ()).ask_to_stop()?;
+        // Waiting clients start a daemon as soon as this one's predecessor is gone, so it has to be quicker.
+        let asked = Instant::now();
+        while matches!(taken, Err(Error::AlreadyRunning(_))) && asked.elapsed() < HANDOVER_WITHIN {
+            std::thread::sleep(Duration::from_micros(200));
+            taken = lock(home);
+        }
+    }
+    let taken = taken?;
+    if occasion == Occasion::Killed && !home.wanted_mark().exists() {
+        // `daemon stop` has come in between.
+        return Err(Error::AlreadyRunning(home.root.clone()));
+    }
+    if occasion != Occasion::Killed {
+        _ = File::create(home.wanted_mark());
+    }
+    Ok(taken)
 }
 
 fn needs_a_local_disk(error: Error) -> Error {
@@ -115,7 +140,7 @@ pub fn run(is_service: bool) -> Result<()> {
         // Whatever the admin's shell left open would otherwise reach every job.
         os::close_inherited_files();
     }
-    let daemon = Daemon::start(if is_service { Home::service() } else { Home::own() }?)?;
+    let daemon = Daemon::start(if is_service { Home::service() } else { Home::own() }?, Occasion::Needed)?;
     // `systemctl start` waits for this, so that the next command finds the socket.
     if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
         log(format_args!("can't tell systemd that the daemon is ready: {error}; check NOTIFY_SOCKET"));
@@ -131,11 +156,11 @@ pub fn run_detached() -> ExitCode {
     if gpuyard_probe::slurm::Allocation::current().is_none() {
         os::run_on(0..);
     }
-    match Home::own().and_then(Daemon::start) {
+    match Home::own().and_then(|home| Daemon::start(home, Occasion::of_this_process())) {
         Ok(mut daemon) => {
             let file = OpenOptions::new().append(true).create(true).open(daemon.home.daemon_log());
             _ = file.or_else(|_| File::create("/dev/null")).map(rustix::stdio::dup2_stderr);
-            daemon.seat.owns_log = true;
+            daemon.seat.is_detached = true;
             daemon.run();
             ExitCode::SUCCESS
         }
@@ -148,10 +173,12 @@ pub fn run_detached() -> ExitCode {
 }
 
 impl Daemon {
-    fn start(home: Home) -> Result<Self> {
+    fn start(home: Home, occasion: Occasion) -> Result<Self> {
         rustix::process::umask(Mode::from_raw_mode(0o077));
         // A job gets its submitter's limits, but can't exceed the ones that it inherits from here.
-        for resource in [Resource::Nofile, Resource::Fsize, Resource::Cpu] {
+        for resource in
+            [Resource::Nofile, Resource::Nproc, Resource::Fsize, Resource::Cpu, Resource::As, Resource::Data]
+        {
             let Rlimit { maximum, .. } = rustix::process::getrlimit(resource);
             _ = rustix::process::setrlimit(resource, Rlimit { current: maximum, maximum });
         }
@@ -165,7 +192,9 @@ impl Daemon {
             // So that a user's guise has none of root's groups.
             nix::unistd::setgroups(&[]).doing("leave root's groups")?;
         }
-        let lock = lock(&home)?;
+        crate::clock::follow();
+        let lock = take_seat(&home, occasion)?;
+        home.stamp();
         let config = Watched::load(&home)?;
         if config.current.jobs.cgroups || home.is_service {
             crate::cgroup::prepare_for_jobs(home.is_service);
@@ -177,7 +206,7 @@ impl Daemon {
         if home.is_service {
             home.beat();
         }
-        let seat = Seat { lock, listener: listen(&home, &poller)?, owns_log: false };
+        let seat = Seat { lock, listener: listen(&home, &poller)?, is_detached: false };
         let mut daemon = Self {
             observer: Observer::start(&home)?,
             home,
@@ -193,6 +222,10 @@ impl Daemon {
             journal: Default::default(),
             moves: Default::default(),
             chores: Default::default(),
+            log_keeper: Default::default(),
+            claim_watch: Default::default(),
+            capacity: Capacity::new(),
+            watchdog: None,
             notifications: Default::default(),
             groups: Default::default(),
             users: Default::default(),
@@ -208,11 +241,12 @@ impl Daemon {
             faulty: Default::default(),
             host: Default::default(),
             last_id,
+            last_dependent: None,
             user: host::user_name(rustix::process::geteuid().as_raw()),
             boot_id: host::boot_id().unwrap_or_default(),
             started: crate::now(),
             next_tick: Instant::now(),
-            stopping: false,
+            stopping: None,
         };
         daemon.users.configure(&daemon.config.current);
         jobs.into_iter().for_each(|job| daemon.restore(job));
@@ -221,6 +255,9 @@ impl Daemon {
 
     /// The first tick looks at each attempt, and adopts it, records its end, or takes it back.
     fn restore(&mut self, mut job: crate::job::Job) {
+        if job.attempt.as_ref().is_some_and(|attempt| attempt.boot_id == self.boot_id) {
+            job.follow_clock();
+        }
         let (id, attempt, is_suspended) = (job.id, job.attempt.clone(), job.state == JobState::Suspended);
         if let Some(attempt) = &attempt {
             let is_of_this_boot = attempt.boot_id == self.boot_id;
@@ -284,8 +321,22 @@ impl Daemon {
         self.home_problem.iter().chain(&self.users.problem).for_each(log);
         self.audit(None, "start", concat!("gpuyard ", env!("CARGO_PKG_VERSION")), None);
         self.chores.prune_soon();
+        self.load_notices();
+        self.find_unpacked_logs();
+        let remembered = LibraryPath::load(&self.home.library_path());
+        if !self.home.is_service && !remembered.is_empty() {
+            self.sensor.offer_library_path(remembered.if_it_has_the_driver());
+        }
         self.sensor.want();
         self.serve();
+        self.hand_over_notices();
+        _ = self.store.save_clock();
+        if self.stopping != Some(Stop::Signalled) {
+            _ = fs::remove_file(self.home.wanted_mark());
+            if let Some(watchdog) = self.watchdog.take() {
+                watchdog.dismiss();
+            }
+        }
         self.sensor.dismiss();
         self.seat.leave(&self.home);
         log("stopped; running jobs carry on");

@@ -11,14 +11,13 @@ use gpuyard_core::scheduler;
 use gpuyard_core::selector::MOST_SELECTORS;
 use gpuyard_core::units::{Bytes, Millis};
 
-use super::Daemon;
 use super::connections::{Connection, Pending};
-use super::outcomes::never_succeeded;
-use super::terms::size_of_each;
+use super::terms::Footprint;
 use super::users::work_clock;
+use super::{Daemon, capacity};
 use crate::OWN_FAILURE;
 use crate::home::SPACE_TO_KEEP;
-use crate::invocation::Command;
+use crate::invocation::{Command, Context, Raw};
 use crate::job::Job;
 use crate::notify::LONGEST_LINE;
 use crate::protocol::{LONGEST_NAME, Mode, Point, Reply, Submission};
@@ -27,7 +26,11 @@ use crate::store::Arrival;
 /// After this, a job is accepted unchecked, and judged once the driver answers.
 const DRIVER_PATIENCE: Duration = Duration::from_secs(3);
 
-const MOST_DEPENDENCIES: usize = 1024;
+const MOST_DEPENDENCIES: usize = 100_000;
+const MOST_AWAITED_GROUPS: usize = 64;
+const LONGEST_PATH: usize = 4096;
+/// A smaller submission fits in the space that is kept anyway.
+const LARGE: Bytes = Bytes(128 << 10);
 const MOST_MODELS: usize = 16;
 const MOST_RETRIES: u32 = 1000;
 const LONGEST_MASK: usize = 4096;
@@ -51,6 +54,10 @@ impl Daemon {
             return Ok(());
         }
         check_limits(&submission)?;
+        if self.is_outgrown_by(&submission, connection.pid) {
+            connection.send(&Reply::Outgrown);
+            return Ok(());
+        }
         submission.request.viewpoint =
             self.relative_viewpoint(std::mem::take(&mut submission.request.viewpoint));
         connection.pending = Some(Pending::Submission {
@@ -61,47 +68,83 @@ impl Daemon {
         Ok(())
     }
 
+    /// No process can raise its hard limits, or pass on higher ones. So a daemon that a restricted shell has
+    /// started makes way for one from the submitter's.
+    fn is_outgrown_by(&self, submission: &Submission, pid: Option<u32>) -> bool {
+        let Mode::Detached(Context { attributes, .. }) = &submission.mode else { return false };
+        let mounts = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
+        submission.may_replace_daemon
+            && self.seat.is_detached
+            && self.keeper.is_none()
+            && self.config.problem.is_none()
+            && submission.options.parent.is_none()
+            && capacity::exceeds_ours(attributes)
+            // A job that is queued already may need what only this one has.
+            && (capacity::covers_ours(attributes) || self.queued().next().is_none())
+            // One in a container or a sandbox would take every later job in there with it.
+            && pid.is_some_and(|pid| mounts(&pid.to_string()) == mounts("self"))
+    }
+
     /// Takes the submissions that can be judged now.
     pub(super) fn take_submissions(&mut self) {
-        let mut connections = std::mem::take(&mut self.connections.open);
-        for connection in connections.values_mut() {
-            let Some(Pending::Submission { submission, asked, until }) = &connection.pending else {
-                continue;
-            };
-            let lacks_reading = match submission.mode {
-                Mode::Adopted(..) => !self.sensor.has_answered_since(*asked),
-                _ => !self.sensor.knows_the_machine() && submission.request.gpus != Some(0),
-            };
-            if lacks_reading && Instant::now() < *until {
-                self.sensor.want();
-            } else if let Some(Pending::Submission { submission, .. }) = connection.pending.take() {
-                let (began, first) = (work_clock(), JobId(self.last_id.0 + 1));
-                let action = match submission.mode {
-                    Mode::Detached(_) => "submit",
-                    Mode::Foreground(..) => "run",
-                    Mode::Adopted(..) => "adopt",
-                };
-                let refusal = self.accept(connection, *submission).err();
-                let jobs = match self.last_id {
-                    last if last < first => String::new(),
-                    last if last == first => format!("job {first}"),
-                    last => format!("jobs {first}-{last}"),
-                };
-                self.audit(connection.caller.as_ref(), action, &jobs, refusal.as_ref());
-                refusal.into_iter().for_each(|reason| connection.send(&Reply::Refused(reason)));
-                self.users.bill(connection.caller.as_ref(), began);
+        let is_submitting =
+            |connection: &Connection| matches!(connection.pending, Some(Pending::Submission { .. }));
+        let submitting: Vec<u64> =
+            self.connections.open.iter().filter(|(_, open)| is_submitting(open)).map(|(id, _)| *id).collect();
+        for id in submitting {
+            // The others stay, so that any pruning spares the jobs that they wait for.
+            if let Some(mut connection) = self.connections.open.remove(&id) {
+                self.take_submission(&mut connection);
+                self.connections.open.insert(id, connection);
             }
         }
-        self.connections.open = connections;
+    }
+
+    fn take_submission(&mut self, connection: &mut Connection) {
+        let Some(Pending::Submission { submission, asked, until }) = &connection.pending else { return };
+        let lacks_reading = match submission.mode {
+            Mode::Adopted(..) => !self.sensor.has_answered_since(*asked),
+            _ => !self.sensor.knows_the_machine() && submission.request.gpus != Some(0),
+        };
+        if lacks_reading && Instant::now() < *until {
+            self.sensor.want();
+        } else if let Some(Pending::Submission { submission, .. }) = connection.pending.take() {
+            let (began, first) = (work_clock(), JobId(self.last_id.0 + 1));
+            let action = match submission.mode {
+                Mode::Detached(_) => "submit",
+                Mode::Foreground(..) => "run",
+                Mode::Adopted(..) => "adopt",
+            };
+            let refusal = self.accept(connection, *submission).err();
+            let jobs = match self.last_id {
+                last if last < first => String::new(),
+                last if last == first => format!("job {first}"),
+                last => format!("jobs {first}-{last}"),
+            };
+            self.audit(connection.caller.as_ref(), action, &jobs, refusal.as_ref());
+            refusal.into_iter().for_each(|reason| connection.send(&Reply::Refused(reason)));
+            self.users.bill(connection.caller.as_ref(), began);
+        }
     }
 
     fn accept(&mut self, connection: &mut Connection, mut submission: Submission) -> Result<(), String> {
-        let (owner, mut size) = (connection.caller.clone(), Bytes::ZERO);
+        let owner = connection.caller.clone();
+        let after = std::mem::take(&mut submission.options.after);
+        let (dependencies, blocker) =
+            self.resolve_dependencies(owner.as_ref(), after, &submission.options.after_groups)?;
+        let is_measured = owner.is_some() || !submission.more.is_empty();
+        let footprint = if is_measured {
+            Footprint::of(&submission, dependencies.as_deref())
+        } else {
+            Footprint::default()
+        };
+        self.chores.note_changes(submission.more.len());
         if let Some(owner) = &owner {
-            self.impose_terms(owner, connection.pid, &mut submission)?;
-            size = size_of_each(&submission);
+            self.impose_terms(owner, connection.pid, &mut submission, footprint.total)?;
         }
-        let Submission { token, mut request, mut options, command, mode, more } = submission;
+        let size = if owner.is_some() { footprint.each } else { Bytes::ZERO };
+        self.check_disk(footprint.total)?;
+        let Submission { token, mut request, mut options, command, mode, more, .. } = submission;
         let limits = &self.config.current.queue;
         if !more.is_empty() && self.jobs.len() + more.len() >= limits.max_jobs {
             return Err(format!(
@@ -113,12 +156,6 @@ impl Daemon {
             return Err(format!(
                 "the queue is full, with {} jobs; wait, cancel some, or raise queue.max_jobs",
                 limits.max_jobs
-            ));
-        }
-        if self.home.free_space().is_some_and(|free| free < SPACE_TO_KEEP) {
-            return Err(format!(
-                "the job was not accepted: the disk that holds {} is full, so free some space",
-                self.home.state.display()
             ));
         }
         let grace = options.grace.unwrap_or(limits.grace);
@@ -141,12 +178,6 @@ impl Daemon {
             }
             self.proof()?;
         }
-        let mut failed_dependency = None;
-        for awaited in &options.after {
-            let state = self.find(*awaited).map_err(|reason| format!("--after: {reason}"))?.state;
-            failed_dependency =
-                failed_dependency.or((state.is_final() && state != JobState::Succeeded).then_some(*awaited));
-        }
 
         let (client, context) = match mode {
             Mode::Foreground(client, context) => (Some((client, self.boot_id.clone())), context),
@@ -159,11 +190,17 @@ impl Daemon {
             options.group.get_or_insert_with(|| format!("sweep-{first}"));
         }
         let uid = owner.as_ref().map(|owner| owner.uid);
+        if let Some(name) = &options.group {
+            self.start_group_if_new((uid.unwrap_or(0), name.clone()), first)
+                .map_err(|error| error.to_string())?;
+        }
         self.share_with_group(uid, &mut options);
         if let Some(stored) = uid.and_then(|uid| self.users.meet(uid).stored.as_mut()) {
-            *stored += Bytes(size.0 * (more.len() as u64 + 1));
+            *stored += footprint.total;
         }
-        let model = Job { owner, ..Job::new(first, request, options, client, needs, grace) };
+        let parent = options.parent.as_deref().and_then(|token| self.job_with_attempt(token));
+        let mut model =
+            Job { owner, dependencies, parent, ..Job::new(first, request, options, client, needs, grace) };
         if let Some(notice) = model.cpu_notice() {
             connection.send(&Reply::Notice(notice.to_owned()));
         } else if let (Some(fault), None, true) =
@@ -171,29 +208,55 @@ impl Daemon {
         {
             connection.send(&Reply::Notice(format!("the job waits, because {fault}")));
         }
-        for Point(name, argv) in [Point(model.options.name.clone(), command.argv)].into_iter().chain(more) {
+        let first_point =
+            Point(model.options.name.take(), command.argv, std::mem::take(&mut model.options.output));
+        for Point(name, argv, output) in [first_point].into_iter().chain(more) {
             self.last_id.0 += 1;
             let (id, command) = (self.last_id, Command { argv, cwd: command.cwd.clone() });
             let affinity = affinity_key(name.clone().unwrap_or_else(|| command.default_name()).into_bytes());
-            let mut job = Job { id, affinity, ..model.clone() };
+            let mut job = Job { id, affinity, uuid: Some(uuid::Uuid::new_v4()), ..model.clone() };
+            job.options.output = output;
             job.options.name = name;
             self.journal.arrived(Arrival { id, token, command, context: context.clone(), size });
             self.enlist(job);
-            failed_dependency
-                .into_iter()
-                .for_each(|awaited| self.finish(id, JobState::Cancelled, Some(never_succeeded(awaited))));
+        }
+        if let Some(blocker) = &blocker {
+            for id in (first.0..=self.last_id.0).map(JobId) {
+                self.finish(id, JobState::Cancelled, Some(blocker.reason.clone()));
+                self.jobs.entry(id).and_modify(|job| job.blocked_by = Some(blocker.job));
+            }
         }
         adoption.into_iter().for_each(|(process, grant)| self.adopt(first, process, grant));
         (connection.pending, connection.owns) =
             (Some(Pending::Commit(self.last_id)), model.client.is_some().then_some(first));
-        if let Some(awaited) = failed_dependency.filter(|_| connection.owns.is_none()) {
+        if let Some(blocker) = blocker.filter(|_| connection.owns.is_none()) {
             let others = if self.last_id == first { "" } else { ", like the rest of its sweep" };
-            connection.send(&Reply::Notice(format!(
-                "job {first} is cancelled{others}: {}",
-                never_succeeded(awaited)
-            )));
+            connection.send(&Reply::Notice(format!("job {first} is cancelled{others}: {}", blocker.reason)));
         }
         Ok(())
+    }
+
+    /// A commit writes everything twice, and one that failed would have had the disk full meanwhile.
+    fn check_disk(&mut self, size: Bytes) -> Result<(), String> {
+        let needed = if size > LARGE { size + size } else { Bytes::ZERO };
+        let Some(free) = self.home.free_space().filter(|free| *free < SPACE_TO_KEEP + needed) else {
+            return Ok(());
+        };
+        self.log_keeper.note_lack_of_space(None);
+        let folder = self.home.state.display();
+        Err(if free < SPACE_TO_KEEP {
+            format!("the job was not accepted: the disk that holds {folder} is full, so free some space")
+        } else {
+            format!(
+                "nothing was accepted: it needs {needed}, and the disk that holds {folder} is full but for {free}; free some space, or submit it in parts"
+            )
+        })
+    }
+
+    /// The job whose current attempt has this token.
+    pub(super) fn job_with_attempt(&self, token: &str) -> Option<JobId> {
+        let job = self.jobs.get(&crate::attempt::job_of(token)?)?;
+        job.attempt.as_ref().filter(|attempt| attempt.token == token).map(|_| job.id)
     }
 
     fn admit(&self, request: &Request, grace: Millis) -> Result<Option<Needs>, Refusal> {
@@ -209,29 +272,29 @@ impl Daemon {
 
     /// Makes a new or restored job known to the scheduler.
     pub(super) fn enlist(&mut self, job: Job) {
-        let is_running = |(id, token): &(JobId, &String)| {
-            self.jobs
-                .get(id)
-                .and_then(|parent| parent.attempt.as_ref())
-                .is_some_and(|attempt| attempt.token == **token)
-        };
-        let named =
-            job.options.parent.as_ref().and_then(|token| Some((crate::attempt::job_of(token)?, token)));
-        if let Some((parent, _)) = named.filter(is_running) {
+        if let Some(parent) = job.options.parent.as_deref().and_then(|token| self.job_with_attempt(token)) {
             self.scheduler.note_parent(parent);
         }
         self.join_group(&job);
         self.count_in(&job);
-        self.scheduler.submit(scheduler::Submission {
+        let group = job.group_key();
+        let submission = scheduler::Submission {
             job: job.id,
             owner: job.uid().unwrap_or(0),
             priority: job.options.priority,
             needs: job.needs.clone(),
-            after: &job.options.after,
+            after: job.awaited(),
             affinity: job.affinity,
-            group: job.group_key().as_deref(),
+            group: group.as_deref(),
             most_running: job.options.max_running,
-        });
+        };
+        match self.sibling_of(&job) {
+            Some(sibling) => self.scheduler.submit_beside(submission, sibling),
+            None => self.scheduler.submit(submission),
+        }
+        if job.dependencies.is_some() {
+            self.last_dependent = Some(job.id);
+        }
         if job.is_held {
             self.scheduler.set_parked(job.id, true);
         }
@@ -276,8 +339,13 @@ impl Daemon {
 
 fn check_limits(submission: &Submission) -> Result<(), String> {
     let Submission { request, options, command, more, mode, .. } = submission;
-    let mut names =
-        [&options.name, &options.group].into_iter().chain(more.iter().map(|point| &point.0)).flatten();
+    let mut names = [&options.name, &options.group]
+        .into_iter()
+        .chain(more.iter().map(|point| &point.0))
+        .flatten()
+        .chain(&options.after_groups);
+    let is_too_long =
+        |path: &Vec<Raw>| path.iter().map(|piece| piece.as_os_str().len() + 1).sum::<usize>() > LONGEST_PATH;
     let problem = if options.parent.as_ref().is_some_and(|token| token.len() > LONGEST_NAME) {
         format!("{} is limited to {LONGEST_NAME} bytes", crate::attempt::MARKER)
     } else if command.argv.is_empty() || more.iter().any(|point| point.1.is_empty()) {
@@ -300,11 +368,18 @@ fn check_limits(submission: &Submission) -> Result<(), String> {
     } else if request.pin.len().max(request.exclude.len()) > MOST_SELECTORS {
         format!("--pin, like --exclude, is limited to {MOST_SELECTORS} GPUs")
     } else if matches!(mode, Mode::Adopted(..))
-        && (options.retries > 0 || options.means != Means::Never || !options.after.is_empty())
+        && (options.retries > 0
+            || options.means != Means::Never
+            || !options.after.is_empty()
+            || !options.after_groups.is_empty())
     {
         "an adopted process can't be retried, moved or made to wait".to_owned()
     } else if options.after.len() > MOST_DEPENDENCIES {
         format!("--after is limited to {MOST_DEPENDENCIES} jobs")
+    } else if options.after_groups.len() > MOST_AWAITED_GROUPS {
+        format!("--after-group is limited to {MOST_AWAITED_GROUPS} groups")
+    } else if is_too_long(&options.output) || more.iter().any(|point| is_too_long(&point.2)) {
+        format!("--output is limited to {LONGEST_PATH} bytes")
     } else if let Some(signal) =
         options.signal.filter(|signal| options.means == Means::Restart && !signal.can_be_caught())
     {

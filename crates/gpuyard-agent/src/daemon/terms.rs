@@ -9,6 +9,7 @@ use gpuyard_probe::inspect;
 use super::Daemon;
 use crate::identity::Identity;
 use crate::invocation::{Context, Raw};
+use crate::job::Dependencies;
 use crate::protocol::{Mode, Submission};
 use crate::{lines, os};
 
@@ -17,21 +18,33 @@ const MOST_STORED: Bytes = Bytes::mib(256);
 /// A job's record, apart from what its user wrote.
 const RECORD: usize = 1024;
 
-/// What each job of a submission takes, as their mean.
-pub fn size_of_each(submission: &Submission) -> Bytes {
-    let Submission { request, options, command, mode, more, .. } = submission;
-    let each = lines::encode(&(request, options, &command.cwd)).len() + RECORD;
-    let words = command.argv.iter().chain(more.iter().flat_map(|point| &point.1));
-    // JSON can take six bytes for one.
-    let word_size = |word: &Raw| {
-        if word.as_os_str().as_encoded_bytes().iter().all(|byte| (b' '..=b'~').contains(byte)) {
-            word.as_os_str().len() + 3
-        } else {
-            lines::encode(word).len()
-        }
-    };
-    let once = lines::encode(mode).len() + words.map(word_size).sum::<usize>();
-    Bytes((each + once.div_ceil(more.len() + 1)) as u64)
+/// What a submission takes of the database.
+#[derive(Clone, Copy, Default)]
+pub struct Footprint {
+    /// The mean of its jobs, without what they share.
+    pub each: Bytes,
+    /// The most that all of it can take.
+    pub total: Bytes,
+}
+
+impl Footprint {
+    pub fn of(submission: &Submission, dependencies: Option<&Dependencies>) -> Self {
+        let Submission { request, options, command, mode, more, .. } = submission;
+        let each = lines::encode(&(request, options, &command.cwd)).len() + RECORD;
+        let words = command.argv.iter().chain(more.iter().flat_map(|point| point.1.iter().chain(&point.2)));
+        // JSON can take six bytes for one.
+        let word_size = |word: &Raw| {
+            if word.as_os_str().as_encoded_bytes().iter().all(|byte| (b' '..=b'~').contains(byte)) {
+                word.as_os_str().len() + 3
+            } else {
+                lines::encode(word).len()
+            }
+        };
+        let count = more.len() + 1;
+        let each = each + words.map(word_size).sum::<usize>().div_ceil(count);
+        let shared = lines::encode(&(mode, dependencies)).len();
+        Self { each: Bytes(each as u64), total: Bytes((each * count + shared) as u64) }
+    }
 }
 
 /// The client could say anything of its limits, so the kernel is asked. If it can't be, none goes above our own.
@@ -54,10 +67,11 @@ impl Daemon {
         caller: &Identity,
         pid: Option<u32>,
         submission: &mut Submission,
+        size: Bytes,
     ) -> Result<(), String> {
         let (allowed, count) = (self.users.allowed(caller.uid), submission.more.len() + 1);
         self.check_room(caller.uid, count)?;
-        self.check_space(caller.uid, Bytes(size_of_each(submission).0 * count as u64))?;
+        self.check_space(caller.uid, size)?;
         let Submission { request, options, mode, .. } = submission;
         self.check_priority(caller, options.priority)?;
         request.time = request.time.or(allowed.default_time);
@@ -113,14 +127,26 @@ impl Daemon {
 
     /// The user's oldest jobs that have ended make way.
     fn check_space(&mut self, uid: u32, more: Bytes) -> Result<(), String> {
+        if more > MOST_STORED {
+            return Err(format!(
+                "a submission's commands and environment are limited to {MOST_STORED}; split it"
+            ));
+        }
         let measure = |daemon: &Self| daemon.store.size(uid).map_err(|error| error.to_string());
         let mut stored = self.users.meet(uid).stored.map_or_else(|| measure(self), Ok)?;
         if stored + more > MOST_STORED {
-            let pruned = self
-                .spared()
-                .and_then(|spared| self.store.prune_users_jobs(uid, Bytes(MOST_STORED.0 / 4), spared));
-            self.remove_files(pruned.map_err(|error| error.to_string())?);
+            // The running sum counts an environment for each submission, though it may be stored only once.
             stored = measure(self)? + self.journal.arriving_size();
+        }
+        for spares_recent_groups in [true, false] {
+            if stored + more > MOST_STORED {
+                let limit = Bytes(MOST_STORED.0 / 2).min(MOST_STORED - more);
+                let pruned = self
+                    .spared(spares_recent_groups)
+                    .and_then(|spared| self.store.prune_users_jobs(uid, limit, &spared));
+                self.remove_files(pruned.map_err(|error| error.to_string())?);
+                stored = measure(self)? + self.journal.arriving_size();
+            }
         }
         self.users.meet(uid).stored = Some(stored);
         if stored + more > MOST_STORED {

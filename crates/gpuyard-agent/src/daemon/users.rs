@@ -23,7 +23,8 @@ pub struct User {
     pub jobs: usize,
     /// What all their jobs take of the database, once that has been looked up.
     pub stored: Option<Bytes>,
-    pub logs_grew: bool,
+    /// Why their jobs can't be started, and until when none is tried.
+    pub postponed: Option<(String, Instant)>,
     /// When the time that the daemon has spent on them will have been earned.
     busy_until: Instant,
 }
@@ -75,7 +76,7 @@ impl Users {
             identity: None,
             jobs: 0,
             stored: None,
-            logs_grew: true,
+            postponed: None,
             busy_until: Instant::now(),
         })
     }
@@ -131,7 +132,7 @@ impl Daemon {
         }
         self.users.configure(&self.config.current);
         for uid in self.home.users() {
-            self.users.meet(uid).logs_grew = true;
+            self.users.meet(uid);
             self.home.furnish(uid, self.users.admins).err().into_iter().for_each(log);
         }
         self.recall_usage();

@@ -4,7 +4,8 @@ use std::cell::OnceCell;
 
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::ledger::{Account, Holder, Owner};
-use gpuyard_core::scheduler::{Scheduler, Wait};
+use gpuyard_core::scheduler::{Scheduler, Shortage, Wait};
+use gpuyard_core::text::count;
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_core::visibility::Viewpoint;
 
@@ -16,6 +17,7 @@ use crate::view::{GpuView, JobView, Look, MemoryView, OwnerKind, OwnerView, Requ
 
 /// `top` shows no more of the queue than this, nor of a command.
 const MOST_QUEUED_SHOWN: usize = 100;
+const MOST_DEPENDENCIES_SHOWN: usize = 1024;
 const MOST_COMMAND_BYTES: usize = 1024;
 
 /// Places in the queue, counted only if somebody asks, and once for all who do.
@@ -37,13 +39,30 @@ impl Positions {
 }
 
 impl Daemon {
-    pub(super) fn describe_wait(&self, wait: &Wait) -> String {
+    pub(super) fn describe_wait(&self, job: JobId, wait: &Wait) -> String {
         match (wait, &self.sensor.fault, self.placement.stalled_by()) {
             (Wait::Driver, Some(fault), _) => format!("GPU jobs are held, because {fault}"),
             (Wait::Starting, _, Some(cause)) => format!("no job can be started: {cause}"),
             (Wait::Gpus { .. }, ..) if self.sensor.inventory.is_none() => Wait::Driver.to_string(),
+            (Wait::Parked, ..) if let Some(postponement) = self.describe_postponement(job) => postponement,
+            (Wait::Host { shortage: Shortage::Running(most), .. }, ..)
+                if *most < self.config.current.queue.max_running =>
+            {
+                format!(
+                    "{} may run at once, since the daemon is limited to {}",
+                    count(*most, "job"),
+                    self.capacity.most_running().1
+                )
+            }
             _ => wait.to_string(),
         }
+    }
+
+    fn describe_background_work(&self, job: &Job) -> Option<String> {
+        let watch =
+            self.watches.get(&job.id).filter(|_| job.adopted.is_none() && job.cancelling.is_none())?;
+        let reason = "its command has exited; waiting for the work that it left in the background";
+        watch.files.awaits_background_work().then(|| reason.to_owned())
     }
 
     pub(super) fn job_view(&self, id: JobId, positions: &Positions) -> Result<JobView, String> {
@@ -61,6 +80,7 @@ impl Daemon {
         let usage = self.watches.get(&id).and_then(|watch| watch.usage.as_deref());
         Ok(JobView {
             id,
+            uuid: job.uuid,
             name: job.options.name.clone().unwrap_or_else(|| command.default_name()),
             user: self.user_of(&job),
             uid: job.uid(),
@@ -77,7 +97,8 @@ impl Daemon {
                 .is_held
                 .then(|| format!("it is held; `gpuyard release {id}` lets it start"))
                 .or_else(|| self.describe_move(id))
-                .or_else(|| wait.map(|wait| self.describe_wait(&wait)))
+                .or_else(|| wait.map(|wait| self.describe_wait(id, &wait)))
+                .or_else(|| self.describe_background_work(&job))
                 .or_else(|| job.reason.clone()),
             warnings: job.warnings.clone(),
             command: command.argv.iter().map(Raw::lossy).collect(),
@@ -96,7 +117,12 @@ impl Daemon {
                 cpus: job.request.cpus.map(|cpus| cpus.0 as f64 / 1000.0),
                 ram_bytes: job.request.ram,
                 time_ms: job.request.time,
-                after: job.options.after.clone(),
+                after: job
+                    .dependencies
+                    .as_ref()
+                    .map(|dependencies| dependencies.named.clone())
+                    .unwrap_or_default(),
+                after_groups: job.options.after_groups.clone(),
                 retries: job.options.retries,
                 means: job.options.means,
                 signal: job.options.signal,
@@ -127,12 +153,15 @@ impl Daemon {
             earlier_runs_ms: job.time_spent,
             ended_ms: job.ended,
             log_bytes: job.log_bytes,
+            unwritten_bytes: job.unwritten_bytes,
+            output: job.output_path().as_ref().map(Raw::lossy),
         })
     }
 
     /// With a long command cut.
     pub(super) fn brief_view(&self, id: JobId, positions: &Positions) -> Result<JobView, String> {
         let mut job = self.job_view(id, positions)?;
+        job.request.after.truncate(MOST_DEPENDENCIES_SHOWN);
         let mut room = MOST_COMMAND_BYTES;
         job.command.retain_mut(|word| {
             let had_room = room > 0;

@@ -17,7 +17,7 @@ use super::orphans::Orphans;
 use super::poller::Source;
 use super::warden::Ward;
 use super::{Daemon, log};
-use crate::attempt::{Files, Order, Status, Whereabouts};
+use crate::attempt::{Control, Files, Order, Status, Whereabouts};
 use crate::claims::Published;
 use crate::home::Home;
 use crate::identity::{Identity, group_id};
@@ -42,6 +42,7 @@ pub struct Watch {
     owner: Option<(u32, bool)>,
     /// Its job's, once that has been looked up.
     name: Option<Option<String>>,
+    has_told_of_gpu_use: bool,
 }
 
 /// How the daemon will learn of an attempt's end.
@@ -93,6 +94,7 @@ impl Watch {
             usage: None,
             vigil: Vigil::default(),
             name: None,
+            has_told_of_gpu_use: false,
         }
     }
 
@@ -112,6 +114,13 @@ impl Watch {
             (found.cgroup, found.is_confined) = (self.confinement.clone(), self.confinement.is_some());
         }
         found
+    }
+
+    /// The shim can't see that for itself without asking the driver all the time.
+    pub fn tell_of_gpu_use(&mut self) {
+        if let (Link::Pipe(pipe), false) = (&self.link, self.has_told_of_gpu_use) {
+            self.has_told_of_gpu_use = crate::lines::send(pipe, &Control::UsedGpu).is_ok();
+        }
     }
 
     pub fn locate(&mut self) -> &Whereabouts {
@@ -148,13 +157,11 @@ impl Daemon {
             }
             (Ok(Status::Ended(outcome)), _) => self.conclude(id, outcome),
             (Ok(Status::Void), Link::Pipe(_)) => {
-                self.fail_to_start(
-                    id,
-                    format!(
-                        "a shim could not take its job; is there space in {}?",
-                        self.home.state.display()
-                    ),
+                let cause = format!(
+                    "a shim could not take its job; is there space in {}?",
+                    self.home.state.display()
                 );
+                self.fail_to_start(id, crate::Error::Daemon(cause));
             }
             (Ok(Status::Void), link) => {
                 self.scheduler.set_parked(id, matches!(link, Link::Offered { .. }));

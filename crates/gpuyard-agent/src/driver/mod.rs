@@ -1,5 +1,6 @@
 //! Reading the GPU driver through a child process, which can be abandoned when the driver hangs.
 
+mod library;
 mod sensor;
 
 use std::io::{Read, Write};
@@ -14,6 +15,8 @@ use gpuyard_core::units::Millis;
 use gpuyard_probe::{Depth, DriverFault, Gpus};
 use serde::de::DeserializeOwned;
 
+pub(crate) use self::library::LibraryPath;
+use self::library::LibrarySearch;
 pub(crate) use self::sensor::Sensor;
 
 use crate::lines::{self, Inbox};
@@ -54,19 +57,24 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    pub fn start() -> Result<Self, DriverFault> {
+    /// Without a `library_path` it has this process's.
+    pub fn start(library_path: Option<&LibraryPath>) -> Result<Self, DriverFault> {
         let start = || {
             let (socket, theirs) = UnixStream::pair()?;
             socket.set_nonblocking(true)?;
-            let child = Role::DriverReader
-                .command()
-                .stdin(OwnedFd::from(theirs))
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()?;
+            let mut command = Role::DriverReader.command();
+            if let Some(library_path) = library_path {
+                library_path.apply_to(&mut command);
+            }
+            let child =
+                command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
             std::io::Result::Ok(Self { child, socket, inbox: Inbox::default() })
         };
         start().map_err(|error| DriverFault::Failed(format!("its reader could not be started: {error}")))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
     }
 
     pub fn socket(&self) -> BorrowedFd<'_> {
@@ -121,7 +129,7 @@ pub(crate) fn silence(waited: Duration) -> DriverFault {
 
 /// One reading, with no daemon. `is_slow` is called once if it takes a while.
 pub fn read_once(patience: Duration, is_slow: impl FnOnce()) -> Reading {
-    let mut reader = Reader::start()?;
+    let mut reader = Reader::start(None)?;
     reader.ask(Depth::Sensors);
     let asked = Instant::now();
     if os::readable([Some(reader.socket())], Some(Duration::from_secs(2))) == [false] {
@@ -150,7 +158,7 @@ impl Surveyor {
         if self.stuck.len() >= Self::MOST_STUCK {
             return Err(DriverFault::Failed(format!("{} processes are stuck in it", self.stuck.len())));
         }
-        let mut reader = Reader::start()?;
+        let mut reader = Reader::start(None)?;
         _ = lines::send(&reader.socket, config);
         let answer = reader.wait_for_answer(Instant::now(), patience);
         let (mut child, deadline) = (reader.abandon(), Instant::now() + Duration::from_secs(1));

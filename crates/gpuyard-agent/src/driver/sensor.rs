@@ -8,7 +8,7 @@ use gpuyard_core::inventory::{Inventory, XidTallies};
 use gpuyard_core::units::Millis;
 use gpuyard_probe::{Depth, DriverFault};
 
-use super::{Reader, Reading, SLOW, silence};
+use super::{LibraryPath, LibrarySearch, Reader, Reading, SLOW, silence};
 
 /// A job starts only on a reading this young, so a burst of starts asks the driver at most 20 times a second.
 const CURRENT_FOR: Duration = Duration::from_millis(50);
@@ -44,6 +44,7 @@ pub struct Sensor {
     reader: Option<Reader>,
     abandoned: Option<Child>,
     missed_deadlines: usize,
+    libraries: LibrarySearch,
     /// What was known before the first reading.
     pub inherited_xids: XidTallies,
 }
@@ -52,6 +53,22 @@ impl Sensor {
     /// Has the driver read soon, unless it is being read already.
     pub fn want(&mut self) {
         self.want_at(Depth::Room);
+    }
+
+    pub fn has_seen_gpus(&self) -> bool {
+        self.inventory.as_ref().is_some_and(|known| !known.devices.is_empty())
+    }
+
+    pub fn library_path(&self) -> LibraryPath {
+        self.libraries.in_use()
+    }
+
+    /// Has another place tried for the driver, unless that has been found. Until then the machine is unknown again.
+    pub fn offer_library_path(&mut self, path: LibraryPath) {
+        if !self.has_seen_gpus() && self.libraries.offer(path) {
+            self.answered = None;
+            self.want();
+        }
     }
 
     fn want_at(&mut self, depth: Depth) {
@@ -157,7 +174,7 @@ impl Sensor {
         };
         self.question = Some(Question { asked: now, due: now + deadline.as_duration() * factor });
         let start = || {
-            let reader = Reader::start()?;
+            let reader = Reader::start(self.libraries.current.as_ref())?;
             watch(reader.socket()).map_err(|error| DriverFault::Failed(error.to_string()))?;
             Ok(reader)
         };
@@ -199,6 +216,12 @@ impl Sensor {
     }
 
     fn conclude(&mut self, reading: Reading) {
+        let shows_gpus = reading.as_ref().is_ok_and(|now| !now.devices.is_empty());
+        if !shows_gpus && !self.has_seen_gpus() && self.libraries.advance(reading.is_err()) {
+            self.question = None;
+            self.dismiss();
+            return self.want();
+        }
         self.answered = self.question.take().map(|question| (question.asked, Instant::now()));
         self.unprocessed = true;
         let earlier = self.inventory.as_ref().filter(|earlier| !earlier.devices.is_empty());

@@ -1,5 +1,6 @@
 //! Where a daemon keeps its things.
 
+mod host_folder;
 mod service;
 
 use std::fs::{self, DirBuilder, File};
@@ -9,7 +10,6 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::path::{Path, PathBuf};
 
 use gpuyard_core::job::JobId;
-use gpuyard_core::text::digest;
 use gpuyard_core::units::Bytes;
 use gpuyard_probe::host;
 use gpuyard_probe::slurm::Allocation;
@@ -36,6 +36,21 @@ pub struct Home {
     pub is_service: bool,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Disk {
+    pub size: Bytes,
+    pub free: Bytes,
+}
+
+impl Disk {
+    /// The one that has `path`. `None` if it doesn't say its size.
+    pub fn of(path: &Path) -> Option<Self> {
+        let disk = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0)?;
+        let bytes = |blocks: u64| Bytes(blocks.saturating_mul(disk.f_frsize));
+        Some(Self { size: bytes(disk.f_blocks), free: bytes(disk.f_bavail) })
+    }
+}
+
 fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
@@ -59,8 +74,10 @@ impl Home {
                 (user_folder("XDG_STATE_HOME", ".local/state")?, user_folder("XDG_CONFIG_HOME", ".config")?)
             }
         };
-        let state = Allocation::current()
-            .map_or_else(|| root.join("hosts").join(host_key()), |allocation| state_in(&root, &allocation));
+        let state = Allocation::current().map_or_else(
+            || host_folder::find(&root.join("hosts")),
+            |allocation| state_in(&root, &allocation),
+        );
         Ok(Self {
             root,
             config: config.join("config.toml"),
@@ -68,6 +85,17 @@ impl Home {
             is_private: private.is_some(),
             is_service: false,
         })
+    }
+
+    /// Enough of a home to reach its daemon.
+    pub(crate) fn with_state(state: &Path, is_service: bool) -> Self {
+        Self {
+            root: state.to_owned(),
+            config: PathBuf::new(),
+            state: state.to_owned(),
+            is_private: true,
+            is_service,
+        }
     }
 
     /// Makes the folders, readable by their owner alone.
@@ -90,12 +118,11 @@ impl Home {
             fs::set_permissions(&self.state, fs::Permissions::from_mode(0o700))
                 .doing_to("protect", &self.state)?;
         }
-        make(&self.attempts()).and_then(|()| make(&self.state.join("logs")))
+        make(&self.attempts()).and_then(|()| make(&self.logs()))
     }
 
     pub fn free_space(&self) -> Option<Bytes> {
-        let disk = rustix::fs::statvfs(&self.state).ok().filter(|disk| disk.f_blocks > 0)?;
-        Some(Bytes(disk.f_bavail.saturating_mul(disk.f_frsize)))
+        Some(Disk::of(&self.state)?.free)
     }
 
     pub fn socket(&self) -> PathBuf {
@@ -153,6 +180,19 @@ impl Home {
         self.state.join("attempts")
     }
 
+    /// It exists from a daemon's start until somebody asks that to stop.
+    pub(crate) fn wanted_mark(&self) -> PathBuf {
+        self.state.join("daemon.wanted")
+    }
+
+    pub(crate) fn library_path(&self) -> PathBuf {
+        self.state.join("library-path")
+    }
+
+    pub(crate) fn logs(&self) -> PathBuf {
+        self.state.join("logs")
+    }
+
     pub fn log(&self, job: JobId) -> PathBuf {
         self.state.join(format!("logs/{job}.log"))
     }
@@ -182,6 +222,14 @@ pub(crate) fn open_up(path: &Path) {
             File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)
     {
         _ = file.set_permissions(fs::Permissions::from_mode(if path.is_dir() { 0o755 } else { 0o644 }));
+    }
+}
+
+/// Makes a folder, unless it is there, for the same readers as its parent.
+pub(crate) fn create_folder(path: &Path) -> io::Result<()> {
+    match DirBuilder::new().mode(0o700).create(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        created => created.inspect(|()| open_up(path)),
     }
 }
 
@@ -219,14 +267,4 @@ fn state_in(root: &Path, Allocation { job, step, node }: &Allocation) -> PathBuf
 
 fn plain(name: &str) -> String {
     name.chars().take(128).map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' }).collect()
-}
-
-/// Names alone can repeat (`localhost`), and so can the machine ids of cloned images; the two together rarely do.
-fn host_key() -> String {
-    let chosen = variable("GPUYARD_HOST").map(|name| name.to_string_lossy().into_owned());
-    let key = chosen.unwrap_or_else(|| {
-        // The id itself is confidential, so only a digest is used.
-        format!("{}-{:08x}", host::name(), digest(&[&host::machine_id().unwrap_or_default()]))
-    });
-    plain(&key)
 }

@@ -151,7 +151,7 @@ impl Home {
     pub(crate) fn furnish(&self, uid: u32, admins: Option<u32>) -> Result<()> {
         let own = self.of_user(Some(uid));
         make_public(&own.state)?;
-        for folder in [own.attempts(), own.state.join("logs")] {
+        for folder in [own.attempts(), own.logs()] {
             _ = fs::create_dir(&folder);
             give_folder(&folder, uid, admins).doing_to("create", &folder)?;
         }

@@ -26,7 +26,7 @@ use crate::attempt::Whereabouts;
 use crate::claims::Folder;
 use crate::config::Config;
 
-/// This is what `metrics --json` prints, so fields are only added.
+/// This is what `metrics --json` prints, so users' programs rely on them.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Snapshot {
     #[serde(flatten)]

@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::canary::run as run_canary;
 pub(crate) use self::live::run;
 pub(crate) use self::logbook::Logbook;
+use crate::driver::LibraryPath;
 use crate::error::{Doing, Result};
 use crate::identity::{Handover, Identity};
 use crate::role::Role;
@@ -104,13 +105,14 @@ pub(crate) fn start(
     logbook: &Logbook,
     program: Option<&std::path::Path>,
     owner: Option<&Identity>,
+    library_path: &LibraryPath,
 ) -> Result<Child> {
     let mut command: Command =
         program.map_or_else(|| Role::Mover.command(), |program| Role::Mover.of(program));
     if let Some(owner) = owner {
         Handover::to(owner).apply_to(&mut command);
-        command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|folders| ("LD_LIBRARY_PATH", folders)));
     }
+    library_path.apply_to(&mut command);
     // The driver's map must name every GPU.
     command.env_remove(CUDA_MASK).env_remove("CUDA_DEVICE_ORDER").stdout(Stdio::null()).stderr(Stdio::null());
     let spawn = |file| command.stdin(file).spawn();
@@ -121,7 +123,8 @@ pub(crate) fn start(
 pub fn carry_out(order: &Order, program: Option<&std::path::Path>) -> Result<Report, String> {
     let logbook = Logbook::in_memory(order).map_err(|error| error.to_string())?;
     for _ in 0..MOST_RUNS {
-        let mut helper = start(&logbook, program, None).map_err(|error| error.to_string())?;
+        let mut helper =
+            start(&logbook, program, None, &LibraryPath::own()).map_err(|error| error.to_string())?;
         let (started, silences) = (Instant::now(), logbook.read().silences);
         // One that is stuck in the kernel can't be waited for.
         while matches!(helper.try_wait(), Ok(None)) && logbook.read().silences == silences {

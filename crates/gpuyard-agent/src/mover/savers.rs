@@ -1,4 +1,4 @@
-//! Which of a job's processes should get the signal to save.
+//! Which of a job's processes should get the signal to save, for a move, a cancel or a time limit.
 //!
 //! Not all: a loader's worker that dies of it fails the step that was to be saved, and `torchrun` kills its ranks
 //! 30 seconds after it gets one.
@@ -29,7 +29,7 @@ pub struct Savers {
     shells: Vec<ProcessId>,
     launchers: Vec<ProcessId>,
     /// A shell runs its trap only once the command that it waits for has ended.
-    sleepers: Vec<ProcessId>,
+    awaited_commands: Vec<ProcessId>,
     signal: Option<Signal>,
     told: Vec<ProcessId>,
     gone_since: Option<Instant>,
@@ -46,7 +46,7 @@ fn variables(pid: u32, names: &[&str]) -> Vec<String> {
 }
 
 /// By its program, since a script with a `#!` line goes by its own name.
-fn is_shell(pid: u32, name: &str) -> bool {
+pub fn is_shell(pid: u32, name: &str) -> bool {
     let program = std::fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
     SHELLS.iter().any(|shell| name == *shell || program.ends_with(shell))
 }
@@ -61,20 +61,13 @@ fn launches(tree: &Tree, pid: u32, depth: usize) -> bool {
 }
 
 impl Savers {
-    /// Signals those among the children of `parent` that `is_the_jobs`, and their descendants. If none handles the
-    /// signal, all get it. Those in `told` have had it by another way, and are only waited for.
-    pub fn signal(
-        parent: u32,
-        is_the_jobs: impl Fn(u32) -> bool,
-        signal: Signal,
-        told: Vec<ProcessId>,
-    ) -> Self {
-        let (tree, mut savers) = (Tree::scan(), Self { signal: Some(signal), told, ..Self::default() });
-        let tops: Vec<_> = tree
-            .children(parent)
-            .filter(|(child, name)| is_the_jobs(child.pid) && !INDEPENDENT.contains(name))
-            .collect();
-        tops.iter().for_each(|top| savers.visit(&tree, *top, None, signal, 0));
+    /// Signals those among `tops` and their descendants that should save. If none handles the signal, all get it.
+    /// Those in `told` have had it by another way, and are only waited for.
+    pub fn signal(tree: &Tree, tops: &[(ProcessId, &str)], signal: Signal, told: Vec<ProcessId>) -> Self {
+        let mut savers = Self { signal: Some(signal), told, ..Self::default() };
+        for top in tops {
+            savers.visit(tree, *top, None, signal, 0);
+        }
         (savers.have_handlers, savers.held_a_shell) =
             (!savers.processes.is_empty(), !savers.shells.is_empty());
         if !savers.have_handlers {
@@ -90,7 +83,7 @@ impl Savers {
                 .filter(|process| !savers.told.contains(process))
                 .collect::<Vec<_>>(),
         );
-        signal.send_to(&savers.sleepers);
+        signal.send_to(&savers.awaited_commands);
         savers
     }
 
@@ -119,8 +112,13 @@ impl Savers {
             self.shells.push(process);
         } else if is_shell && catches {
             self.processes.push(process);
-            self.sleepers
-                .extend(tree.children(pid).filter(|(_, name)| *name == "sleep").map(|(sleeper, _)| sleeper));
+            for (child, name) in tree.children(pid) {
+                if !INDEPENDENT.contains(&name) && (name == "sleep" || !inspect::is_in_background(child.pid))
+                {
+                    self.awaited_commands.push(child);
+                    self.awaited_commands.extend(tree.descendants(child.pid, &INDEPENDENT));
+                }
+            }
         }
     }
 
@@ -145,9 +143,11 @@ impl Savers {
             }
             let Some(signal) = self.signal.filter(|_| !self.shells.is_empty()) else { return true };
             self.processes = vec![self.shells.remove(0)];
-            // One without a trap may ignore the signal, and go on.
+            // One that ignored the signal would go on to its next command.
+            let is_ignored = inspect::ignores(self.processes[0].pid, signal.number());
             let has_trap = inspect::catches(self.processes[0].pid, signal.number());
-            if has_trap { signal } else { Signal::KILL }.send_to(&self.processes);
+            if has_trap || (signal == Signal::TERM && !is_ignored) { signal } else { Signal::KILL }
+                .send_to(&self.processes);
         }
         false
     }

@@ -126,6 +126,13 @@ impl<'a> Containers<'a> {
         self.live.is_empty()
     }
 
+    /// The first processes of those that run, and whether any has none that can be seen, as while its image is pulled.
+    pub fn first_processes(&self) -> (Vec<ProcessId>, bool) {
+        let inits: Vec<_> = self.live.iter().filter_map(|container| container.init).collect();
+        let is_unseen = inits.len() < self.live.len();
+        (inits, is_unseen)
+    }
+
     /// Forgets those that have ended, and tells the daemon of the rest.
     pub fn look(&mut self, is_urgent: bool) {
         self.live.retain_mut(|container| container.refresh(self.context, is_urgent));

@@ -1,7 +1,6 @@
 //! Telling from the end of a job that a GPU ran out of memory, which the driver doesn't record.
 
 use crate::attempt::Files;
-use crate::logs;
 
 const MOST_BYTES: usize = 32 << 10;
 /// How HIP, CUDA, PyTorch, CuPy, cuBLAS, JAX and TensorFlow put it.
@@ -19,9 +18,9 @@ const PHRASES: [&str; 10] = [
 ];
 
 /// Under `run` the output isn't ours to read, so there is only the exception that the hook saw a Python die of.
-pub fn say_out_of_memory(log: Option<&logs::Writer>, files: &Files) -> bool {
-    let words = match log {
-        Some(log) => log.last_words(MOST_BYTES as _),
+pub fn say_out_of_memory(last_words: Option<&[u8]>, files: &Files) -> bool {
+    let words = match last_words {
+        Some(words) => words.to_vec(),
         None => gpuyard_probe::read_up_to(&files.last_error(), MOST_BYTES).unwrap_or_default(),
     };
     let words = String::from_utf8_lossy(&words).to_ascii_lowercase();

@@ -1,13 +1,17 @@
 //! The small process that runs one attempt of a job, so that the job needs no daemon once it has started.
 //!
 //! It is a subreaper, so every process that the job starts stays its descendant. It keeps the time limit, copies
-//! output to the log, ends whatever the job leaves behind, and only then records the outcome.
+//! output to the log, waits for work that the job leaves in the background, ends the rest, and only then records the outcome.
 
 mod allowance;
+mod background;
 mod bounds;
 mod containers;
+mod gpu_users;
 mod last_words;
+mod output;
 mod relay;
+mod spool;
 mod start;
 mod supervisor;
 
@@ -26,9 +30,10 @@ use serde::{Deserialize, Serialize};
 pub use self::allowance::{Allowance, VARIABLES as ALLOWANCE_VARIABLES};
 use self::bounds::Bounds;
 use self::containers::Containers;
+use self::output::Output;
 use self::relay::Relay;
 pub use self::relay::{Report, relayed};
-use self::supervisor::Supervisor;
+use self::supervisor::{Links, Supervisor};
 use crate::attempt::{Cause, Files, Order, Outcome};
 use crate::client::Client;
 use crate::error::{Doing, Result};
@@ -54,6 +59,11 @@ pub enum Setting {
         context: Context,
         log: Raw,
         log_cap: Bytes,
+        /// Its `--output`.
+        copy: Option<Raw>,
+        /// The daemon's state folder, and whether that is the service's.
+        state: Raw,
+        is_service: bool,
     },
     /// The job inherits everything from the shim, and the shim from `run`, which listens on this socket.
     Foreground {
@@ -133,14 +143,15 @@ fn attend(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> 
     // The pipe must not break before the outcome is written, or the daemon would look too early.
     let _open_to_the_end = control.try_clone();
     let Some(mut record) = files.take(own)? else { return Ok(None) };
-    let _claim = order.claim.as_ref().and_then(|path| claims::hold(path.as_path(), own));
+    let mut claim = order.claim.as_ref().and_then(|path| claims::Held::take(path.as_path(), own));
     relay.iter().for_each(|relay| relay.report(&Report::Started));
 
-    let (context, mut log) = match setting {
-        Setting::Detached { context, log, log_cap } => {
-            (Some(context), Some(logs::Writer::new(log.as_path().to_owned(), log_cap)))
+    let (context, copy, mut output) = match setting {
+        Setting::Detached { context, log, log_cap, copy, state, is_service } => {
+            let log = logs::Writer::new(log.as_path().to_owned(), log_cap);
+            (Some(context), copy, Some(Output::new(log, Home::with_state(state.as_path(), is_service))))
         }
-        Setting::Foreground { .. } => (None, None),
+        Setting::Foreground { .. } => (None, None, None),
     };
     let (mut bounds, doors) = Bounds::set(&order);
     bounds.cgroup.iter().for_each(|cgroup| record.confined(Some(cgroup)));
@@ -152,30 +163,42 @@ fn attend(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> 
             mode: order.hook,
             cpu_weight: bounds.cgroup.as_ref().and_then(hook::cpu_weight),
         });
-    let mut outcome = match start::start(&order, command, context.as_ref(), doors, hook, &attempts, own) {
+    let detached = context.as_ref().zip(output.as_mut());
+    let detached = detached.map(|(context, output)| start::Detached { context, output, copy: copy.as_ref() });
+    let mut outcome = match start::start(&order, command, detached, doors, hook, &attempts, own) {
         Ok(started) => {
             if !started.is_confined {
                 bounds.do_without_cgroup();
                 record.confined(None);
             }
             ProcessId::of(started.pid).into_iter().for_each(|main| record.spawned(main));
-            let inputs = (signals, control, Containers::new(&files, context.as_ref()));
-            Supervisor::new(&order, own, started, inputs, relay.as_mut(), log.as_mut()).run(&mut bounds)
+            let links = Links {
+                signals,
+                control,
+                containers: Containers::new(&files, context.as_ref()),
+                record: &mut record,
+                claim: claim.as_mut(),
+                relay: relay.as_mut(),
+                output: output.as_mut(),
+            };
+            Supervisor::new(&order, own, started, links).run(&mut bounds)
         }
-        Err(start::Failure { exit_code, reason }) => {
-            log.iter_mut().for_each(|log| log.write(format!("gpuyard: {reason}\n").as_bytes()));
-            Outcome::new(exit_code, Cause::Unstartable(reason))
+        Err(start::Failure { exit_code, cause }) => {
+            if let (Cause::Unstartable(reason), Some(output)) = (&cause, &mut output) {
+                output.write(format!("gpuyard: {reason}\n").as_bytes());
+            }
+            Outcome::new(exit_code, cause)
         }
     };
     bounds.close(own, &mut outcome);
     hook::store(&order.token, None, state, order.job);
-    outcome.out_of_memory = outcome.exit_code != 0 && last_words::say_out_of_memory(log.as_ref(), &files);
-    outcome.log_bytes = log.map(|log| log.stored());
+    let last_words = output.as_ref().map(Output::last_words);
+    outcome.out_of_memory = outcome.exit_code != 0 && last_words::say_out_of_memory(last_words, &files);
+    if let Some(output) = output {
+        output.close(&mut outcome);
+    }
     // A copy-on-write disk that is full refuses even this. The outcome is worth waiting for space.
-    while record
-        .ended(&outcome)
-        .is_err_and(|error| matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
-    {
+    while record.ended(&outcome).is_err_and(|error| crate::error::is_lack_of_space(&error)) {
         std::thread::sleep(Duration::from_secs(1));
     }
     Ok(Some(outcome))

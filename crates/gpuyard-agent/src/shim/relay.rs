@@ -29,8 +29,8 @@ pub enum Report {
     Started,
     /// The job stopped for Ctrl-Z, so `run` should too.
     Stopped,
-    /// This many processes have outlived the first, and are being ended.
-    LeftBehind(usize),
+    /// A sentence about processes that have outlived the first.
+    Notice(String),
     Ended(Outcome),
     /// The daemon took the attempt back before it started.
     Void,

@@ -1,7 +1,7 @@
 //! Starting a job's first process, with its submitter's environment and our few variables.
 
 use std::fs::File;
-use std::io::{self, PipeReader};
+use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -12,8 +12,10 @@ use gpuyard_core::units::MilliCpus;
 use gpuyard_probe::process::ProcessId;
 
 use super::allowance;
-use crate::attempt::{Files, MARKER, Order};
+use super::output::Output;
+use crate::attempt::{Cause, Files, MARKER, Order};
 use crate::container::{self, BERTH, Berth};
+use crate::error::{Error, is_shortage};
 use crate::hook::Hook;
 use crate::invocation::{
     BOUND_CPUS, Command, Context, GIVEN_MASK, OUTER_MASK, Raw, allowed_cpus, is_on_path,
@@ -24,13 +26,13 @@ use crate::{OWN_FAILURE, os};
 const PORTS: std::ops::Range<u16> = 20_000..29_400;
 /// `torch.distributed` reads the first, and `torchrun` only the second.
 const PORT_VARIABLES: [&str; 2] = ["MASTER_PORT", "PET_MASTER_PORT"];
+const JOB_UUID: &str = "GPUYARD_JOB_UUID";
 const GIVEN_PORT: &str = "GPUYARD_PORT";
 /// The file in which the hook notes the exception that a Python dies of.
 const LAST_ERROR: &str = "GPUYARD_LAST_ERROR";
 
 pub struct Started {
     pub pid: u32,
-    pub output: Option<PipeReader>,
     /// It is in the cgroup that it was meant for.
     pub is_confined: bool,
     /// Its command starts a container.
@@ -40,18 +42,64 @@ pub struct Started {
 
 pub struct Failure {
     pub exit_code: i32,
-    pub reason: String,
+    pub cause: Cause,
 }
 
 fn own_failure(reason: String) -> Failure {
-    Failure { exit_code: OWN_FAILURE.into(), reason }
+    Failure { exit_code: OWN_FAILURE.into(), cause: Cause::Unstartable(reason) }
 }
 
-/// Without a context, the job inherits this process's.
+/// A shortage is not the job's fault, and only puts it off.
+fn failure_to(action: &'static str, cause: io::Error) -> Failure {
+    let may_pass = is_shortage(&cause);
+    let reason = Error::System { action, cause }.to_string();
+    if may_pass {
+        Failure { exit_code: OWN_FAILURE.into(), cause: Cause::Postponed(reason) }
+    } else {
+        own_failure(reason)
+    }
+}
+
+/// What only a submitted job has. Any other inherits this process's.
+pub struct Detached<'a> {
+    pub context: &'a Context,
+    pub output: &'a mut Output,
+    /// Its `--output`.
+    pub copy: Option<&'a Raw>,
+}
+
+impl Detached<'_> {
+    fn apply_to(self, job: &mut std::process::Command, folder: &Raw) -> Result<(), Failure> {
+        std::env::set_current_dir(folder.as_path())
+            .map_err(|error| own_failure(format!("can't enter its folder {}: {error}", shortened(folder))))?;
+        if let Some(path) = self.copy {
+            match self.output.copy_to(path.as_path(), self.context.attributes.umask) {
+                Ok(()) => {}
+                // Another disk's being full is no reason to hold up the whole queue.
+                Err(error) if is_shortage(&error) && !crate::error::is_lack_of_space(&error) => {
+                    return Err(failure_to("open its --output", error));
+                }
+                Err(error) => {
+                    return Err(own_failure(format!(
+                        "can't write its --output {}: {error}",
+                        shortened(path)
+                    )));
+                }
+            }
+        }
+        let pipe = self.output.open_pipe().and_then(|writer| Ok((writer.try_clone()?, writer)));
+        let (stdout, stderr) = pipe.map_err(|error| failure_to("make a pipe for the job's output", error))?;
+        job.stdin(Stdio::null()).stdout(stdout).stderr(stderr).env_clear();
+        // Python holds back what it prints to a pipe, and loses that when it is killed. The submitter's own value wins.
+        job.env("PYTHONUNBUFFERED", "1").envs(self.context.pairs());
+        Ok(())
+    }
+}
+
 pub fn start(
     order: &Order,
     command: Command,
-    context: Option<&Context>,
+    detached: Option<Detached>,
     doors: Vec<File>,
     hook: Option<Hook>,
     attempts: &Raw,
@@ -64,21 +112,9 @@ pub fn start(
     let mut job = std::process::Command::new(program.as_os_str());
     job.args(arguments.iter().map(Raw::as_os_str));
 
-    let mut output = None;
-    if let Some(context) = &context {
-        let folder = command.cwd.as_path();
-        std::env::set_current_dir(folder).map_err(|error| {
-            own_failure(format!("can't enter its folder {}: {error}", shortened(&command.cwd)))
-        })?;
-        let pipe = io::pipe().and_then(|(reader, writer)| {
-            rustix::io::ioctl_fionbio(&reader, true)?;
-            Ok((reader, writer.try_clone()?, writer))
-        });
-        let (reader, stdout, stderr) =
-            pipe.map_err(|error| own_failure(format!("can't make a pipe for its output: {error}")))?;
-        output = Some(reader);
-        job.stdin(Stdio::null()).stdout(stdout).stderr(stderr).env_clear();
-        job.envs(context.pairs());
+    let context = detached.as_ref().map(|detached| detached.context);
+    if let Some(detached) = detached {
+        detached.apply_to(&mut job, &command.cwd)?;
     }
     let submitters = |wanted: &str| match &context {
         Some(context) => context
@@ -117,6 +153,7 @@ pub fn start(
         .env("GPUYARD_RESTART_COUNT", order.restarts.to_string())
         .env("GPUYARD_MOVE", order.means.to_string())
         .env(MARKER, &order.token);
+    job.env_remove(JOB_UUID).envs(order.uuid.map(|uuid| (JOB_UUID, uuid.to_string())));
     if let Some(devices) = &order.visible_devices {
         crate::invocation::set_mask(&mut job, order.vendor, devices);
         job.env(GIVEN_MASK, devices).env(OUTER_MASK, serde_json::to_string(&order.outer).unwrap_or_default());
@@ -135,7 +172,6 @@ pub fn start(
     match if is_confined { first_try } else { job.spawn() } {
         Ok(child) => Ok(Started {
             pid: child.id(),
-            output,
             is_confined,
             is_container: wrapped.is_some(),
             _port: port.map(|(_, hold)| hold),
@@ -144,6 +180,7 @@ pub fn start(
             // One folder on the PATH that can't be searched gives this error for every missing command.
             Err(unstartable(program, &io::ErrorKind::NotFound.into()))
         }
+        Err(error) if is_shortage(&error) => Err(failure_to("start the job", error)),
         Err(error) => Err(unstartable(program, &error)),
     }
 }
@@ -185,7 +222,7 @@ fn unstartable(program: &Raw, error: &io::Error) -> Failure {
         }
         _ => (126, error.to_string()),
     };
-    Failure { exit_code, reason: format!("can't run {}: {cause}", shortened(program)) }
+    Failure { exit_code, cause: Cause::Unstartable(format!("can't run {}: {cause}", shortened(program))) }
 }
 
 /// A free port, and a name in the abstract socket namespace that keeps every other shim on the host from it.

@@ -1,28 +1,31 @@
 //! Watching a job from its start until the last of its processes is gone.
 
 use std::fs::File;
-use std::io::Read;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use gpuyard_core::background::IDLE_AFTER;
 use gpuyard_probe::process::{ProcessId, Tree};
 use gpuyard_probe::tasks;
 use nix::sys::signalfd::SignalFd;
 use nix::unistd;
 use rustix::process::{Pid, WaitOptions};
 
+use super::background::{Background, Finding, Status};
 use super::bounds::Bounds;
 use super::containers::{Containers, HELPERS};
+use super::output::Output;
 use super::relay::{Relay, Report};
 use super::start::Started;
-use crate::attempt::{Cause, Control, Order, Outcome, Stop};
+use crate::attempt::{Cause, Control, Order, Outcome, Record, Stop};
+use crate::claims::Held;
 use crate::lines::Inbox;
 use crate::mover::savers::Savers;
+use crate::os;
 use crate::role::INDEPENDENT;
 use crate::signal::Signal;
-use crate::{logs, os};
 
-/// Helpers that the job leaves behind get this long to finish by themselves, as a `tee` does.
+/// Helpers of a job that has crashed get this long to finish by themselves, as a `tee` does.
 const LINGER: Duration = Duration::from_secs(1);
 const KILL_INTERVAL: Duration = Duration::from_millis(100);
 /// They need not be our children, so their ends are no events.
@@ -33,69 +36,86 @@ const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, lib
 
 #[derive(Clone, Copy)]
 enum Phase {
-    /// Until the time limit, if there is one.
-    Running(Option<Instant>),
+    Running,
+    /// Its first process has exited, and what is left may be work. It is looked at next at this moment.
+    Background(Instant),
+    /// What is left is ended at this moment.
     Lingering(Instant),
     /// Signalled; what is left at this moment is killed.
     Stopping(Instant),
+}
+
+/// What connects a running job with the rest of gpuyard.
+pub struct Links<'a> {
+    pub signals: SignalFd,
+    pub control: File,
+    pub containers: Containers<'a>,
+    pub record: &'a mut Record,
+    pub claim: Option<&'a mut Held>,
+    pub relay: Option<&'a mut Relay>,
+    pub output: Option<&'a mut Output>,
 }
 
 pub struct Supervisor<'a> {
     order: &'a Order,
     own: ProcessId,
     job: Started,
-    signals: SignalFd,
-    control: (File, Inbox),
-    containers: Containers<'a>,
-    relay: Option<&'a mut Relay>,
-    log: Option<&'a mut logs::Writer>,
+    links: Links<'a>,
+    orders: Inbox,
     phase: Phase,
+    /// The end of its time, unless it has no limit or is suspended.
+    time_limit: Option<Instant>,
+    /// What is left of its time limit, while it is suspended.
+    time_left: Option<Duration>,
     cause: Cause,
-    /// The first process's exit code, and the signal that ended it.
-    status: Option<(i32, Option<i32>)>,
+    /// How the first process ended.
+    status: Option<Status>,
+    background: Background,
+    /// The first status other than 0 of the work in the background, once that has been told to stop.
+    stopped_status: Option<Status>,
+    is_announced: bool,
+    /// A move waits until what is left in the background is seen to work, so that a finished job isn't run again.
+    has_move_waiting: bool,
+    /// The processes that had to be ended once the job was over.
+    leftovers: Option<Leftovers>,
     is_stopped: bool,
-    left_behind: usize,
     found_none: bool,
     /// Those that were asked to save, while any is left.
     savers: Option<Savers>,
-    /// What is left of its time limit, while it is suspended.
-    time_left: Option<Duration>,
     stop: Option<Stop>,
     told_to_end: Option<Instant>,
 }
 
+struct Leftovers {
+    names: String,
+    count: usize,
+    were_idle: bool,
+}
+
 impl<'a> Supervisor<'a> {
-    pub fn new(
-        order: &'a Order,
-        own: ProcessId,
-        job: Started,
-        (signals, control, containers): (SignalFd, File, Containers<'a>),
-        relay: Option<&'a mut Relay>,
-        log: Option<&'a mut logs::Writer>,
-    ) -> Self {
-        let phase = Phase::Running(
-            order
-                .time_limit
-                .and_then(|limit| Instant::now().checked_add((limit - order.time_spent).as_duration())),
-        );
-        let control = (control, Inbox::default());
+    pub fn new(order: &'a Order, own: ProcessId, job: Started, links: Links<'a>) -> Self {
+        let time_limit = order
+            .time_limit
+            .and_then(|limit| Instant::now().checked_add((limit - order.time_spent).as_duration()));
         Self {
             order,
             own,
             job,
-            signals,
-            control,
-            containers,
-            relay,
-            log,
-            phase,
+            links,
+            orders: Inbox::default(),
+            phase: Phase::Running,
+            time_limit,
+            time_left: None,
             cause: Cause::Exited,
             status: None,
+            background: Background::new(own.pid, order),
+            stopped_status: None,
+            is_announced: false,
+            has_move_waiting: false,
+            leftovers: None,
             is_stopped: false,
-            left_behind: 0,
             found_none: false,
             savers: None,
-            time_left: None,
             stop: None,
             told_to_end: None,
         }
@@ -106,25 +126,20 @@ impl<'a> Supervisor<'a> {
         self.note_signals();
         let mut has_children = self.reap();
         while has_children || self.has_containers() {
-            let deadline = match self.phase {
-                Phase::Running(limit) => limit,
-                Phase::Lingering(until) | Phase::Stopping(until) => Some(until),
-            };
-            let look_at_savers = self.savers.as_ref().map(|_| Instant::now() + SAVERS_INTERVAL);
-            let wake = [deadline, bounds.weigh_at, look_at_savers, self.containers.look_at]
-                .into_iter()
-                .flatten()
-                .min();
-            let is_due = deadline.is_some_and(|deadline| deadline <= Instant::now());
-            let left = wake.map(|wake| wake.saturating_duration_since(Instant::now()));
-            let output = self.job.output.as_ref().map(AsFd::as_fd);
-            let client = self.relay.as_ref().and_then(|relay| relay.socket());
-            let [signals, control, output, client] = os::readable(
-                [Some(self.signals.as_fd()), Some(self.control.0.as_fd()), output, client],
-                left,
-            );
-            if output {
-                self.copy_output();
+            let left = self.next_wake(bounds).map(|wake| wake.saturating_duration_since(Instant::now()));
+            let Links { signals, control, output, relay, .. } = &self.links;
+            let pipe = output.as_ref().and_then(|output| output.pipe());
+            let client = relay.as_ref().and_then(|relay| relay.socket());
+            let [signals, control, pipe, client] =
+                os::readable([Some(signals.as_fd()), Some(control.as_fd()), pipe, client], left);
+            if let Some(output) = &mut self.links.output {
+                if pipe {
+                    output.read();
+                }
+                output.tend();
+            }
+            if let Some(claim) = &mut self.links.claim {
+                claim.keep();
             }
             if signals || client {
                 self.take_signals(client);
@@ -135,8 +150,8 @@ impl<'a> Supervisor<'a> {
                 has_children = self.reap();
                 self.take_orders();
             }
-            if self.containers.look_at.is_some_and(|due| due <= Instant::now()) {
-                self.containers.look(false);
+            if self.links.containers.look_at.is_some_and(|due| due <= Instant::now()) {
+                self.links.containers.look(false);
             }
             if has_children && self.savers.take_if(Savers::have_finished).is_some() {
                 Signal::TERM.send_to(&self.processes());
@@ -144,41 +159,81 @@ impl<'a> Supervisor<'a> {
             if has_children && bounds.is_overweight(self.own) {
                 self.kill(bounds);
             }
-            if (has_children || !self.containers.is_empty()) && is_due {
-                has_children = self.meet_deadline(bounds);
+            if has_children || !self.links.containers.is_empty() {
+                has_children = self.meet_deadlines(bounds) && has_children;
             }
         }
-        // A pipe holds at most this many reads, unless a process that is not the job's keeps writing.
-        (0..64).find(|_| !self.copy_output());
-        let (exit_code, signal) = self.status.unwrap_or((crate::OWN_FAILURE.into(), None));
+        if let Some(output) = &mut self.links.output {
+            output.drain();
+        }
+        self.outcome()
+    }
+
+    /// Whether it has yet to finish its work, or be told to stop.
+    fn is_at_work(&self) -> bool {
+        matches!(self.phase, Phase::Running | Phase::Background(_))
+    }
+
+    fn next_wake(&self, bounds: &Bounds) -> Option<Instant> {
+        let phase_end = match self.phase {
+            Phase::Running => None,
+            Phase::Background(due) | Phase::Lingering(due) | Phase::Stopping(due) => Some(due),
+        };
+        let moments = [
+            phase_end,
+            self.time_limit.filter(|_| self.is_at_work()),
+            bounds.weigh_at,
+            self.savers.as_ref().map(|_| Instant::now() + SAVERS_INTERVAL),
+            self.links.containers.look_at,
+            self.links.output.as_ref().and_then(|output| output.next_wake()),
+            self.links.claim.as_ref().map(|claim| claim.check_at),
+        ];
+        moments.into_iter().flatten().min()
+    }
+
+    fn outcome(self) -> Outcome {
+        let mut status = self.status.unwrap_or(Status { code: crate::OWN_FAILURE.into(), signal: None });
+        let mut failure = None;
+        let mut warnings = Vec::from_iter(self.leftovers.as_ref().map(Leftovers::describe));
+        if status.code == 0 {
+            match (&self.cause, &self.leftovers) {
+                (Cause::Exited, _) if let Some(failed) = self.background.failure() => {
+                    status = failed.status;
+                    failure = Some(failed.describe());
+                }
+                (Cause::Exited, Some(Leftovers { names, were_idle: true, .. }))
+                    if !self.background.has_worked =>
+                {
+                    status.code = 128 + libc::SIGTERM;
+                    warnings.clear();
+                    failure = Some(format!(
+                        "it did no work: its script exited, and what that left in the background ({names}) was ended \
+                         after {IDLE_AFTER} of idleness; have the script `wait` for it"
+                    ));
+                }
+                (Cause::Exited, _) => {}
+                // The script's own status is from before the signal, and says nothing of the work.
+                (Cause::Interrupted(signal), _) if self.stop.is_some() => {
+                    status = Status { code: 128 + signal, signal: Some(*signal) }
+                }
+                _ => status = self.stopped_status.unwrap_or(status),
+            }
+        }
         Outcome {
-            signal,
-            left_behind: self.left_behind,
+            signal: status.signal,
+            warnings,
+            failure,
             stop: self.stop,
             told_to_end: self.told_to_end.is_some_and(|then| then.elapsed() < SHUTDOWN_TAKES),
-            ..Outcome::new(exit_code, self.cause)
+            ..Outcome::new(status.code, self.cause)
         }
     }
 
     /// For a job whose own processes are gone. One may have announced a container just before it ended.
     fn has_containers(&mut self) -> bool {
         self.take_orders();
-        self.containers.look(false);
-        !self.containers.is_empty()
-    }
-
-    /// Returns whether there was any.
-    fn copy_output(&mut self) -> bool {
-        let mut chunk = [0; 32 << 10];
-        match self.job.output.as_mut().map(|output| output.read(&mut chunk)) {
-            Some(Ok(0)) => self.job.output = None,
-            Some(Ok(count)) => {
-                self.log.iter_mut().for_each(|log| log.write(&chunk[..count]));
-                return true;
-            }
-            Some(Err(_)) | None => {}
-        }
-        false
+        self.links.containers.look(false);
+        !self.links.containers.is_empty()
     }
 
     /// The first process, while it is ours to signal.
@@ -188,8 +243,8 @@ impl<'a> Supervisor<'a> {
 
     /// Reads our own signals only for what they say of why the job ends.
     fn note_signals(&mut self) {
-        while let Ok(Some(signal)) = self.signals.read_signal() {
-            match (signal.ssi_signo as i32, &self.relay) {
+        while let Ok(Some(signal)) = self.links.signals.read_signal() {
+            match (signal.ssi_signo as i32, &self.links.relay) {
                 (libc::SIGTERM, None) => self.told_to_end = Some(Instant::now()),
                 (signal, Some(_)) if ENDING_SIGNALS.contains(&signal) => {
                     self.cause = Cause::Interrupted(signal)
@@ -205,13 +260,13 @@ impl<'a> Supervisor<'a> {
         let in_our_group = main.is_some_and(|main| {
             unistd::getpgid(Some(unistd::Pid::from_raw(main.as_raw_pid()))) == Ok(unistd::getpgrp())
         });
-        let Some(relay) = &mut self.relay else { return self.note_signals() };
+        let Some(relay) = &mut self.links.relay else { return self.note_signals() };
         // `run`'s copies are read first, so that our own copy of each is already here to be matched.
         if client_wrote {
             relay.read();
         }
         let mut felt = Vec::new();
-        while let Ok(Some(signal)) = self.signals.read_signal() {
+        while let Ok(Some(signal)) = self.links.signals.read_signal() {
             felt.push(signal.ssi_signo as i32);
             if in_our_group {
                 relay.job_has_had(signal.ssi_signo as i32);
@@ -236,11 +291,15 @@ impl<'a> Supervisor<'a> {
         }
         let connected = relay.connected;
         match (felt.into_iter().rfind(|signal| ENDING_SIGNALS.contains(signal)), self.phase, main) {
-            (Some(signal), Phase::Running(_), Some(_)) => self.cause = Cause::Interrupted(signal),
+            (Some(signal), Phase::Running, Some(_)) => self.cause = Cause::Interrupted(signal),
+            // What a script puts in the background ignores Ctrl-C.
+            (Some(signal), Phase::Background(_), _) => self.stop(Cause::Interrupted(signal)),
             // It has been told to save, so its status won't say that it didn't finish.
             (Some(_), Phase::Stopping(_), _) if self.cause == Cause::Moved => self.cause = Cause::ClientGone,
             // The user has been told of the leftovers, and won't wait for them.
-            (Some(libc::SIGINT), Phase::Stopping(_), None) if self.left_behind > 0 => {
+            (Some(libc::SIGINT), Phase::Stopping(_), None)
+                if self.leftovers.is_some() || self.stop.is_some() =>
+            {
                 self.phase = Phase::Stopping(Instant::now())
             }
             _ => {}
@@ -251,37 +310,23 @@ impl<'a> Supervisor<'a> {
     }
 
     fn take_orders(&mut self) {
-        self.control.1.fill(&self.control.0);
-        while let Some(order) = self.control.1.next() {
+        self.orders.fill(&self.links.control);
+        while let Some(order) = self.orders.next() {
             match (order, self.phase) {
                 (Ok(Control::Stop), _) => self.stop(Cause::Cancelled),
-                (Ok(Control::Contain(registration)), _) => self.containers.expect(registration),
-                (Ok(Control::Move), Phase::Running(_)) => {
-                    // podman's client would pass it on too, but drops one that comes just after the start.
-                    let (spared, clients) = (self.spared(), self.containers.signal(self.order.signal));
-                    let savers = self.savers.insert(Savers::signal(
-                        self.own.pid,
-                        |pid| !tasks::is_named(pid, &spared),
-                        self.order.signal,
-                        clients,
-                    ));
-                    self.stop = Some(match savers {
-                        Savers { have_handlers: false, .. } => Stop::Unhandled,
-                        Savers { held_a_shell: true, .. } => Stop::HandledBelow,
-                        _ => Stop::Handled,
-                    });
-                    (self.cause, self.phase) =
-                        (Cause::Moved, Phase::Stopping(Instant::now() + self.order.grace.as_duration()));
+                (Ok(Control::Contain(registration)), _) => self.links.containers.expect(registration),
+                (Ok(Control::UsedGpu), _) => self.background.has_worked = true,
+                (Ok(Control::Move), Phase::Running) => self.stop(Cause::Moved),
+                (Ok(Control::Move), Phase::Background(_)) => self.has_move_waiting = true,
+                (Ok(Control::Abandon), Phase::Running | Phase::Background(_)) => {
+                    self.cause = Cause::Lost;
+                    self.phase = Phase::Stopping(Instant::now());
                 }
-                (Ok(Control::Abandon), Phase::Running(_)) => {
-                    (self.cause, self.phase) = (Cause::Lost, Phase::Stopping(Instant::now()))
+                (Ok(Control::Clock(false)), _) if let Some(limit) = self.time_limit.take() => {
+                    self.time_left = Some(limit.saturating_duration_since(Instant::now()));
                 }
-                (Ok(Control::Clock(false)), Phase::Running(Some(limit))) => {
-                    (self.time_left, self.phase) =
-                        (Some(limit.saturating_duration_since(Instant::now())), Phase::Running(None));
-                }
-                (Ok(Control::Clock(true)), Phase::Running(None)) => {
-                    self.phase = Phase::Running(self.time_left.take().map(|left| Instant::now() + left));
+                (Ok(Control::Clock(true)), _) if let Some(left) = self.time_left.take() => {
+                    self.time_limit = Some(Instant::now() + left);
                 }
                 _ => {}
             }
@@ -291,30 +336,89 @@ impl<'a> Supervisor<'a> {
     /// Collects the processes that have ended. Returns whether any is left.
     fn reap(&mut self) -> bool {
         loop {
-            match rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED)
-            {
+            let pid = match os::changed_child() {
+                Ok(Some(pid)) => pid,
                 Ok(None) => return true,
-                Err(error) => return error == rustix::io::Errno::INTR,
-                Ok(Some((pid, _))) if Some(pid) != self.main() => {}
-                Ok(Some((_, status))) if status.stopped() || status.continued() => {
-                    self.is_stopped = status.stopping_signal() == Some(libc::SIGSTOP);
-                    if status.stopping_signal() == Some(libc::SIGTSTP) {
-                        self.relay.iter().for_each(|relay| relay.report(&Report::Stopped));
-                    }
+                Err(error) => return error.kind() == std::io::ErrorKind::Interrupted,
+            };
+            let is_main = self.status.is_none() && pid == self.job.pid;
+            let vitals = if is_main { None } else { tasks::vitals(pid) };
+            let options = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
+            let Ok(Some((_, change))) = rustix::process::waitpid(Pid::from_raw(pid as i32), options) else {
+                continue;
+            };
+            if change.stopped() || change.continued() {
+                if is_main {
+                    self.note_stop(change.stopping_signal());
                 }
-                Ok(Some((_, status))) => {
-                    let signal = status.terminating_signal();
-                    self.status = Some((
-                        status.exit_status().or(signal.map(|signal| 128 + signal)).unwrap_or(0),
-                        signal,
+                continue;
+            }
+            let signal = change.terminating_signal();
+            let status = Status {
+                code: change.exit_status().or(signal.map(|signal| 128 + signal)).unwrap_or(0),
+                signal,
+            };
+            match vitals {
+                _ if is_main => self.note_main_exit(status),
+                Some(vitals) if self.spared().contains(&vitals.name.as_str()) => {}
+                Some(vitals) if self.is_at_work() => self.background.note_exit(pid, &vitals, status),
+                _ if status.code != 0 && self.is_announced => _ = self.stopped_status.get_or_insert(status),
+                _ => {}
+            }
+        }
+    }
+
+    fn note_stop(&mut self, signal: Option<i32>) {
+        self.is_stopped = signal == Some(libc::SIGSTOP);
+        if let (Some(libc::SIGTSTP), Some(relay)) = (signal, &self.links.relay) {
+            relay.report(&Report::Stopped);
+        }
+    }
+
+    fn note_main_exit(&mut self, status: Status) {
+        self.status = Some(status);
+        if !matches!(self.phase, Phase::Running) {
+            return;
+        }
+        // It may have died of a signal to our group that we have yet to read.
+        self.note_signals();
+        self.phase = Phase::Lingering(Instant::now() + LINGER);
+        let has_left_nothing = os::changed_child().is_err() && self.links.containers.is_empty();
+        if has_left_nothing || self.order.ends_with_first_process || status.signal.is_some() {
+            return;
+        }
+        let first_look = self.background.begin();
+        // What a crashed trainer leaves is its helpers, which may spin for ever. Only a shell's `&` is worth waiting for then.
+        if status.code == 0 || (self.cause == Cause::Exited && self.background.was_asked_for()) {
+            // A signal that it handled long ago is not why it ends.
+            self.cause = Cause::Exited;
+            self.phase = Phase::Background(first_look);
+        }
+    }
+
+    fn look_at_background(&mut self) {
+        let (guests, is_starting) = self.links.containers.first_processes();
+        match self.background.look(&self.spared(), &guests, is_starting) {
+            Finding::Gone => self.end_leftovers(false),
+            Finding::Idle => self.end_leftovers(true),
+            Finding::Pending if self.has_move_waiting && self.background.works_on => self.stop(Cause::Moved),
+            Finding::Pending => {
+                self.phase = Phase::Background(self.background.next_look());
+                if !self.is_announced {
+                    self.is_announced = true;
+                    self.links.record.awaits_background_work();
+                    let names = self.background.name_all(&Tree::below([self.own.pid]), &self.processes());
+                    self.tell(format!(
+                        "its command has exited; waiting for what that left in the background: {names}"
                     ));
-                    if let Phase::Running(_) = self.phase {
-                        // It may have died of a signal to our group that we have yet to read.
-                        self.note_signals();
-                        self.phase = Phase::Lingering(Instant::now() + LINGER);
-                    }
                 }
             }
+        }
+    }
+
+    fn tell(&self, text: String) {
+        if let Some(relay) = &self.links.relay {
+            relay.report(&Report::Notice(text));
         }
     }
 
@@ -322,59 +426,92 @@ impl<'a> Supervisor<'a> {
     fn spared(&self) -> Vec<&'static str> {
         INDEPENDENT
             .into_iter()
-            .chain(HELPERS.into_iter().filter(|_| self.containers.were_used || self.job.is_container))
+            .chain(HELPERS.into_iter().filter(|_| self.links.containers.were_used || self.job.is_container))
             .collect()
     }
 
     fn processes(&self) -> Vec<ProcessId> {
-        Tree::scan().descendants(self.own.pid, &self.spared())
+        Tree::below([self.own.pid]).descendants(self.own.pid, &self.spared())
     }
 
-    /// A job that has already ended by itself keeps that as its cause.
+    /// Has the job save and stop. One that has already ended by itself keeps that as its cause.
     fn stop(&mut self, cause: Cause) {
-        let signal = match self.phase {
+        match self.phase {
             // It has had its signal, and only isn't started again.
             Phase::Stopping(_) if self.cause == Cause::Moved => return self.cause = cause,
             Phase::Stopping(_) => return,
-            Phase::Lingering(_) => Signal::TERM,
-            Phase::Running(_) => {
-                self.cause = cause;
-                self.order.signal
+            Phase::Lingering(_) => return self.end_leftovers(false),
+            Phase::Background(_) if self.processes().is_empty() && self.links.containers.is_empty() => {
+                return self.end_leftovers(false);
             }
-        };
-        let (clients, tree) = (self.containers.signal(signal), Tree::scan());
-        let passes_it_on = |process: &ProcessId| {
-            clients
-                .iter()
-                .any(|client| client == process || tree.descendants(client.pid, &[]).contains(process))
-        };
-        let mut processes = tree.descendants(self.own.pid, &self.spared());
-        processes.retain(|process| !passes_it_on(process));
-        let count = processes.len() + clients.len();
-        if matches!(self.phase, Phase::Lingering(_)) && count > 0 {
-            self.left_behind = count;
-            self.relay.iter().for_each(|relay| relay.report(&Report::LeftBehind(count)));
+            Phase::Running | Phase::Background(_) => self.cause = cause,
         }
-        signal.send_to(&processes);
-        let grace = if count == 0 { Duration::ZERO } else { self.order.grace.as_duration() };
-        self.phase = Phase::Stopping(Instant::now() + grace);
+        self.background.stop_looking();
+        // podman's client would pass it on too, but drops one that comes just after the start.
+        let clients = self.links.containers.signal(self.order.signal);
+        let (tree, spared) = (Tree::below([self.own.pid]), self.spared());
+        let tops: Vec<_> = tree.children(self.own.pid).filter(|(_, name)| !spared.contains(name)).collect();
+        let savers = self.savers.insert(Savers::signal(&tree, &tops, self.order.signal, clients));
+        self.stop = Some(match savers {
+            Savers { have_handlers: false, .. } => Stop::Unhandled,
+            Savers { held_a_shell: true, .. } => Stop::HandledBelow,
+            _ => Stop::Handled,
+        });
+        self.phase = Phase::Stopping(Instant::now() + self.order.grace.as_duration());
+    }
+
+    /// For a job that is over by itself.
+    fn end_leftovers(&mut self, were_idle: bool) {
+        self.background.stop_looking();
+        let clients = self.links.containers.signal(Signal::TERM);
+        let tree = Tree::below([self.own.pid]);
+        let mut processes = tree.descendants(self.own.pid, &self.spared());
+        if processes.is_empty() && clients.is_empty() {
+            self.phase = Phase::Stopping(Instant::now());
+            return;
+        }
+        let leftovers = Leftovers {
+            names: self.background.name_all(&tree, &processes),
+            count: processes.len().max(clients.len()),
+            were_idle,
+        };
+        self.tell(leftovers.describe());
+        self.leftovers = Some(leftovers);
+        // A container's client would pass the signal on a second time.
+        for client in clients {
+            let family = tree.descendants(client.pid, &[]);
+            processes.retain(|process| *process != client && !family.contains(process));
+        }
+        Signal::TERM.send_to(&processes);
+        self.phase = Phase::Stopping(Instant::now() + self.order.grace.as_duration());
     }
 
     /// Returns the processes that it found.
     fn kill(&mut self, bounds: &Bounds) -> Vec<ProcessId> {
-        self.containers.signal(Signal::KILL);
+        self.links.containers.signal(Signal::KILL);
         let processes = self.processes();
         Signal::KILL.send_to(&processes);
         bounds.kill_cgroup(&self.spared());
         processes
     }
 
+    /// Returns false once the job is known to have no processes.
+    fn meet_deadlines(&mut self, bounds: &Bounds) -> bool {
+        let now = Instant::now();
+        match self.phase {
+            _ if self.is_at_work() && self.time_limit.is_some_and(|limit| limit <= now) => {
+                self.stop(Cause::TimeLimit)
+            }
+            Phase::Background(due) if due <= now => self.look_at_background(),
+            Phase::Lingering(due) if due <= now => self.end_leftovers(false),
+            Phase::Stopping(due) if due <= now => return self.kill_what_is_left(bounds),
+            _ => {}
+        }
+        true
+    }
+
     /// Returns whether the job still has processes.
-    fn meet_deadline(&mut self, bounds: &Bounds) -> bool {
-        let Phase::Stopping(_) = self.phase else {
-            self.stop(Cause::TimeLimit);
-            return true;
-        };
+    fn kill_what_is_left(&mut self, bounds: &Bounds) -> bool {
         if self.savers.take().is_some_and(|savers| !savers.are_gone()) {
             self.stop = Some(Stop::Overstayed);
         }
@@ -383,5 +520,14 @@ impl<'a> Supervisor<'a> {
         // Children that are not the job's may remain. One scan can miss a process that forks and exits, so it takes two.
         let found_none = processes.is_empty() && self.status.is_some();
         !(std::mem::replace(&mut self.found_none, found_none) && found_none)
+    }
+}
+
+impl Leftovers {
+    fn describe(&self) -> String {
+        let Self { names, count, were_idle } = self;
+        let noun = if *count == 1 { "process" } else { "processes" };
+        let when = if *were_idle { format!(" after {IDLE_AFTER} without work") } else { String::new() };
+        format!("its command exited with {count} {noun} still running, which had to be ended{when}: {names}")
     }
 }

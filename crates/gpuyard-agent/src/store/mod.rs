@@ -1,61 +1,34 @@
 //! The job database. A commit that has returned survives a crash or a power cut.
 
 mod audit;
+mod clock;
+mod commit;
+mod groups;
+mod notices;
+mod pruning;
+mod schema;
 mod usage;
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use gpuyard_core::job::JobId;
 use gpuyard_core::units::{Bytes, Millis};
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
-use rusqlite::{Connection, ErrorCode, Params, params};
+use rusqlite::{Connection, ErrorCode, Params, Row, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use self::clock::Clock;
+pub use self::groups::GroupName;
+pub use self::pruning::{Forgotten, Spared};
+use self::schema::MIGRATIONS;
 pub use self::usage::{Hour, Use};
 use crate::error::{Error, Result};
 use crate::invocation::{Command, Context};
-use crate::job::Job;
+use crate::job::{Dependencies, Job};
 use crate::view::AuditView;
-
-/// Step N takes the schema from version N to N + 1. Released steps never change.
-const MIGRATIONS: [&str; 3] = [
-    "
-    CREATE TABLE contexts (id INTEGER PRIMARY KEY, context TEXT NOT NULL);
-    CREATE TABLE jobs (
-        id INTEGER PRIMARY KEY,
-        token INTEGER NOT NULL,
-        ended INTEGER,
-        log_bytes INTEGER NOT NULL DEFAULT 0,
-        context INTEGER,
-        record TEXT NOT NULL,
-        command TEXT NOT NULL
-    );
-    CREATE INDEX live_jobs ON jobs (id) WHERE ended ISNULL;
-    CREATE INDEX logged_jobs ON jobs (ended, log_bytes) WHERE log_bytes > 0;
-",
-    "
-    ALTER TABLE jobs ADD COLUMN group_name TEXT;
-    CREATE INDEX grouped_jobs ON jobs (group_name, id) WHERE group_name NOTNULL;
-",
-    "
-    ALTER TABLE jobs ADD COLUMN uid INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE jobs ADD COLUMN size INTEGER NOT NULL DEFAULT 0;
-    CREATE INDEX users_jobs ON jobs (uid, ended, size, log_bytes) WHERE size > 0;
-    CREATE TABLE usage (
-        hour INTEGER NOT NULL,
-        user TEXT NOT NULL,
-        booked REAL NOT NULL,
-        outside REAL NOT NULL,
-        idle REAL,
-        joules REAL,
-        PRIMARY KEY (hour, user)
-    ) WITHOUT ROWID;
-    CREATE TABLE audit (id INTEGER PRIMARY KEY, time INTEGER NOT NULL, uid INTEGER, entry TEXT NOT NULL);
-    CREATE INDEX users_audit ON audit (uid, id);
-",
-];
 
 /// What is stored once, when a job is submitted.
 pub struct Arrival {
@@ -72,13 +45,18 @@ pub struct Arrival {
 pub struct Books {
     pub usage: std::collections::BTreeMap<(Hour, String), Use>,
     pub audit: Vec<AuditView>,
+    /// The names that stand for a new group from these jobs on.
+    pub new_groups: Vec<(GroupName, JobId)>,
+    /// Those of which a job is being rerun, each with the last such job.
+    pub reopened_groups: std::collections::BTreeMap<GroupName, JobId>,
 }
 
 pub struct Store {
     connection: Connection,
     path: PathBuf,
-    /// Jobs from one shell have the same environment, and share its row.
-    last_context: Option<(i64, Rc<Context>)>,
+    clock: Clock,
+    /// The list that was read last, and its row. The jobs of a sweep are read one after another, and share it.
+    last_dependencies: RefCell<Option<(i64, Rc<Dependencies>)>>,
 }
 
 struct Json<T>(T);
@@ -124,7 +102,8 @@ impl Store {
         let mut prepare = || {
             // A short log is soon written over in place, which syncs several times faster than growing it.
             connection.execute_batch(
-                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 128; PRAGMA cache_size = -512",
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 128; PRAGMA cache_size = -512;
+                 PRAGMA journal_size_limit = 1048576",
             )?;
             if !steps.is_empty() {
                 let transaction = connection.transaction()?;
@@ -135,17 +114,59 @@ impl Store {
             Ok(())
         };
         prepare().map_err(failed)?;
-        Ok(Self { connection, path: path.to_owned(), last_context: None })
+        let clock = Clock::load(&connection).map_err(failed)?;
+        let store = Self { connection, path: path.to_owned(), clock, last_dependencies: RefCell::default() };
+        store.shorten_write_log();
+        Ok(store)
+    }
+
+    fn query<T>(
+        &self,
+        query: &str,
+        parameters: impl Params,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>> {
+        let run =
+            || self.connection.prepare_cached(query)?.query_map(parameters, read)?.collect::<Result<_, _>>();
+        run().map_err(|error| describe(&self.path, &error))
     }
 
     fn rows<T: FromSql>(&self, query: &str, parameters: impl Params) -> Result<Vec<T>> {
+        self.query(query, parameters, |row| row.get(0))
+    }
+
+    fn ids(&self, query: &str, parameters: impl Params) -> Result<Vec<JobId>> {
+        self.query(query, parameters, |row| row.get(0).map(JobId))
+    }
+
+    /// Makes all the changes or none. Those that `are_many` could fill a disk, which must not stay full if they do.
+    fn transact<T>(
+        &self,
+        are_many: bool,
+        change: impl FnOnce(&Connection) -> rusqlite::Result<T>,
+    ) -> Result<T> {
+        if are_many {
+            // The log can be cut only once all in it has been copied, and there may be no space for that afterwards.
+            _ = self.connection.execute_batch("PRAGMA wal_checkpoint(PASSIVE)");
+        }
         let run = || {
-            self.connection
-                .prepare_cached(query)?
-                .query_map(parameters, |row| row.get(0))?
-                .collect::<Result<_, _>>()
+            let transaction = self.connection.unchecked_transaction()?;
+            let result = change(&transaction)?;
+            transaction.commit().map(|()| result)
         };
-        run().map_err(|error| describe(&self.path, &error))
+        let result = run();
+        if are_many || result.is_err() {
+            self.shorten_write_log();
+        }
+        result.map_err(|error| describe(&self.path, &error))
+    }
+
+    /// A short one is left, since on a full disk it is the only room for a commit.
+    fn shorten_write_log(&self) {
+        let length = std::fs::metadata(self.path.with_extension("db-wal")).map_or(0, |log| log.len());
+        if Bytes(length) > Bytes::mib(1) {
+            _ = self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
+        }
     }
 
     fn row<T: FromSql>(&self, query: &str, parameters: impl Params) -> Result<Option<T>> {
@@ -157,44 +178,48 @@ impl Store {
     }
 
     pub fn live_jobs(&self) -> Result<Vec<Job>> {
-        Ok(self
-            .rows("SELECT record FROM jobs WHERE ended ISNULL ORDER BY id", [])?
-            .into_iter()
-            .map(|Json(job)| job)
-            .collect())
+        self.jobs("SELECT record, dependencies FROM jobs WHERE ended ISNULL ORDER BY id", [])
     }
 
     pub fn job(&self, id: JobId) -> Result<Option<Job>> {
-        Ok(self.row("SELECT record FROM jobs WHERE id = ?", [id.0])?.map(|Json(job)| job))
+        Ok(self.jobs("SELECT record, dependencies FROM jobs WHERE id = ?", [id.0])?.pop())
+    }
+
+    fn jobs(&self, query: &str, parameters: impl Params) -> Result<Vec<Job>> {
+        self.query(query, parameters, |row| {
+            let Json::<Job>(mut job) = row.get(0)?;
+            job.dependencies = match row.get(1)? {
+                Some(list) => Some(self.dependencies(list)?),
+                // Format 3 has them in the record.
+                None => Dependencies::new(job.options.after.clone(), Vec::new()).map(Rc::new),
+            };
+            Ok(job)
+        })
+    }
+
+    fn dependencies(&self, id: i64) -> rusqlite::Result<Rc<Dependencies>> {
+        if let Some((_, list)) = self.last_dependencies.borrow().as_ref().filter(|(known, _)| *known == id) {
+            return Ok(list.clone());
+        }
+        let mut query = self.connection.prepare_cached("SELECT context FROM contexts WHERE id = ?")?;
+        let list = Rc::new(query.query_row([id], |row| row.get::<_, Json<Dependencies>>(0))?.0);
+        self.last_dependencies.replace(Some((id, list.clone())));
+        Ok(list)
     }
 
     pub fn ids_after(&self, after: JobId, most: usize) -> Result<Vec<JobId>> {
-        Ok(self
-            .rows("SELECT id FROM jobs WHERE id > ? ORDER BY id LIMIT ?", params![after.0, most])?
-            .into_iter()
-            .map(JobId)
-            .collect())
+        self.ids("SELECT id FROM jobs WHERE id > ? ORDER BY id LIMIT ?", params![after.0, most])
     }
 
-    /// With `all`, those that have ended too.
-    pub fn members(
-        &self,
-        (uid, group): (u32, &str),
-        all: bool,
-        after: JobId,
-        most: usize,
-    ) -> Result<Vec<JobId>> {
-        let query = "SELECT id FROM jobs WHERE group_name = ? AND uid = ? AND id > ? AND (? OR ended ISNULL) ORDER BY id LIMIT ?";
-        Ok(self.rows(query, params![group, uid, after.0, all, most])?.into_iter().map(JobId).collect())
+    /// The later jobs that were cancelled because one that they waited for did not succeed.
+    pub fn blocked_after(&self, after: JobId) -> Result<Vec<JobId>> {
+        self.ids("SELECT id FROM jobs WHERE result = 'blocked' AND id > ?", [after.0])
     }
 
-    /// How many jobs a group has had, and how many of those have succeeded.
-    pub fn tally(&self, uid: u32, group: &str) -> Result<(usize, usize)> {
-        let succeeded: Vec<bool> = self.rows(
-            "SELECT record ->> 'state' = 'succeeded' FROM jobs WHERE group_name = ? AND uid = ?",
-            params![group, uid],
-        )?;
-        Ok((succeeded.len(), succeeded.iter().filter(|did| **did).count()))
+    /// A user's jobs that have failed within this time, and of which no `wait` has told them.
+    pub fn unreported_failures(&self, uid: u32, within: Millis) -> Result<Vec<JobId>> {
+        let query = "SELECT id FROM jobs WHERE ended > ? AND uid = ? AND result IN ('failed', 'blocked') AND NOT was_waited_for";
+        self.ids(query, params![(self.now() - within).0, uid])
     }
 
     /// Needed only after a broken connection, so it scans rather than make every submission update an index.
@@ -223,109 +248,6 @@ impl Store {
             || Error::Store { path: self.path.clone(), problem: format!("part of job {id} is missing") };
         self.row(query, [id.0])?.map(|Json(value)| value).ok_or_else(missing)
     }
-
-    /// Stores all of it or none. Each arrival's job must be among `jobs`, and both must be in order of id.
-    pub fn commit<'a>(
-        &mut self,
-        arrivals: &[Arrival],
-        jobs: impl Iterator<Item = &'a Job>,
-        books: &Books,
-    ) -> Result<()> {
-        let mut shared = self.last_context.take();
-        let write = || {
-            let transaction = self.connection.transaction()?;
-            let mut arrivals = arrivals.iter().peekable();
-            for job in jobs {
-                let (ended, record) =
-                    (job.state.is_final().then(|| job.ended.unwrap_or_default().0), json(job)?);
-                let Some(arrival) = arrivals.next_if(|arrival| arrival.id == job.id) else {
-                    let log_bytes = job.log_bytes.filter(|_| ended.is_some()).unwrap_or_default().0;
-                    let update = "UPDATE jobs SET ended = ?, log_bytes = ?, record = ? WHERE id = ?";
-                    transaction
-                        .prepare_cached(update)?
-                        .execute(params![ended, log_bytes, record, job.id.0])?;
-                    continue;
-                };
-                if let Some(context) = &arrival.context
-                    && shared.as_ref().is_none_or(|(_, known)| known != context)
-                {
-                    let id = transaction
-                        .prepare_cached("INSERT INTO contexts (context) VALUES (?)")?
-                        .insert([json(&**context)?])?;
-                    shared = Some((id, context.clone()));
-                }
-                let context = arrival.context.as_ref().and(shared.as_ref()).map(|(id, _)| id);
-                transaction
-                    .prepare_cached("INSERT INTO jobs (id, token, ended, context, record, command, group_name, uid, size) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?
-                    .execute(params![job.id.0, arrival.token, ended, context, record, json(&arrival.command)?, job.options.group, job.uid().unwrap_or(0), arrival.size.0])?;
-            }
-            usage::add(&transaction, &books.usage)?;
-            audit::add(&transaction, &books.audit)?;
-            transaction.commit()
-        };
-        write().map_err(|error| describe(&self.path, &error))?;
-        self.last_context = shared;
-        Ok(())
-    }
-
-    /// Jobs, each with its uid.
-    fn owned(&self, query: &str, parameters: impl Params) -> Result<Vec<(JobId, u32)>> {
-        let run = || {
-            self.connection
-                .prepare_cached(query)?
-                .query_map(parameters, |row| Ok((JobId(row.get(0)?), row.get(1)?)))?
-                .collect::<Result<_, _>>()
-        };
-        run().map_err(|error| describe(&self.path, &error))
-    }
-
-    /// Forgets the logs of the jobs that ended first, until those of `uid`, or of all, fit in `limit`. Returns whose they were.
-    pub fn prune_logs(&mut self, uid: Option<u32>, limit: Bytes) -> Result<Vec<(JobId, u32)>> {
-        let theirs = if uid.is_some() { "size > 0 AND uid = ?1" } else { "?1 ISNULL" };
-        let total = format!("SELECT coalesce(sum(log_bytes), 0) FROM jobs WHERE log_bytes > 0 AND {theirs}");
-        if self.row(&total, [uid])? <= Some(limit.0) {
-            return Ok(Vec::new());
-        }
-        let beyond = format!("UPDATE jobs SET log_bytes = 0 WHERE id IN (SELECT id FROM
-                (SELECT id, sum(log_bytes) OVER (ORDER BY ended DESC, id DESC) AS newer FROM jobs WHERE log_bytes > 0 AND {theirs})
-                WHERE newer > ?2) RETURNING id, uid");
-        self.owned(&beyond, params![uid, limit.0])
-    }
-
-    /// Forgets all but the last `keep` jobs to end, and those that ended before `oldest`. Those from `spared` on stay.
-    pub fn prune_jobs(&mut self, keep: usize, oldest: Millis, spared: JobId) -> Result<Vec<(JobId, u32)>> {
-        let beyond = "DELETE FROM jobs WHERE id < ? AND (ended < ? OR id IN
-            (SELECT id FROM jobs WHERE ended NOTNULL ORDER BY ended DESC, id DESC LIMIT -1 OFFSET ?)) RETURNING id, uid";
-        self.forget(beyond, params![spared.0, oldest.0, keep])
-    }
-
-    /// What a user's jobs take of the database.
-    pub fn size(&self, uid: u32) -> Result<Bytes> {
-        Ok(Bytes(
-            self.row("SELECT coalesce(sum(size), 0) FROM jobs WHERE size > 0 AND uid = ?", [uid])?
-                .unwrap_or(0),
-        ))
-    }
-
-    /// Forgets a user's jobs that ended first, until those that have ended fit in `limit`.
-    pub fn prune_users_jobs(&mut self, uid: u32, limit: Bytes, spared: JobId) -> Result<Vec<(JobId, u32)>> {
-        let beyond = "DELETE FROM jobs WHERE id < ? AND id IN (SELECT id FROM
-            (SELECT id, sum(size) OVER (ORDER BY ended DESC, id DESC) AS newer FROM jobs WHERE size > 0 AND uid = ? AND ended NOTNULL)
-            WHERE newer > ?) RETURNING id, uid";
-        self.forget(beyond, params![spared.0, uid, limit.0])
-    }
-
-    fn forget(&mut self, deletion: &str, parameters: impl Params) -> Result<Vec<(JobId, u32)>> {
-        let removed = self.owned(deletion, parameters)?;
-        if !removed.is_empty() {
-            self.last_context = None;
-            self.rows::<i64>(
-                "DELETE FROM contexts WHERE id NOT IN (SELECT context FROM jobs WHERE context NOTNULL)",
-                [],
-            )?;
-        }
-        Ok(removed)
-    }
 }
 
 #[cfg(test)]
@@ -341,7 +263,7 @@ mod tests {
         Connection::open(&path).unwrap().execute_batch(&format!("{}{insert}", MIGRATIONS[0])).unwrap();
         let store = Store::open(&path).unwrap();
         assert_eq!(
-            (store.last_id().unwrap(), store.members((0, "any"), true, JobId(0), 1).unwrap()),
+            (store.last_id().unwrap(), store.members(&(0, "any".into()), true, JobId(0), 1).unwrap()),
             (JobId(7), vec![])
         );
     }

@@ -1,4 +1,4 @@
-//! A job's report. These are printed as JSON, so fields are only added.
+//! A job's report. These are printed as JSON, so users' programs rely on them.
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};

@@ -15,8 +15,11 @@ use crate::units::{Bytes, Millis};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Wait {
-    /// These must succeed first.
-    Dependencies(Vec<JobId>),
+    /// This many jobs must succeed first.
+    Dependencies {
+        first: Vec<JobId>,
+        count: usize,
+    },
     Parked,
     /// This many of its group may run at once, and as many run or are ahead of it.
     Group(usize),
@@ -144,13 +147,14 @@ impl Seat {
 impl fmt::Display for Wait {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Dependencies(jobs) => {
-                write!(
-                    out,
-                    "waits for job{} {} to succeed",
-                    if jobs.len() > 1 { "s" } else { "" },
-                    list(jobs, 8)
-                )
+            Self::Dependencies { first, count } => {
+                let plural = if *count > 1 { "s" } else { "" };
+                let more = if *count > first.len() {
+                    format!(" and {} more", count - first.len())
+                } else {
+                    String::new()
+                };
+                write!(out, "waits for job{plural} {}{more} to succeed", list(first, usize::MAX))
             }
             Self::Parked => out.write_str("its `gpuyard run` is stopped; resume it with `fg`"),
             Self::Behind(job) => write!(

@@ -9,6 +9,7 @@
 //! overdue it goes before them: it reserves, and the jobs in its way are moved to each place that comes free.
 
 mod cluster;
+mod dependencies;
 mod explain;
 mod fleet;
 mod grant;
@@ -26,6 +27,7 @@ mod settings;
 use std::collections::{BTreeMap, BTreeSet};
 
 use self::cluster::Cluster;
+use self::dependencies::Dependencies;
 pub use self::explain::{Obstacle, Wait};
 pub use self::fleet::{Fleet, Lack, Occupier, Vacancy};
 pub use self::grant::Grant;
@@ -48,6 +50,7 @@ use crate::units::{Bytes, Millis};
 /// A job is overdue once the GPUs given out since it came are this many times those that it found queued ahead of it.
 /// At 1 it would start about when a strict queue would start it, and small jobs would gain nothing by passing.
 const PATIENCE: u64 = 3;
+const MOST_DEPENDENCIES_NAMED: usize = 8;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Action {
@@ -110,7 +113,6 @@ struct Entry {
     rank: Rank,
     owner: OwnerId,
     needs: Option<Needs>,
-    after: BTreeSet<JobId>,
     parked: bool,
     affinity: u64,
     group: Option<String>,
@@ -125,7 +127,7 @@ struct Entry {
 #[derive(Debug, Default)]
 pub struct Scheduler {
     entries: BTreeMap<JobId, Entry>,
-    dependents: BTreeMap<JobId, BTreeSet<JobId>>,
+    dependencies: Dependencies,
     /// GPU jobs that have ended, oldest first and each with its node, until [`Scheduler::release`].
     leaving: Vec<(usize, JobId)>,
     queue: Queue,
@@ -180,14 +182,16 @@ impl Scheduler {
         self.enqueue(rank.job);
     }
 
+    /// Adds a job that waits for whatever `sibling` does, at a cost that doesn't depend on how many those are.
+    pub fn submit_beside(&mut self, submission: Submission, sibling: JobId) {
+        self.dependencies.add_beside(submission.job, sibling);
+        self.submit(Submission { after: &[], ..submission });
+    }
+
     fn enter(&mut self, submission: Submission) -> Rank {
         let Submission { job, owner, priority, needs, after, affinity, group, most_running } = submission;
         group.into_iter().for_each(|name| self.join_group(name, most_running));
-        let after: BTreeSet<_> =
-            after.iter().copied().filter(|other| self.entries.contains_key(other)).collect();
-        for other in &after {
-            self.dependents.entry(*other).or_default().insert(job);
-        }
+        self.dependencies.add(job, after, |other| self.entries.contains_key(other));
         needs.iter().for_each(|needs| self.cluster.placer.note_arrival(needs));
         self.arrivals += 1;
         let rank = Rank::new(priority, job);
@@ -198,7 +202,6 @@ impl Scheduler {
                 rank,
                 owner,
                 needs,
-                after,
                 parked: false,
                 affinity,
                 group: group.map(str::to_owned),
@@ -268,13 +271,10 @@ impl Scheduler {
             self.regroup(job, false);
             let Some(entry) = self.entries.remove(&job) else { continue };
             entry.group.iter().for_each(|name| self.leave_group(name));
-            for other in &entry.after {
-                self.dependents.get_mut(other).map(|dependents| dependents.remove(&job));
-            }
             doomed.extend(cause.map(|cause| (job, cause)));
-            for dependent in self.dependents.remove(&job).unwrap_or_default() {
+            for dependent in self.dependencies.finish(job, succeeded) {
                 if succeeded {
-                    self.change(dependent, |entry| entry.after.retain(|other| *other != job));
+                    self.enqueue(dependent);
                 } else {
                     ending.push((dependent, Some(job)));
                 }
@@ -341,7 +341,10 @@ impl Scheduler {
         let rank = self.queue.standing(entry.owner, entry.rank);
         let barrier = self.barrier.filter(|barrier| *barrier < rank && self.considered.is_some());
         Some(match &entry.needs {
-            _ if !entry.after.is_empty() => Wait::Dependencies(entry.after.iter().copied().collect()),
+            _ if let Some(awaited) = self.dependencies.awaited_by(job) => Wait::Dependencies {
+                first: awaited.iter().copied().take(MOST_DEPENDENCIES_NAMED).collect(),
+                count: awaited.len(),
+            },
             _ if entry.parked => Wait::Parked,
             _ if let Some(group) = group.filter(|group| group.held_back.contains(&entry.rank)) => {
                 Wait::Group(group.most.unwrap_or_default())
@@ -392,8 +395,10 @@ impl Scheduler {
 
     fn enqueue(&mut self, job: JobId) {
         let Some(entry) = self.entries.get(&job) else { return };
-        let is_ready =
-            entry.needs.is_some() && !entry.parked && entry.after.is_empty() && !self.cluster.runs(job);
+        let is_ready = entry.needs.is_some()
+            && !entry.parked
+            && self.dependencies.awaited_by(job).is_none()
+            && !self.cluster.runs(job);
         match entry.group {
             Some(_) => self.regroup(job, is_ready),
             None if is_ready => self.insert_in_queue(job),

@@ -25,6 +25,11 @@ pub enum AxisError {
 }
 
 impl Axis {
+    /// One that has the same value for every job.
+    pub fn constant(name: &str, value: &str) -> Self {
+        Self { name: name.to_owned(), values: vec![value.to_owned()] }
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }

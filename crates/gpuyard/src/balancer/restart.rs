@@ -158,7 +158,9 @@ impl RestartMigrator {
         // Once their parent is gone they can't be found.
         let all: Vec<_> = ProcessId::of(pid).into_iter().chain(Tree::scan().descendants(pid, &[])).collect();
         let are_gone = || !all.iter().any(ProcessId::is_alive);
-        let mut savers = Savers::signal(std::process::id(), |top| top == pid, self.signal, Vec::new());
+        let tree = Tree::below([std::process::id()]);
+        let tops: Vec<_> = tree.children(std::process::id()).filter(|(child, _)| child.pid == pid).collect();
+        let mut savers = Savers::signal(&tree, &tops, self.signal, Vec::new());
         if wait_until(self.grace, || savers.have_finished()) {
             Signal::TERM.send_to(&all);
             wait_until(self.grace.saturating_sub(began.elapsed()), are_gone);

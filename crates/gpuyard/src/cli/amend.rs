@@ -1,5 +1,6 @@
 //! `hold`, `release`, `priority` and `rerun`.
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use gpuyard_agent::protocol::Change;
@@ -27,7 +28,9 @@ pub struct Priority {
 pub fn execute(jobs: &Selection, change: Change) -> anyhow::Result<ExitCode> {
     let mut client = super::client()?;
     let ids = jobs.resolve(&mut client, change == Change::Rerun)?;
+    let named: BTreeSet<_> = ids.iter().copied().collect();
     let changed = client.amend(ids, change, jobs.group.is_none())?;
+    let (changed, dependents): (Vec<_>, Vec<_>) = changed.into_iter().partition(|id| named.contains(id));
     let (done, wanted) = match change {
         Change::Hold => ("held", "is queued"),
         Change::Release => ("released", "is held"),
@@ -37,6 +40,13 @@ pub fn execute(jobs: &Selection, change: Change) -> anyhow::Result<ExitCode> {
     match changed.len() {
         0 => output::notice(&format!("none of those jobs {wanted}")),
         number => output::line(format!("{} {done}: {}", count(number, "job"), list(&changed, 12)))?,
+    }
+    if !dependents.is_empty() {
+        output::notice(&format!(
+            "also queued again, to run afterwards: {} ({})",
+            count(dependents.len(), "job"),
+            list(&dependents, 12)
+        ));
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -19,8 +19,10 @@ pub struct Cancel {
 impl Cancel {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         let mut client = super::client()?;
-        let ids = self.jobs.resolve(&mut client, false)?;
-        client.cancel(ids)?;
+        match &self.jobs.group {
+            Some(name) => client.cancel_group(name)?,
+            None => client.cancel(self.jobs.ids())?,
+        }
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -8,10 +8,12 @@ use gpuyard_agent::invocation::{self, Command};
 use gpuyard_agent::notify::{Event, Subscription};
 use gpuyard_agent::protocol::Options;
 use gpuyard_agent::signal::Signal;
-use gpuyard_core::job::{JobId, Means};
+use gpuyard_core::job::Means;
 use gpuyard_core::request::Request;
 use gpuyard_core::selector::Selector;
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
+
+use super::ids::{self, Ids};
 
 #[derive(clap::Args)]
 pub struct JobOptions {
@@ -45,9 +47,12 @@ pub struct JobOptions {
     /// End it after this long, such as 90s, 2h30m or 3d
     #[arg(long, value_name = "DURATION", value_parser = positive::<Millis>, allow_hyphen_values = true)]
     time: Option<Millis>,
-    /// Start only once these jobs have succeeded
-    #[arg(long, value_name = "ID", value_delimiter = ',')]
-    after: Vec<JobId>,
+    /// Start only once these jobs have succeeded; commas, spaces or line ends may separate them
+    #[arg(long, value_name = "ID")]
+    after: Vec<Ids>,
+    /// Start only once every job that this group has now has succeeded
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    after_group: Vec<String>,
     /// Run it again, up to this many times, if it fails
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = count, allow_negative_numbers = true)]
     retries: u32,
@@ -146,6 +151,7 @@ impl JobOptions {
             priority,
             time,
             after,
+            after_group,
             retries,
             signal,
             grace,
@@ -166,7 +172,8 @@ impl JobOptions {
                 is_named: name.is_some(),
                 name,
                 priority,
-                after,
+                after: ids::flatten(&after),
+                after_groups: after_group,
                 retries,
                 signal,
                 grace,
@@ -176,7 +183,7 @@ impl JobOptions {
                 max_running,
                 notify: notify.subscription(),
                 notify_group: notify.with(notify_group),
-                parent: None,
+                ..Options::default()
             },
             Command::here(command)?,
         ))

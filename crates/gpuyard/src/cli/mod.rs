@@ -14,6 +14,7 @@ mod exporter;
 mod figures;
 mod gpus;
 mod history;
+mod ids;
 mod job_options;
 #[cfg(feature = "kube")]
 mod kube;
@@ -24,6 +25,7 @@ mod metrics;
 mod moment;
 mod r#move;
 mod output;
+mod output_path;
 mod profile;
 mod ps;
 mod rebalance;
@@ -45,7 +47,7 @@ mod wait;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use gpuyard_agent::OWN_FAILURE;
 use gpuyard_agent::client::Client;
 use gpuyard_agent::protocol::Change;
@@ -90,7 +92,7 @@ enum Verb {
     Release(Selection),
     /// Change jobs' priority
     Priority(amend::Priority),
-    /// Queue failed jobs again, under their ids
+    /// Queue failed jobs again, under their ids, with those that were cancelled for want of them
     Rerun(Selection),
     /// Move a running job to other GPUs, and return once it is seen there
     Move(r#move::Move),
@@ -149,7 +151,7 @@ pub fn main() -> ExitCode {
         .nth(1)
         .is_some_and(|verb| ["run", "profile", "shell", "container"].iter().any(|name| verb == *name));
     let failure = |usual: u8| ExitCode::from(if under_run { OWN_FAILURE } else { usual });
-    let result = labels::execute().unwrap_or_else(|| match Verb::try_parse() {
+    let result = labels::execute().unwrap_or_else(|| match Verb::try_parse_from(arguments()) {
         Ok(verb) => execute(verb),
         Err(error) => {
             _ = error.print();
@@ -163,6 +165,10 @@ pub fn main() -> ExitCode {
         output::notice(&format!("{error:#}"));
         failure(1)
     })
+}
+
+fn arguments() -> Vec<std::ffi::OsString> {
+    ids::join_after(std::env::args_os().collect(), |verb| Verb::command().find_subcommand(verb).cloned())
 }
 
 fn execute(verb: Verb) -> anyhow::Result<ExitCode> {

@@ -28,6 +28,7 @@ impl Shell {
             "a shell can't be retried or moved; leave out --retries and --move"
         );
         options.name.get_or_insert("shell".to_owned());
+        options.ends_with_first_process = true;
         // An interactive shell ignores TERM.
         options.signal.get_or_insert(Signal::HUP);
         let is_interactive = stdin().is_terminal();

@@ -2,14 +2,21 @@ use std::fmt::Display;
 use std::process::ExitCode;
 
 use comfy_table::{Cell, Color};
+use gpuyard_agent::home::Home;
+use gpuyard_agent::logs;
 use gpuyard_agent::view::{JobView, RequestView};
 use gpuyard_core::job::{JobId, JobState, Means};
-use gpuyard_core::text::list;
+use gpuyard_core::text::{list, printable};
 use gpuyard_core::units::Bytes;
 
 use super::report::text;
 use super::table::{self, cell};
 use super::{figures, moment, output};
+
+const MOST_DEPENDENCIES: usize = 100;
+const LAST_LINES: usize = 10;
+const LONGEST_LINE: usize = 1000;
+const FURTHEST_BACK: Bytes = Bytes::mib(4);
 
 const HELP: &str = "\
 Examples:
@@ -28,20 +35,43 @@ pub struct Show {
 
 impl Show {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let job = super::client()?.show(self.id)?;
-        if self.json { output::json(&job) } else { describe(&job) }?;
+        let mut client = super::client()?;
+        let job = client.show(self.id)?;
+        if self.json {
+            output::json(&job)?;
+        } else {
+            describe(&job)?;
+            if matches!(job.state, JobState::Failed | JobState::Lost) {
+                print_last_lines(&client.home, &job)?;
+            }
+        }
         Ok(ExitCode::SUCCESS)
     }
 }
 
-pub fn unless_redacted(job: JobView, what: &str) -> anyhow::Result<JobView> {
+pub fn refuse_if_redacted(job: &JobView, what: &str) -> anyhow::Result<()> {
     anyhow::ensure!(
         !job.redacted,
         "job {} is {}'s, and only they or an admin may read its {what}",
         job.id,
         job.user
     );
-    Ok(job)
+    Ok(())
+}
+
+fn print_last_lines(home: &Home, job: &JobView) -> anyhow::Result<()> {
+    let Ok(path) = super::logs::locate(home, job) else { return Ok(()) };
+    let lines = logs::last_lines(&path, LAST_LINES, FURTHEST_BACK)?.lines;
+    if !lines.is_empty() {
+        output::line(format!("\nIts last lines (`gpuyard logs {}` has all):", job.id))?;
+    }
+    for line in lines {
+        output::line(format!(
+            "  {}",
+            printable(&table::shortened(&line.replace('\t', "    "), LONGEST_LINE))
+        ))?;
+    }
+    Ok(())
 }
 
 fn describe(job: &JobView) -> anyhow::Result<()> {
@@ -67,6 +97,7 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
         ("command", (!job.redacted).then(|| cell(table::command(job)))),
         ("pids", (!job.pids.is_empty()).then(|| cell(list(&job.pids, 8)))),
         ("folder", (!job.redacted).then(|| cell(&job.cwd))),
+        ("output", job.output.as_ref().map(cell)),
         ("request", Some(cell(flags(&job.request, job.priority)))),
         ("GPU", table::gpus(job).map(|gpus| cell(format!("{gpus}  {uuids}")))),
         ("placement", job.placement.as_ref().map(cell)),
@@ -169,7 +200,8 @@ fn flags(request: &RequestView, priority: i32) -> String {
         ("cpus", request.cpus.map(|cpus| cpus.to_string())),
         ("ram", request.ram_bytes.map(|ram| ram.to_string())),
         ("time", request.time_ms.map(|time| time.to_string())),
-        ("after", joined(list(&request.after, usize::MAX))),
+        ("after", joined(list(&request.after, MOST_DEPENDENCIES))),
+        ("after-group", joined(request.after_groups.join(" --after-group "))),
         ("retries", (request.retries > 0).then(|| request.retries.to_string())),
         ("move", (request.means != Means::Never).then(|| request.means.to_string())),
         ("signal", request.signal.map(|signal| signal.to_string())),

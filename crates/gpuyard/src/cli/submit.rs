@@ -8,7 +8,7 @@ use gpuyard_core::sweep::Axis;
 use gpuyard_core::text::list;
 
 use super::job_options::JobOptions;
-use super::{output, sweep};
+use super::{output, output_path, sweep};
 
 const HELP: &str = "\
 Examples:
@@ -29,6 +29,9 @@ pub struct Submit {
     /// Queue a job for each value, with it in place of {NAME} in the command and --name; several give every combination
     #[arg(long, value_name = "NAME=VALUE,…")]
     each: Vec<Axis>,
+    /// Also add the job's output to this file, whole; {id}, {name} and the names of --each are filled in
+    #[arg(long, value_name = "PATH")]
+    output: Option<OsString>,
     /// The program and its arguments, which no shell reads again
     #[arg(required_unless_present = "from", trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -46,11 +49,16 @@ impl Submit {
         let (request, mut options, mut command) = self.job.resolve(self.command)?;
         let mut points = match &self.from {
             Some(path) => sweep::from_file(path, options.name.as_deref())?,
-            None if self.each.is_empty() => Vec::new(),
+            None if self.each.is_empty() => {
+                vec![Point(options.name.clone(), command.argv.clone(), Vec::new())]
+            }
             None => sweep::from_grid(&self.each, &command.argv, options.name.as_deref())?,
         };
+        if let Some(path) = &self.output {
+            output_path::fill(path, &self.each, &mut points)?;
+        }
         if !points.is_empty() {
-            Point(options.name, command.argv) = points.remove(0);
+            Point(options.name, command.argv, options.output) = points.remove(0);
         }
         // A sweep of one gets no group unless it names one, and its job stands for the group.
         if points.is_empty() && options.group.is_none() && (self.from.is_some() || !self.each.is_empty()) {
@@ -62,7 +70,9 @@ impl Submit {
         let missing = command
             .argv
             .first()
-            .filter(|program| options.after.is_empty() && !exists(program.as_path()))
+            .filter(|program| {
+                options.after.is_empty() && options.after_groups.is_empty() && !exists(program.as_path())
+            })
             .map(Raw::lossy);
         let ids = super::client()?.submit(request, options, command, points)?;
         if let Some((program, id)) = missing.zip(ids.first()) {

@@ -38,6 +38,7 @@ fn read_points(source: impl Read, name: Option<&str>) -> anyhow::Result<Vec<Poin
         points.push(Point(
             Some(name).filter(|name| !name.is_empty()),
             argv.into_iter().map(Raw::from).collect(),
+            Vec::new(),
         ));
     }
     Ok(points)
@@ -71,7 +72,11 @@ pub fn from_grid(axes: &[Axis], argv: &[Raw], name: Option<&str>) -> anyhow::Res
             "a sweep's commands are limited to {LARGEST_REQUEST} together; split it"
         );
         let name = name.as_ref().map(|name| String::from_utf8_lossy(&grid.fill(name, number)).into_owned());
-        points.push(Point(name, argv.into_iter().map(|word| OsString::from_vec(word).into()).collect()));
+        points.push(Point(
+            name,
+            argv.into_iter().map(|word| OsString::from_vec(word).into()).collect(),
+            Vec::new(),
+        ));
     }
     Ok(points)
 }

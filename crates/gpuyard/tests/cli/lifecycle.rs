@@ -28,15 +28,6 @@ fn pitfall_workers_outlive_the_job() {
 }
 
 #[test]
-fn what_a_job_leaves_behind_is_ended_and_its_status_kept() {
-    let rig = Rig::without_gpus();
-    let job = rig.submit_script("", "setsid sleep 600 & echo $! > pid; exit 3");
-    assert_eq!(rig.reaches(job, "failed")["exit_code"], 3);
-    assert!(!is_alive(rig.pids("pid", 1)[0]));
-    assert_has(rig.job(job)["warnings"].to_string(), "1 process still running");
-}
-
-#[test]
 fn pitfall_a_daemon_restart_loses_jobs() {
     let rig = Rig::new(2);
     let job = |name: &str, code: u8| {
@@ -109,7 +100,7 @@ fn pitfall_wrong_environment_or_directory() {
     succeed(rig.program("sh").args(["-c", "umask 0; trap '' INT HUP; exec 7> held; SECRET=1 gpuyard ps"]));
     let folder = rig.path("").join(OsStr::from_bytes(b"my \xfe folder"));
     std::fs::create_dir(&folder).unwrap();
-    let facts = "pwd -P; umask; ulimit -n; nice; ls /proc/self/fd; grep -E 'Sig(Ign|Blk)' /proc/self/status; env | grep -av -e ^GPUYARD_ -e ^PYTHONPATH= -e MASTER_PORT= -e ^_= | sort";
+    let facts = "pwd -P; umask; ulimit -n; nice; ls /proc/self/fd; grep -E 'Sig(Ign|Blk)' /proc/self/status; env | grep -av -e ^GPUYARD_ -e ^PYTHONPATH= -e ^PYTHONUNBUFFERED= -e MASTER_PORT= -e ^_= | sort";
     let from_shell = |words: &str| {
         let mut shell = rig.program("sh");
         shell.args(["-c", &format!("umask 027; ulimit -Sn 200; exec nice {words} sh -c \"$0\""), facts]);

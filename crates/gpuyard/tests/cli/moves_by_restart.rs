@@ -173,8 +173,8 @@ fn a_job_goes_back_if_its_target_is_taken_or_it_fails_there() {
 #[test]
 fn one_that_had_finished_is_not_restarted_and_one_that_does_not_save_is_warned() {
     let rig = Rig::new(2);
-    let id = rig.submit_script(&format!("{RESTART} --grace 1m"), "(trap 'touch ending' TERM; touch up; until [ -e go ]; do sleep 0.02; done) & until [ -e up ]; do sleep 0.02; done");
-    until("only what it left is running", || rig.path("ending").exists());
+    let id = rig.submit_script(&format!("{RESTART} --grace 1m"), "until [ -e go ]; do sleep 0.2; done &");
+    until("only what it left is running", || rig.job(id)["reason"].to_string().contains("background"));
     let mut client = Process::start(rig.command(&format!("move {id} --to 1")).stderr(Stdio::null()));
     rig.reaches(id, "moving");
     rig.write("go", "");

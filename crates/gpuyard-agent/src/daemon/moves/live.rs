@@ -197,7 +197,9 @@ impl Daemon {
             logbook => {
                 (progress.runs, progress.since) = (progress.runs + 1, Instant::now());
                 logbook.and_then(|logbook| {
-                    mover::start(&logbook, None, owner.as_ref()).map(drop).map_err(|error| error.to_string())
+                    mover::start(&logbook, None, owner.as_ref(), &self.sensor.library_path())
+                        .map(drop)
+                        .map_err(|error| error.to_string())
                 })
             }
         };

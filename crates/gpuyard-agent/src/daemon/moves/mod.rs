@@ -369,7 +369,7 @@ impl Daemon {
         Some(match self.scheduler.explain(id, crate::now()) {
             _ if !wakes => format!("{reason}; `gpuyard resume {id}` lets it go on"),
             Some(wait) if !self.moves.naps.contains_key(&id) => {
-                format!("{reason}; to resume: {}", self.describe_wait(&wait))
+                format!("{reason}; to resume: {}", self.describe_wait(id, &wait))
             }
             _ => format!("{reason}; it is tried again soon"),
         })

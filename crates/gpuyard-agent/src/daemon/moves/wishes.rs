@@ -330,7 +330,7 @@ impl Daemon {
                         && self.sensor.fault.is_none())
                     && (wait != Wait::Starting || self.placement.stalled_by().is_some()) =>
             {
-                format!("job {id} resumes once there is room: {}", self.describe_wait(&wait))
+                format!("job {id} resumes once there is room: {}", self.describe_wait(id, &wait))
             }
             (JobState::Suspended, _) => {
                 self.sensor.want();

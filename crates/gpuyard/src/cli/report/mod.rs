@@ -90,7 +90,8 @@ impl ShowReport {
             return print(&report, self.json);
         };
         let mut client = super::client()?;
-        let job = super::show::unless_redacted(client.show(id)?, "report")?;
+        let job = client.show(id)?;
+        super::show::refuse_if_redacted(&job, "report")?;
         let rings = gpuyard_agent::hook::recorded(&client.home, job.id, job.uid);
         let mut report = Report::of(&rings);
         if rings.is_empty() {

@@ -1,6 +1,6 @@
 //! What takes the whole screen: help, one row's details, and a log.
 
-use gpuyard_agent::logs::{Piece, Reader};
+use gpuyard_agent::logs::Reader;
 use gpuyard_core::job::JobId;
 use gpuyard_core::metrics::usage::Consumer;
 use gpuyard_core::text::printable;
@@ -109,10 +109,7 @@ pub fn log(buffer: &mut Buffer, mut area: Rect, state: &mut State, job: JobId, o
     while let Ok(Some(piece)) = reader.next_piece()
         && bytes.len() as u64 <= 2 * LOG_TAIL.0
     {
-        match piece {
-            Piece::Text(text) => bytes.extend(text),
-            Piece::Dropped(size) => bytes.extend(format!("\n[{size} dropped]\n").bytes()),
-        }
+        bytes.extend(piece.into_bytes());
     }
     let (title, text) = (take_top(&mut area, 1), String::from_utf8_lossy(&bytes));
     let wanted = state.offset.saturating_add(area.height.into());

@@ -1,0 +1,226 @@
+//! Carrying a submitted job's output from its pipe to its log, and to its `--output`.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, PipeReader, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use gpuyard_core::units::Bytes;
+
+use super::spool::Spool;
+use crate::attempt::Outcome;
+use crate::home::Home;
+use crate::{client, logs};
+
+const CHUNK: usize = 32 << 10;
+/// A job that has printed this much is read in larger pieces, and less often.
+const HEAVY: u64 = 4 << 20;
+const HEAVY_CHUNK: usize = 256 << 10;
+/// The most that Linux allows by default. Each user has only 64M for all their pipes, so few jobs get this.
+const HEAVY_PIPE: usize = 1 << 20;
+/// Waking for each of a million short lines would cost far more than copying them.
+const REST: Duration = Duration::from_millis(4);
+const RETRY_EVERY: Duration = Duration::from_millis(100);
+const CHECK_FILE_EVERY: Duration = Duration::from_secs(1);
+const LAST_WORDS: usize = 32 << 10;
+
+pub struct Output {
+    pipe: Option<PipeReader>,
+    log: Spool<logs::Writer>,
+    copy: Option<Spool<File>>,
+    /// The daemon's, which can make space.
+    home: Home,
+    chunk: Vec<u8>,
+    total: u64,
+    last_words: Vec<u8>,
+    rests_until: Option<Instant>,
+    retried: Instant,
+    checked: Instant,
+}
+
+impl Output {
+    pub fn new(log: logs::Writer, home: Home) -> Self {
+        Self {
+            pipe: None,
+            log: Spool::new(log),
+            copy: None,
+            home,
+            chunk: Vec::new(),
+            total: 0,
+            last_words: Vec::new(),
+            rests_until: None,
+            retried: Instant::now(),
+            checked: Instant::now(),
+        }
+    }
+
+    /// Returns the job's end of the pipe.
+    pub fn open_pipe(&mut self) -> io::Result<io::PipeWriter> {
+        let (reader, writer) = io::pipe()?;
+        rustix::io::ioctl_fionbio(&reader, true)?;
+        self.pipe = Some(reader);
+        Ok(writer)
+    }
+
+    /// It is added to, so that neither a retry nor a second job of the same name costs an earlier one's output.
+    pub fn copy_to(&mut self, path: &Path, umask: u32) -> io::Result<()> {
+        let open = || {
+            if let Some(folder) = path.parent() {
+                DirBuilder::new().recursive(true).create(folder)?;
+            }
+            File::options()
+                .append(true)
+                .create(true)
+                .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+                .open(path)
+        };
+        let own_umask = rustix::process::umask(rustix::fs::Mode::from_raw_mode(umask));
+        let opened = open();
+        rustix::process::umask(own_umask);
+        self.copy = Some(Spool::new(opened?));
+        Ok(())
+    }
+
+    /// `None` while it isn't to be read.
+    pub fn pipe(&self) -> Option<BorrowedFd<'_>> {
+        let must_wait = self.rests_until.is_some()
+            || self.log.is_nearly_full()
+            || self.copy.as_ref().is_some_and(Spool::is_nearly_full);
+        self.pipe.as_ref().filter(|_| !must_wait).map(AsFd::as_fd)
+    }
+
+    fn is_blocked(&self) -> bool {
+        self.log.is_blocked() || self.copy.as_ref().is_some_and(Spool::is_blocked)
+    }
+
+    pub fn next_wake(&self) -> Option<Instant> {
+        self.rests_until.or(self.is_blocked().then(|| self.retried + RETRY_EVERY))
+    }
+
+    /// Does what has come due.
+    pub fn tend(&mut self) {
+        self.rests_until.take_if(|until| *until <= Instant::now());
+        if self.is_blocked() && self.retried.elapsed() >= RETRY_EVERY {
+            self.retry();
+        }
+    }
+
+    fn retry(&mut self) {
+        self.retried = Instant::now();
+        self.log.retry();
+        if let Some(copy) = &mut self.copy {
+            copy.retry();
+        }
+        if self.log.is_hopeful() || (self.log.lacks_space() && self.checked.elapsed() >= CHECK_FILE_EVERY) {
+            self.checked = Instant::now();
+            client::report_lack_of_space(&self.home);
+        }
+    }
+
+    /// Reads the pipe once. Returns whether it had anything.
+    pub fn read(&mut self) -> bool {
+        let Some(pipe) = &mut self.pipe else { return false };
+        let is_heavy = self.total >= HEAVY;
+        let size = if is_heavy { HEAVY_CHUNK } else { CHUNK };
+        if is_heavy && self.chunk.len() < size {
+            _ = nix::fcntl::fcntl(&*pipe, nix::fcntl::FcntlArg::F_SETPIPE_SZ(HEAVY_PIPE as i32));
+        }
+        let mut chunk = std::mem::take(&mut self.chunk);
+        if chunk.len() < size {
+            // Its pages cost nothing until they are used.
+            chunk = vec![0; size];
+        }
+        let count = match pipe.read(&mut chunk) {
+            Ok(0) => {
+                self.pipe = None;
+                0
+            }
+            Ok(count) => count,
+            Err(_) => 0,
+        };
+        self.write(&chunk[..count]);
+        if is_heavy && count < CHUNK {
+            self.rests_until = Some(Instant::now() + REST);
+        }
+        self.chunk = chunk;
+        count > 0
+    }
+
+    pub fn write(&mut self, output: &[u8]) {
+        self.total += output.len() as u64;
+        if self.checked.elapsed() >= CHECK_FILE_EVERY && !self.log.is_blocked() {
+            self.checked = Instant::now();
+            _ = self.log.file.restore_if_deleted();
+        }
+        self.log.write(output);
+        if let Some(copy) = &mut self.copy {
+            copy.write(output);
+        }
+        self.last_words.extend(&output[output.len().saturating_sub(LAST_WORDS)..]);
+        if self.last_words.len() > 2 * LAST_WORDS {
+            self.last_words.drain(..self.last_words.len() - LAST_WORDS);
+        }
+    }
+
+    pub fn last_words(&self) -> &[u8] {
+        &self.last_words[self.last_words.len().saturating_sub(LAST_WORDS)..]
+    }
+
+    /// For a job whose processes are gone.
+    pub fn drain(&mut self) {
+        // A pipe holds no more than this, unless a process that is not the job's keeps writing.
+        let end = self.total + 2 * HEAVY_PIPE as u64;
+        loop {
+            while self.log.is_hopeful() || self.copy.as_ref().is_some_and(Spool::is_hopeful) {
+                self.retry();
+                std::thread::sleep(RETRY_EVERY);
+            }
+            if self.total >= end || !self.read() {
+                return;
+            }
+        }
+    }
+
+    /// Writes what still can be, and says what has been lost.
+    pub fn close(mut self, outcome: &mut Outcome) {
+        self.retry();
+        if self.log.is_blocked() {
+            self.log.hold_at_most(LAST_WORDS);
+            self.log.file.allow(2 * LAST_WORDS as u64);
+            self.log.retry();
+            self.log.hold_at_most(0);
+        }
+        if self.log.file.restore_if_deleted().is_err() {
+            self.log.file.losses.deleted += self.log.file.kept();
+        }
+        outcome.log_bytes = Some(self.log.file.kept());
+        outcome.unwritten_bytes = self.log.unmarked;
+        let (losses, cap) = (&self.log.file.losses, self.log.file.cap());
+        let warnings = &mut outcome.warnings;
+        if losses.over_cap > Bytes::ZERO {
+            let size = losses.over_cap;
+            warnings.push(format!("its log reached its cap of {cap}, so {size} of output was dropped from the middle; --output keeps all of it"));
+        } else if losses.redraws > Bytes::ZERO {
+            let size = losses.redraws;
+            warnings.push(format!("its log reached its cap of {cap}, so {size} of progress bars' redraws was dropped, and no line"));
+        }
+        if losses.deleted > Bytes::ZERO {
+            warnings.push(format!(
+                "{} of its output is lost, because its log was deleted while it ran",
+                losses.deleted
+            ));
+        }
+        if let Some(cause) = &self.log.cause {
+            warnings.push(format!("{} of its output is lost, because {cause}", self.log.lost));
+        }
+        if let Some(copy) = &mut self.copy {
+            copy.hold_at_most(0);
+            if let Some(cause) = &copy.cause {
+                warnings
+                    .push(format!("its --output file lacks {} of its output, because {cause}", copy.lost));
+            }
+        }
+    }
+}
