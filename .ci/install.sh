@@ -24,6 +24,7 @@ declare -A suite_needs=(
     [recipes]="torch"
     [slurm]="slurm"
     [soak]="faketime"
+    [staying_up]="faketime"
     [top]="tmux"
 )
 

@@ -76,3 +76,24 @@ def test_a_sweep_keeps_to_its_limit_and_its_failures_are_rerun_with_one_command(
     runs = [[float(word) for word in user.ok("logs", job).splitlines()[-1].split()] for job in jobs]
     assert max(sum(began <= moment < ended for began, ended, _ in runs) for moment, _, _ in runs) == 3
     assert len({loss for _, _, loss in runs}) == 12
+
+
+SAVER = """
+import signal, time, torch
+asked = []
+signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
+for _ in torch.utils.data.DataLoader(range(10**6), num_workers=2, multiprocessing_context="fork"):
+    print("step")
+    time.sleep(0.1)
+    if asked:
+        time.sleep(0.5)
+        print("saved")
+        break
+"""
+
+
+def test_a_cancelled_trainer_saves_before_its_loaders_workers_end(user, torch_bin):
+    job = user.submit("--grace", "1m", "--", torch_bin / "python", "-c", SAVER)
+    until(lambda: "step" in user.ok("logs", job), "it trains")
+    user.ok("cancel", job)
+    assert user.ok("logs", job).endswith("saved\n")

@@ -3,6 +3,7 @@
 
 mod adoption;
 mod allowances;
+mod background;
 mod bad_input;
 mod daemon;
 mod demo;
@@ -11,6 +12,7 @@ mod driver_faults;
 mod exporter;
 mod foreground;
 mod fuzzing;
+mod groups;
 mod health;
 mod labels;
 mod library;
@@ -28,6 +30,8 @@ mod queue;
 mod rebalancing;
 mod rig;
 mod simulate;
+mod staying_up;
+mod stopping;
 mod sweeps;
 mod trainees;
 mod usage;

@@ -226,6 +226,17 @@ impl Rig {
         succeed(self.command(&format!("submit {options} -- sh -c")).arg(script)).trim().parse().unwrap()
     }
 
+    #[track_caller]
+    pub fn submit_bash(&self, options: &str, script: &str) -> u64 {
+        succeed(self.command(&format!("submit {options} -- bash -c")).arg(script)).trim().parse().unwrap()
+    }
+
+    /// Returns the job as it ended.
+    pub fn ends(&self, id: u64) -> Value {
+        self.output(&format!("wait {id}"));
+        self.job(id)
+    }
+
     /// A job that books, allocates nothing, and runs until it is cancelled.
     pub fn hold(&self, options: &str) -> u64 {
         self.submit(&format!("{options} -- sleep 600"))
