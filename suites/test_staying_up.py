@@ -169,3 +169,18 @@ def test_jobs_are_still_forgotten_by_age(user):
     running = user.submit("--", "sleep", 600)
     until(lambda: [job["id"] for job in user.json("ps", "--all")] == [running], "it is forgotten")
     assert not list(Path(user.json("daemon", "status")["state_dir"], "logs").iterdir())
+
+
+def test_a_trainer_that_saves_at_a_shutdown_has_not_succeeded(node):
+    before = node.user(prefix=node.namespace("--pid", "--mount", "--mount-proc"))
+    job = before.submit("--", "sh", "-c", "trap 'exit 0' TERM; touch up; while :; do sleep 0.05; done")
+    until((before.home / "up").exists, "it has started")
+    before.shell("pkill gpuyard; pkill -f '^sh -c trap'")
+    until(lambda: "gpuyard" not in before.shell("ps -eo stat,comm | grep -v ^Z"), "all has stopped")
+
+    (node.folder / "boot_id").write_text("another\n")
+    setup = f"mount --bind {node.folder}/boot_id /proc/sys/kernel/random/boot_id"
+    after = node.user(prefix=node.namespace("--mount", setup=setup))
+    after.environment["HOME"] = str(before.home)
+    assert after.run("wait", job).returncode == 1
+    assert "machine restarted" in after.json("show", job)["reason"]

@@ -44,6 +44,15 @@ pub fn restore_default(signal: i32) {
     unsafe { libc::signal(signal, libc::SIG_DFL) };
 }
 
+/// All that can be, with none left blocked, so that this process doesn't pass for one that handles them.
+pub fn ignore_signals() {
+    for signal in 1..=LAST_SIGNAL {
+        // SAFETY: ignoring a signal runs none of our code.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+    _ = SigSet::empty().thread_set_mask();
+}
+
 pub fn is_ignored(signal: Signal) -> bool {
     // SAFETY: with no new action, `sigaction` only fills in the old one, which is plain data.
     unsafe {

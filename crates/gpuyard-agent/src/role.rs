@@ -8,6 +8,7 @@ pub enum Role {
     Daemon,
     DriverReader,
     Shim,
+    Carrier,
     Mover,
     Canary,
     Notifier,
@@ -34,6 +35,7 @@ impl Role {
             Self::Daemon => "gpuyard-daemon",
             Self::DriverReader => "gpuyard-driver",
             Self::Shim => "gpuyard-shim",
+            Self::Carrier => "gpuyard-output",
             Self::Mover => "gpuyard-mover",
             Self::Canary => "gpuyard-canary",
             Self::Notifier => "gpuyard-notify",
@@ -66,6 +68,7 @@ pub fn run_helper() -> Option<ExitCode> {
     let called = std::env::args_os().next()?;
     let role = [
         Role::Shim,
+        Role::Carrier,
         Role::DriverReader,
         Role::Daemon,
         Role::Mover,
@@ -85,6 +88,7 @@ pub fn run_helper() -> Option<ExitCode> {
         Role::Daemon => crate::daemon::run_detached(),
         Role::DriverReader => crate::driver::serve(),
         Role::Shim => crate::shim::run(),
+        Role::Carrier => crate::shim::carrier::run(),
         Role::Mover => crate::mover::run(),
         Role::Canary => crate::mover::run_canary(),
         Role::Notifier => crate::notify::run(),

@@ -34,6 +34,8 @@ impl Daemon {
     pub(super) fn forget_old_allocations(&self) {
         let keep_for =
             self.config.current.queue.keep_for.max(gpuyard_core::units::Millis::days(30)).as_duration();
+        // On a shared home the file server dates the folders, and this node's clock may be wrong.
+        let Ok(now) = fs::metadata(self.home.wanted_mark()).and_then(|mark| mark.modified()) else { return };
         let folders = self
             .home
             .state
@@ -49,7 +51,7 @@ impl Daemon {
             let files = fs::read_dir(folder.path()).into_iter().flatten().flatten();
             let youngest = files.filter_map(|file| file.metadata().ok()?.modified().ok()).max();
             if folder.path() != self.home.state
-                && youngest.and_then(|moment| moment.elapsed().ok()) > Some(keep_for)
+                && youngest.and_then(|moment| now.duration_since(moment).ok()) > Some(keep_for)
             {
                 _ = fs::remove_dir_all(folder.path());
             }

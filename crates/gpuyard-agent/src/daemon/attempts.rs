@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::visibility::Viewpoint;
+use gpuyard_probe::process::ProcessId;
 
-use super::Daemon;
 use super::poller::Source;
 use super::watch::{Link, Watch};
+use super::{Daemon, log};
 use crate::attempt::Order;
 use crate::claims::{Folder, Published};
 use crate::error::{Doing, Result};
@@ -18,7 +19,8 @@ use crate::identity::Handover;
 use crate::job::{Attempt, Job};
 use crate::mover::proof::Mask;
 use crate::notify::Event;
-use crate::shim::{Allowance, Launch, Setting};
+use crate::shim::carrier::Carrier;
+use crate::shim::{Allowance, Destination, Launch, Setting};
 use crate::signal::Signal;
 
 /// A `run` that takes longer than this to start its shim has been stopped, and loses its turn.
@@ -229,8 +231,34 @@ impl Daemon {
         }
     }
 
+    fn destination(&self, job: &Job) -> Destination {
+        Destination {
+            log: self.home.of_user(job.uid()).log(job.id).into(),
+            cap: self.log_cap(job.uid()),
+            copy: job.output_path(),
+            state: self.home.state.clone().into(),
+            is_service: self.home.is_service,
+        }
+    }
+
+    /// For a submitted job whose shim has been killed after starting `main`.
+    pub(super) fn spawn_carrier(&self, id: JobId, main: ProcessId) -> Option<ProcessId> {
+        let job = self.jobs.get(&id).filter(|job| job.client.is_none())?;
+        let attempt = job.attempt.as_ref()?;
+        let handover = job
+            .owner
+            .as_ref()
+            .map(|owner| Handover { cgroup: attempt.cgroup.clone(), ..Handover::to(owner) });
+        let cwd = self.store.command(id).ok()?.cwd;
+        let carrier = Carrier { token: attempt.token.clone(), main, cwd, destination: self.destination(job) };
+        let helper = carrier
+            .spawn(handover)
+            .inspect_err(|error| log(format_args!("job {id}'s output can't be carried on: {error}")));
+        ProcessId::of(helper.ok()?.id())
+    }
+
     fn spawn_shim(&mut self, id: JobId, order: Order) -> Result<()> {
-        let log_cap = self.log_cap(self.jobs.get(&id).and_then(Job::uid));
+        let Some(destination) = self.jobs.get(&id).map(|job| self.destination(job)) else { return Ok(()) };
         let (Some(watch), Some(job)) = (self.watches.get_mut(&id), self.jobs.get_mut(&id)) else {
             return Ok(());
         };
@@ -243,14 +271,7 @@ impl Daemon {
             limits: context.attributes.limits.clone(),
             ..Handover::to(owner)
         });
-        let setting = Setting::Detached {
-            context,
-            log: home.log(id).into(),
-            log_cap,
-            copy: job.output_path(),
-            state: self.home.state.clone().into(),
-            is_service: self.home.is_service,
-        };
+        let setting = Setting::Detached { context, destination };
         let launch =
             Launch { order, attempts: home.attempts().into(), command: self.store.command(id)?, setting };
         // The shim holds the pipe from birth, as its standard input, so even its failure to start is an event.

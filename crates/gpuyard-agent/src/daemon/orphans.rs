@@ -155,7 +155,9 @@ impl Daemon {
             _ => {}
         }
         if job.adopted.is_none()
-            && job.warn("its shim was killed, so its further output and its exit status are lost".to_owned())
+            && job.warn(
+                "its shim was killed, so its exit status is lost, and perhaps some of its output".to_owned(),
+            )
         {
             self.journal.changed(id);
         }

@@ -265,7 +265,10 @@ impl Daemon {
             let watch = Watch::new(&self.home, &job, &attempt.token, &attempt.grant, cgroup, Link::Polled);
             if !is_of_this_boot {
                 // A record's last lines may not have reached the disk before a power cut, so there "empty" proves nothing.
-                watch.files.forget_unless_ended(|outcome| !(outcome.told_to_end && job.can_restart()));
+                // A trainer that saves on a shutdown's SIGTERM exits 0 without having finished.
+                watch.files.forget_unless_ended(|outcome| {
+                    !(outcome.told_to_end && (job.can_restart() || outcome.exit_code == 0))
+                });
                 job.attempt.iter_mut().for_each(|attempt| attempt.charge.0 = 0.0);
             }
             self.watches.insert(id, job.adopted.into_iter().fold(watch, Watch::over));

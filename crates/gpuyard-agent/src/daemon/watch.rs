@@ -177,9 +177,12 @@ impl Daemon {
                 self.brief_shim(id);
             }
             (Ok(Status::Abandoned { main }), _) => {
-                watch.locate();
-                watch.link =
-                    Link::Orphaned(Orphans::new(main.into_iter().chain(watch.whereabouts.guests.clone())));
+                let mut known = watch.locate().guests.clone();
+                if let Some(main) = main {
+                    known.push(main);
+                    known.extend(self.spawn_carrier(id, main));
+                }
+                self.watches.entry(id).and_modify(|watch| watch.link = Link::Orphaned(Orphans::new(known)));
                 self.check_orphans(id);
             }
             (Err(error), _) => log(error),

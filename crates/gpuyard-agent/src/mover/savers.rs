@@ -24,9 +24,9 @@ const DEEPEST: usize = 64;
 pub struct Savers {
     /// Those that are waited for now.
     processes: Vec<ProcessId>,
-    /// The shells above those, outermost last. They are stopped, so that none goes on to its next command or cleans up
-    /// early, and each gets the signal in its turn.
-    shells: Vec<ProcessId>,
+    /// The shells and other parents above those, outermost last. They are stopped, so that none goes on to its next
+    /// step or cleans up early, and each gets the signal in its turn.
+    parents: Vec<ProcessId>,
     launchers: Vec<ProcessId>,
     /// A shell runs its trap only once the command that it waits for has ended.
     awaited_commands: Vec<ProcessId>,
@@ -68,13 +68,12 @@ impl Savers {
         for top in tops {
             savers.visit(tree, *top, None, signal, 0);
         }
-        (savers.have_handlers, savers.held_a_shell) =
-            (!savers.processes.is_empty(), !savers.shells.is_empty());
+        savers.have_handlers = !savers.processes.is_empty();
         if !savers.have_handlers {
             let family = |top: ProcessId| [top].into_iter().chain(tree.descendants(top.pid, &INDEPENDENT));
             savers.processes = tops.iter().flat_map(|(top, _)| family(*top)).collect();
         }
-        crate::signal::freeze(&savers.shells);
+        crate::signal::freeze(&savers.parents);
         signal.send_to(
             &savers
                 .processes
@@ -108,8 +107,9 @@ impl Savers {
         self.processes.extend(saves.then_some(process));
         tree.children(pid)
             .for_each(|child| self.visit(tree, child, saves.then_some(pid).or(saver), signal, depth + 1));
-        if is_shell && self.processes.len() > known {
-            self.shells.push(process);
+        if self.processes.len() > known && !(saves || is_helper || is_launcher) {
+            self.parents.push(process);
+            self.held_a_shell |= is_shell;
         } else if is_shell && catches {
             self.processes.push(process);
             for (child, name) in tree.children(pid) {
@@ -127,7 +127,7 @@ impl Savers {
         !self.processes.iter().any(ProcessId::is_alive)
     }
 
-    /// Gives the next shell its turn when that has come. Returns whether whatever is left of the job may be ended.
+    /// Gives the next parent its turn when that has come. Returns whether whatever is left of the job may be ended.
     pub fn have_finished(&mut self) -> bool {
         while self.are_gone() {
             let is_patient =
@@ -136,13 +136,13 @@ impl Savers {
             if is_patient
                 && self.launchers.iter().any(|launcher| {
                     launcher.is_alive()
-                        && self.shells.first().is_none_or(|shell| shell.start <= launcher.start)
+                        && self.parents.first().is_none_or(|shell| shell.start <= launcher.start)
                 })
             {
                 return false;
             }
-            let Some(signal) = self.signal.filter(|_| !self.shells.is_empty()) else { return true };
-            self.processes = vec![self.shells.remove(0)];
+            let Some(signal) = self.signal.filter(|_| !self.parents.is_empty()) else { return true };
+            self.processes = vec![self.parents.remove(0)];
             // One that ignored the signal would go on to its next command.
             let is_ignored = inspect::ignores(self.processes[0].pid, signal.number());
             let has_trap = inspect::catches(self.processes[0].pid, signal.number());

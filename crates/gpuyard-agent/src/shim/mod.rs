@@ -6,6 +6,7 @@
 mod allowance;
 mod background;
 mod bounds;
+pub mod carrier;
 mod containers;
 mod gpu_users;
 mod last_words;
@@ -22,7 +23,6 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, ExitCode, Stdio};
 use std::time::Duration;
 
-use gpuyard_core::units::Bytes;
 use gpuyard_probe::process::ProcessId;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,7 @@ use serde::{Deserialize, Serialize};
 pub use self::allowance::{Allowance, VARIABLES as ALLOWANCE_VARIABLES};
 use self::bounds::Bounds;
 use self::containers::Containers;
+pub use self::output::Destination;
 use self::output::Output;
 use self::relay::Relay;
 pub use self::relay::{Report, relayed};
@@ -42,7 +43,7 @@ use crate::hook::{self, Hook};
 use crate::identity::Handover;
 use crate::invocation::{Command, Context, Raw};
 use crate::role::Role;
-use crate::{OWN_FAILURE, claims, lines, logs, os};
+use crate::{OWN_FAILURE, claims, lines, os};
 
 /// Everything that a shim needs.
 #[derive(Serialize, Deserialize)]
@@ -57,13 +58,7 @@ pub struct Launch {
 pub enum Setting {
     Detached {
         context: Context,
-        log: Raw,
-        log_cap: Bytes,
-        /// Its `--output`.
-        copy: Option<Raw>,
-        /// The daemon's state folder, and whether that is the service's.
-        state: Raw,
-        is_service: bool,
+        destination: Destination,
     },
     /// The job inherits everything from the shim, and the shim from `run`, which listens on this socket.
     Foreground {
@@ -146,12 +141,9 @@ fn attend(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> 
     let mut claim = order.claim.as_ref().and_then(|path| claims::Held::take(path.as_path(), own));
     relay.iter().for_each(|relay| relay.report(&Report::Started));
 
-    let (context, copy, mut output) = match setting {
-        Setting::Detached { context, log, log_cap, copy, state, is_service } => {
-            let log = logs::Writer::new(log.as_path().to_owned(), log_cap);
-            (Some(context), copy, Some(Output::new(log, Home::with_state(state.as_path(), is_service))))
-        }
-        Setting::Foreground { .. } => (None, None, None),
+    let (context, mut output) = match setting {
+        Setting::Detached { context, destination } => (Some(context), Some(Output::new(&destination))),
+        Setting::Foreground { .. } => (None, None),
     };
     let (mut bounds, doors) = Bounds::set(&order);
     bounds.cgroup.iter().for_each(|cgroup| record.confined(Some(cgroup)));
@@ -164,7 +156,7 @@ fn attend(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> 
             cpu_weight: bounds.cgroup.as_ref().and_then(hook::cpu_weight),
         });
     let detached = context.as_ref().zip(output.as_mut());
-    let detached = detached.map(|(context, output)| start::Detached { context, output, copy: copy.as_ref() });
+    let detached = detached.map(|(context, output)| start::Detached { context, output });
     let mut outcome = match start::start(&order, command, detached, doors, hook, &attempts, own) {
         Ok(started) => {
             if !started.is_confined {

@@ -2,16 +2,17 @@
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, PipeReader, Read};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::units::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::spool::Spool;
 use crate::attempt::Outcome;
 use crate::home::Home;
+use crate::invocation::Raw;
 use crate::{client, logs};
 
 const CHUNK: usize = 32 << 10;
@@ -26,11 +27,23 @@ const RETRY_EVERY: Duration = Duration::from_millis(100);
 const CHECK_FILE_EVERY: Duration = Duration::from_secs(1);
 const LAST_WORDS: usize = 32 << 10;
 
+/// Where a job's output goes.
+#[derive(Serialize, Deserialize)]
+pub struct Destination {
+    pub log: Raw,
+    pub cap: Bytes,
+    /// Its `--output`.
+    pub copy: Option<Raw>,
+    /// The state folder of the daemon, which can make space, and whether that is the service's.
+    pub state: Raw,
+    pub is_service: bool,
+}
+
 pub struct Output {
     pipe: Option<PipeReader>,
     log: Spool<logs::Writer>,
     copy: Option<Spool<File>>,
-    /// The daemon's, which can make space.
+    pub copy_path: Option<Raw>,
     home: Home,
     chunk: Vec<u8>,
     total: u64,
@@ -41,12 +54,13 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn new(log: logs::Writer, home: Home) -> Self {
+    pub fn new(destination: &Destination) -> Self {
         Self {
             pipe: None,
-            log: Spool::new(log),
+            log: Spool::new(logs::Writer::new(destination.log.as_path().to_owned(), destination.cap)),
             copy: None,
-            home,
+            copy_path: destination.copy.clone(),
+            home: Home::with_state(destination.state.as_path(), destination.is_service),
             chunk: Vec::new(),
             total: 0,
             last_words: Vec::new(),
@@ -57,15 +71,29 @@ impl Output {
     }
 
     /// Returns the job's end of the pipe.
-    pub fn open_pipe(&mut self) -> io::Result<io::PipeWriter> {
+    pub fn open_pipe(&mut self) -> io::Result<File> {
         let (reader, writer) = io::pipe()?;
         rustix::io::ioctl_fionbio(&reader, true)?;
-        self.pipe = Some(reader);
-        Ok(writer)
+        self.read_from(reader);
+        // Open for reading too, so that the job gets no SIGPIPE if the shim is killed, and only waits for a carrier.
+        let both_ways =
+            File::options().read(true).write(true).open(format!("/proc/self/fd/{}", writer.as_raw_fd()));
+        Ok(both_ways.unwrap_or_else(|_| OwnedFd::from(writer).into()))
+    }
+
+    /// `pipe` must not block.
+    pub fn read_from(&mut self, pipe: PipeReader) {
+        self.pipe = Some(pipe);
+    }
+
+    /// False once every writer has closed it.
+    pub fn has_pipe(&self) -> bool {
+        self.pipe.is_some()
     }
 
     /// It is added to, so that neither a retry nor a second job of the same name costs an earlier one's output.
-    pub fn copy_to(&mut self, path: &Path, umask: u32) -> io::Result<()> {
+    pub fn open_copy(&mut self, umask: u32) -> io::Result<()> {
+        let Some(path) = self.copy_path.as_ref().map(Raw::as_path) else { return Ok(()) };
         let open = || {
             if let Some(folder) = path.parent() {
                 DirBuilder::new().recursive(true).create(folder)?;

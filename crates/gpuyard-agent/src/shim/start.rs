@@ -64,16 +64,14 @@ fn failure_to(action: &'static str, cause: io::Error) -> Failure {
 pub struct Detached<'a> {
     pub context: &'a Context,
     pub output: &'a mut Output,
-    /// Its `--output`.
-    pub copy: Option<&'a Raw>,
 }
 
 impl Detached<'_> {
     fn apply_to(self, job: &mut std::process::Command, folder: &Raw) -> Result<(), Failure> {
         std::env::set_current_dir(folder.as_path())
             .map_err(|error| own_failure(format!("can't enter its folder {}: {error}", shortened(folder))))?;
-        if let Some(path) = self.copy {
-            match self.output.copy_to(path.as_path(), self.context.attributes.umask) {
+        if let Some(path) = self.output.copy_path.clone() {
+            match self.output.open_copy(self.context.attributes.umask) {
                 Ok(()) => {}
                 // Another disk's being full is no reason to hold up the whole queue.
                 Err(error) if is_shortage(&error) && !crate::error::is_lack_of_space(&error) => {
@@ -82,7 +80,7 @@ impl Detached<'_> {
                 Err(error) => {
                     return Err(own_failure(format!(
                         "can't write its --output {}: {error}",
-                        shortened(path)
+                        shortened(&path)
                     )));
                 }
             }

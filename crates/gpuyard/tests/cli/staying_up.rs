@@ -134,3 +134,22 @@ fn the_space_of_forgotten_jobs_is_given_back() {
     until("the database has shrunk", || size().iter().sum::<u64>() < 1 << 20);
     assert_has(rig.fails("wait --group g", 1), "9990 jobs did not succeed");
 }
+
+#[test]
+fn a_job_whose_shim_is_killed_runs_to_its_end_and_keeps_its_output() {
+    let rig = Rig::without_gpus();
+    let job = rig.submit_script(
+        "--output copy",
+        format!("echo before; echo $PPID > shim; {UNTIL_GO}; touch going; seq 100000; touch finished"),
+    );
+    let shim = rig.pids("shim", 1)[0];
+    until("it has printed", || rig.log(job) == "before\n");
+    rig.ok("daemon stop");
+    signal(shim, "KILL");
+    until("the shim is gone", || !is_alive(shim));
+    rig.write("go", "");
+    until("it prints with nobody to read", || rig.path("going").exists());
+    assert_eq!(rig.ends(job)["state"], "lost");
+    assert!(rig.path("finished").exists());
+    assert_eq!((rig.log(job).lines().count(), rig.read("copy").lines().count()), (100_001, 100_001));
+}

@@ -22,17 +22,23 @@ fn a_trainer_saves_before_its_workers_are_ended() {
     rig.write("train.py", TRAINER);
     let direct = rig.submit("-- python3 train.py direct");
     let scripted = rig.submit_bash("", "python3 train.py scripted; touch published");
+    rig.write(
+        "drive.py",
+        "import subprocess\nsubprocess.run(['python3', 'train.py', 'driven'])\nopen('published', 'w')",
+    );
+    let driven = rig.submit("--gpus 0 -- python3 drive.py");
     let outside = Process::start(rig.program("python3").args(["train.py", "adopted"]));
-    let mut workers =
-        ["direct", "scripted", "adopted"].map(|name| rig.pids(&format!("{name}.worker"), 1)[0]).to_vec();
+    let mut workers = ["direct", "scripted", "driven", "adopted"]
+        .map(|name| rig.pids(&format!("{name}.worker"), 1)[0])
+        .to_vec();
     let adopted = rig.ok(&format!("adopt {} --pin 3", outside.0.id()));
-    rig.ok(&format!("cancel {direct} {scripted} {adopted}"));
+    rig.ok(&format!("cancel {direct} {scripted} {driven} {adopted}"));
     assert_has(
         rig.ends(rig.submit("--time 4s -- python3 train.py late"))["reason"].to_string(),
         "time limit",
     );
     workers.extend(rig.pids("late.worker", 1));
-    for name in ["direct", "scripted", "adopted", "late"] {
+    for name in ["direct", "scripted", "driven", "adopted", "late"] {
         assert!(rig.path(&format!("{name}.saved")).exists(), "{name}");
     }
     assert!(!workers.into_iter().any(is_alive) && !rig.path("published").exists());
