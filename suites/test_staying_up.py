@@ -76,6 +76,18 @@ def test_finished_logs_make_way_for_a_running_one(node):
     assert (lines[0], lines[-1]) == ("first", "last") and any("dropped here" in line for line in lines)
 
 
+def test_on_a_short_disk_a_running_log_pays_for_itself_with_its_redraws_first(node):
+    user, _ = on_a_small_disk(node, "32m")
+    small = [user.submit("--", "sh", "-c", "head -c 36K /dev/urandom | base64") for _ in range(20)]
+    user.ok("wait", *small)
+    hour = "head -c 750K /dev/urandom | base64 | tr '\\n' '\\r'; echo RESULT"
+    bar = user.submit("--", "sh", "-c", f"for hour in $(seq 60); do {hour}; done")
+    user.ok("wait", bar)
+    assert user.ok("logs", bar).count("RESULT") == 60
+    user.ok("wait", user.submit("--", "head", "-c", "50M", "/dev/urandom"))
+    assert [job["warnings"] for job in user.json("ps", "--all") if job["id"] in small] == [[]] * 20
+
+
 def test_a_flood_leaves_the_service_room_for_its_database(idle_team):
     team = idle_team
     team.root.shell("mkdir /var/lib/gpuyard && mount -t tmpfs -o size=32m,mode=755 none /var/lib/gpuyard")

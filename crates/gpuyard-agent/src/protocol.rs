@@ -80,6 +80,8 @@ pub(crate) enum Request {
     /// The same for all the caller's jobs, or from inside an attempt, for those that its job has submitted.
     WatchAll {
         attempt: Option<String>,
+        /// The machine's uptime when the wait began, so that a new daemon can tell what has ended since.
+        began: Millis,
     },
     Cancel(Vec<JobId>),
     CancelGroup(String),

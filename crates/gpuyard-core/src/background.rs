@@ -6,15 +6,42 @@ use crate::units::{Bytes, Millis};
 
 /// Leftovers that have not worked for this long are ended.
 pub const IDLE_AFTER: Millis = Millis::seconds(10);
-/// Any one of these within [`IDLE_AFTER`] is work. A loop that runs `nvidia-smi` or `ps` stays well below them.
+/// Any one of these within [`IDLE_AFTER`] is work. A loop that logs a few figures stays well below them.
 const WORK: Effort = Effort {
     cpu: Millis::seconds(1),
     runnable: Millis::seconds(5),
     read: Bytes(2560 << 10),
     written: Bytes(640 << 10),
 };
-/// Starting a shell or an interpreter takes less CPU than this.
-const MORE_THAN_A_START: Millis = Millis(200);
+/// Starting an interpreter, or activating an environment, takes less CPU than this.
+const MORE_THAN_A_START: Millis = Millis(450);
+/// On a large machine these pass for work by any measure, so they are known by name.
+const MONITORS: [&str; 19] = [
+    "nvidia-smi",
+    "rocm-smi",
+    "amd-smi",
+    "dcgmi",
+    "gpustat",
+    "nvitop",
+    "nvtop",
+    "tensorboard",
+    "top",
+    "htop",
+    "ps",
+    "watch",
+    "free",
+    "vmstat",
+    "iostat",
+    "mpstat",
+    "pidstat",
+    "sar",
+    "dstat",
+];
+/// What a monitoring loop runs beside those.
+const GLUE: [&str; 12] =
+    ["sleep", "date", "cat", "tee", "head", "tail", "grep", "awk", "sed", "sort", "cut", "ts"];
+/// A loop that has them and uses this much is doing something else as well.
+const MORE_THAN_ANY_MONITOR: Millis = Millis::seconds(8);
 /// A process that ends this soon after its script was ended by it, if a signal can explain that.
 const AT_ONCE: Millis = Millis(300);
 
@@ -66,9 +93,25 @@ impl Effort {
 #[derive(Debug, Default)]
 pub struct Activity {
     looks: VecDeque<(Millis, Effort)>,
+    has_run_monitor: bool,
+    has_run_other: bool,
+}
+
+pub fn is_monitor(program: &str) -> bool {
+    MONITORS.contains(&program)
 }
 
 impl Activity {
+    /// For each process that is neither a shell nor started by a monitor.
+    pub fn note_program(&mut self, program: &str) {
+        self.has_run_monitor |= is_monitor(program);
+        self.has_run_other |= !is_monitor(program) && !GLUE.contains(&program);
+    }
+
+    pub fn only_monitors(&self) -> bool {
+        self.has_run_monitor && !self.has_run_other
+    }
+
     /// `effort` is since the last call. Moments are on any clock that doesn't jump.
     pub fn record(&mut self, now: Millis, effort: Effort) {
         self.looks.retain(|(then, _)| now - *then < IDLE_AFTER);
@@ -76,7 +119,8 @@ impl Activity {
     }
 
     pub fn is_working(&self) -> bool {
-        self.looks.iter().map(|(_, effort)| *effort).fold(Effort::default(), Effort::plus).is_work()
+        let effort = self.looks.iter().map(|(_, effort)| *effort).fold(Effort::default(), Effort::plus);
+        if self.only_monitors() { effort.cpu >= MORE_THAN_ANY_MONITOR } else { effort.is_work() }
     }
 }
 
@@ -118,7 +162,7 @@ impl Exit {
     }
 }
 
-fn ending_signal(code: i32) -> Option<i32> {
+pub fn ending_signal(code: i32) -> Option<i32> {
     ENDING_SIGNALS.into_iter().find(|signal| code == 128 + signal)
 }
 
@@ -156,6 +200,16 @@ mod tests {
     }
 
     #[test]
+    fn a_costly_monitor_is_not_work_until_its_loop_runs_something_else() {
+        let mut activity = Activity::default();
+        activity.record(Millis::ZERO, Effort { written: Bytes::mib(5), ..cpu(4000) });
+        for (program, works) in [("sleep", true), ("nvidia-smi", false), ("grep", false), ("python", true)] {
+            activity.note_program(program);
+            assert_eq!(activity.is_working(), works, "{program}");
+        }
+    }
+
+    #[test]
     fn work_is_remembered_for_ten_seconds() {
         assert!(works(|second| cpu(if second <= 50 { 1000 } else { 0 })));
         assert!(!works(|second| cpu(if second < 50 { 1000 } else { 0 })));
@@ -164,8 +218,9 @@ mod tests {
     #[test]
     fn starting_up_and_polling_are_no_work_at_all() {
         assert!(!cpu(60).shows_any_work(Millis(60)));
-        assert!(!cpu(300).shows_any_work(Millis::seconds(10)));
-        assert!(cpu(300).shows_any_work(Millis(400)));
+        assert!(!cpu(600).shows_any_work(Millis::seconds(10)));
+        assert!(!cpu(300).shows_any_work(Millis(400)));
+        assert!(cpu(600).shows_any_work(Millis(700)));
         assert!(cpu(1500).shows_any_work(Millis::seconds(3600)));
     }
 

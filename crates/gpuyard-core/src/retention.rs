@@ -24,6 +24,11 @@ pub fn comfortable_space(disk: Bytes) -> Bytes {
     Bytes(reserve(disk).0 * 3)
 }
 
+/// The free space below which a running job's log drops its redraws and is compressed, before any other makes way.
+pub fn ample_space(disk: Bytes) -> Bytes {
+    Bytes(reserve(disk).0 * 5)
+}
+
 fn total(logs: &[(JobId, Bytes)]) -> Bytes {
     logs.iter().map(|(_, size)| *size).sum()
 }
@@ -59,8 +64,13 @@ pub fn to_fit(logs: &[(JobId, Bytes)], limit: Bytes) -> Relief {
 }
 
 /// The next step towards freeing `needed` on a disk that has `free`. The largest logs are cut first.
-pub fn to_free(logs: &[(JobId, Bytes)], needed: Bytes, free: Bytes) -> Relief {
+///
+/// `running` is the size of the largest log that is still being written. If that alone outweighs all the finished
+/// ones, it is the cause, and costs none that is far smaller.
+pub fn to_free(logs: &[(JobId, Bytes)], needed: Bytes, free: Bytes, running: Bytes) -> Relief {
+    let is_flooded = running > total(logs);
     match largest(logs) {
+        Some((_, size)) if is_flooded && (size <= SMALL_LOG || size.0 <= running.0 / 8) => Relief::Nothing,
         Some((job, size)) if size > SMALL_LOG => {
             // The shorter copy is written before the log is removed, so it has to fit beside that.
             let target = (size - needed).min(Bytes(size.0 / 2)).min(Bytes(free.0 / 2));
@@ -90,11 +100,27 @@ mod tests {
     }
 
     #[test]
+    fn a_running_flood_costs_no_log_that_is_far_smaller() {
+        let relief = |sizes: &[u64]| to_free(&logs(sizes), Bytes(100 << 10), Bytes::mib(100), Bytes::mib(20));
+        assert_eq!([relief(&[60, 60, 60]), relief(&[60, 2000])], [Relief::Nothing, Relief::Nothing]);
+        assert_eq!(relief(&[60, 8000]), Relief::Cut(JobId(2), Bytes(4000 << 10)));
+    }
+
+    #[test]
     fn a_short_disk_costs_small_logs_only_if_that_helps() {
         let (needed, free) = (Bytes(100 << 10), Bytes::mib(100));
-        assert_eq!(to_free(&logs(&[1, 8000, 2000]), needed, free), Relief::Cut(JobId(2), Bytes(4000 << 10)));
-        assert_eq!(to_free(&logs(&[1, 8000]), needed, Bytes::ZERO), Relief::Cut(JobId(2), SMALL_LOG));
-        assert_eq!(to_free(&logs(&[1, 60, 1]), needed, free), Relief::Nothing);
-        assert_eq!(to_free(&logs(&[60, 60, 60]), needed, free), Relief::Delete(vec![JobId(1), JobId(2)]));
+        assert_eq!(
+            to_free(&logs(&[1, 8000, 2000]), needed, free, Bytes::ZERO),
+            Relief::Cut(JobId(2), Bytes(4000 << 10))
+        );
+        assert_eq!(
+            to_free(&logs(&[1, 8000]), needed, Bytes::ZERO, Bytes::ZERO),
+            Relief::Cut(JobId(2), SMALL_LOG)
+        );
+        assert_eq!(to_free(&logs(&[1, 60, 1]), needed, free, Bytes::ZERO), Relief::Nothing);
+        assert_eq!(
+            to_free(&logs(&[60, 60, 60]), needed, free, Bytes::ZERO),
+            Relief::Delete(vec![JobId(1), JobId(2)])
+        );
     }
 }

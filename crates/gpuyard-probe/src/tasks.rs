@@ -242,6 +242,11 @@ impl Family {
     }
 }
 
+/// The threads of a process and of all that descend from it.
+pub fn count_with_descendants(root: u32) -> u64 {
+    descendants(root, &[]).into_iter().chain([root]).filter_map(stat).map(|stat| stat.threads).sum()
+}
+
 /// A limit on processes and threads that this process is under, and how many more that allows.
 #[derive(Debug, Clone, Copy)]
 pub struct Headroom {

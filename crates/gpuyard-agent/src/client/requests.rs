@@ -168,7 +168,13 @@ impl Client {
                 (Request::Watch(ids), total)
             }
             Awaited::Group(name) => (Request::WatchGroup(name), 0),
-            Awaited::All => (Request::WatchAll { attempt: std::env::var(crate::attempt::MARKER).ok() }, 0),
+            Awaited::All => (
+                Request::WatchAll {
+                    attempt: std::env::var(crate::attempt::MARKER).ok(),
+                    began: gpuyard_probe::host::uptime(),
+                },
+                0,
+            ),
         };
         let mut heard = Heard::HungUp;
         loop {

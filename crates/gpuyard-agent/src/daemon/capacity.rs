@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use gpuyard_probe::cgroup::Cgroups;
-use gpuyard_probe::tasks;
+use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::tasks::{self, Headroom};
 use rustix::process::Resource;
 
 use crate::invocation::{Attributes, Limit};
@@ -16,8 +17,8 @@ const DESCRIPTORS_PER_JOB: usize = 2;
 const MOST_LASTING_CLIENTS: usize = 4096;
 /// Beyond the clients that stay, so that `ps` and `cancel` always get through.
 const BRIEF_CLIENTS: usize = 64;
-/// A shim, a shell and its command. What a job takes beyond that shows at the next count.
-const PROCESSES_PER_JOB: i64 = 3;
+/// A shim, a shell and its command.
+const FEWEST_PROCESSES_PER_JOB: u64 = 3;
 /// With this many to spare, no burst of starts can use them up before the next count.
 const PLENTY_OF_PROCESSES: u64 = 4096;
 const COUNT_LASTS: Duration = Duration::from_secs(10);
@@ -48,15 +49,16 @@ impl Capacity {
         self.most_clients() - (self.most_clients() / 4).min(BRIEF_CLIENTS)
     }
 
-    pub fn count_processes(&mut self, running: usize, has_jobs_ready: bool) {
+    /// `shims` gives each running job's, where that is known yet.
+    pub fn count_processes(&mut self, has_jobs_ready: bool, shims: impl FnOnce() -> Vec<Option<ProcessId>>) {
         if !has_jobs_ready && self.counted.is_some_and(|(when, _)| when.elapsed() < COUNT_LASTS) {
             return;
         }
         let allowed = tasks::headroom(&self.cgroups, PLENTY_OF_PROCESSES).map(|room| {
-            // The user's own commands, and what running jobs start later, need some too.
-            let kept = (room.limit / 8).min(64);
-            let more = (room.spare as i64 - kept as i64).div_euclid(PROCESSES_PER_JOB);
-            (running.saturating_add_signed(more as isize), room.limit)
+            let sizes = shims()
+                .into_iter()
+                .map(|shim| shim.map_or(0, |shim| tasks::count_with_descendants(shim.pid)));
+            (most_jobs(room, sizes.collect()), room.limit)
         });
         self.counted = Some((Instant::now(), allowed));
     }
@@ -71,6 +73,20 @@ impl Capacity {
             _ => (by_descriptors.max(1), format!("{} open files (`ulimit -n`)", self.descriptors)),
         }
     }
+}
+
+/// `sizes` are the processes and threads of each running job.
+fn most_jobs(room: Headroom, mut sizes: Vec<u64>) -> usize {
+    sizes.sort();
+    let usual = sizes
+        .get(sizes.len().saturating_sub(1) * 3 / 4)
+        .map_or(0, |size| *size)
+        .max(FEWEST_PROCESSES_PER_JOB);
+    // A job that has just started will grow, and the user's own commands need some too.
+    let wanted =
+        sizes.iter().map(|size| usual.saturating_sub(*size)).sum::<u64>() + (room.limit / 6).min(128);
+    let more = (room.spare as i64 - wanted as i64).div_euclid(usual as i64);
+    sizes.len().saturating_add_signed(more as isize)
 }
 
 /// A core file's size is often capped on purpose, and harms no job.
@@ -101,4 +117,18 @@ pub fn would_restrict(theirs: &Attributes) -> bool {
     let is_unreachable =
         |(resource, soft, _): &Limit| os::limit(*resource).is_some_and(|(_, _, ours)| *soft > ours);
     !rustix::process::geteuid().is_root() && theirs.limits.iter().filter(matters).any(is_unreachable)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn room_is_kept_for_jobs_that_have_yet_to_start_their_processes() {
+        let room = |spare| Headroom { limit: 60, spare };
+        assert_eq!(most_jobs(room(40), Vec::new()), 10);
+        assert_eq!(most_jobs(room(31), vec![0, 1, 1, 1, 3, 3, 3, 3]), 12);
+        assert_eq!(most_jobs(room(30), vec![10, 10]), 4);
+        assert_eq!(most_jobs(room(0), vec![10, 10, 10, 10, 10]), 4);
+    }
 }

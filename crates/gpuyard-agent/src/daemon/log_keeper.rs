@@ -148,6 +148,12 @@ impl Daemon {
         Ok(logs)
     }
 
+    fn largest_running_log(&self, whose: Whose) -> Bytes {
+        let running = self.watches.keys().filter_map(|id| self.jobs.get(id));
+        let theirs = running.filter(|job| whose.is_none() || job.uid() == whose);
+        theirs.filter_map(|job| self.measure_log(job)).max().unwrap_or_default()
+    }
+
     /// Logs make way only while somebody has a use for the space.
     fn make_space(&mut self) -> Result<()> {
         let has_new_logs = std::mem::take(&mut self.log_keeper.has_new_logs);
@@ -159,7 +165,12 @@ impl Daemon {
         {
             self.log_keeper.refused.clear();
             let needed = retention::comfortable_space(disk.size) - disk.free;
-            let relief = retention::to_free(&self.finished_logs(None)?, needed, disk.free);
+            let relief = retention::to_free(
+                &self.finished_logs(None)?,
+                needed,
+                disk.free,
+                self.largest_running_log(None),
+            );
             self.log_keeper.has_new_logs = relief != Relief::Nothing;
             self.relieve(relief, "the disk was short of space".to_owned());
         } else if self.log_keeper.probed.is_none_or(|then| then.elapsed() >= PROBE_EVERY)
@@ -167,7 +178,12 @@ impl Daemon {
             && self.store.log_total(whose)? > Bytes::ZERO
             && self.is_out_of_quota(whose)
         {
-            let relief = retention::to_free(&self.finished_logs(whose)?, FREED_FOR_QUOTA, Bytes::ZERO);
+            let relief = retention::to_free(
+                &self.finished_logs(whose)?,
+                FREED_FOR_QUOTA,
+                Bytes::ZERO,
+                self.largest_running_log(whose),
+            );
             self.relieve(relief, "the disk quota was used up".to_owned());
         }
         Ok(())

@@ -101,7 +101,8 @@ impl Daemon {
             self.scheduler.order().next().and_then(|job| self.jobs.get(&job)?.image()).is_some();
         let (ram, quota) = self.placement.counters.allowance();
         let cpus = quota.map_or(cpus, |quota| cpus.min(quota.ceil() as usize));
-        self.capacity.count_processes(self.watches.len(), self.scheduler.order().next().is_some());
+        let shims = || self.watches.values_mut().map(|watch| watch.locate().shim).collect();
+        self.capacity.count_processes(self.scheduler.order().next().is_some(), shims);
         self.host = Host {
             cpus: MilliCpus::cores(cpus as u64),
             ram: ram.map_or(Bytes(u64::MAX), |ram| ram.total),

@@ -130,7 +130,7 @@ impl Daemon {
             Request::Wait(jobs) => Pending::Ends(self.await_named(jobs, Purpose::End)?),
             Request::Watch(jobs) => Pending::Ends(self.await_named(jobs, Purpose::Results(Scope::Named))?),
             Request::WatchGroup(name) => Pending::Ends(self.await_group(connection.caller.as_ref(), &name)?),
-            Request::WatchAll { attempt } => Pending::Ends(self.await_all(attempt.as_deref())),
+            Request::WatchAll { attempt, began } => Pending::Ends(self.await_all(attempt.as_deref(), began)),
             Request::Cancel(jobs) => Pending::Ends(self.cancel_all(connection, jobs, envelope.again)?),
             Request::CancelGroup(name) => Pending::Ends(self.cancel_group(connection, &name)?),
             Request::LackOfSpace => {

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use gpuyard_core::group::LAPSES_AFTER;
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::text::{count, list};
+use gpuyard_core::units::Millis;
+use gpuyard_probe::host;
 
 use super::connections::Connection;
 use super::views::Positions;
@@ -38,8 +39,11 @@ pub enum Purpose {
 pub enum Scope {
     Named,
     Group(GroupName),
-    /// The caller's jobs, or those that this one has submitted.
-    All(Option<JobId>),
+    /// The caller's jobs, or those that `parent` has submitted. `began` is an uptime.
+    All {
+        parent: Option<JobId>,
+        began: Millis,
+    },
 }
 
 impl Wait {
@@ -66,8 +70,8 @@ impl Daemon {
     }
 
     /// Its jobs are found once the turn's changes are on disk.
-    pub(super) fn await_all(&self, attempt: Option<&str>) -> Wait {
-        let scope = Scope::All(attempt.and_then(|token| self.job_with_attempt(token)));
+    pub(super) fn await_all(&self, attempt: Option<&str>, began: Millis) -> Wait {
+        let scope = Scope::All { parent: attempt.and_then(|token| self.job_with_attempt(token)), began };
         Wait::new(Vec::new(), Purpose::Results(scope))
     }
 
@@ -153,7 +157,10 @@ impl Daemon {
             // Those that have come and gone count too: a job that failed just before `wait --all` was typed, as much as one after.
             let later = match scope {
                 Scope::Group(group) => self.store.members(group, true, last, usize::MAX),
-                _ => self.store.unreported_failures(caller.unwrap_or(0), LAPSES_AFTER),
+                Scope::All { began, .. } => {
+                    self.store.unreported_failures(caller.unwrap_or(0), host::uptime() - *began)
+                }
+                Scope::Named => Ok(Vec::new()),
             };
             let mut candidates: BTreeSet<_> = later.map_err(|error| error.to_string())?.into_iter().collect();
             candidates.extend(self.jobs.values().filter(|job| !job.state.is_final()).map(|job| job.id));
@@ -212,7 +219,9 @@ impl Daemon {
                     self.store.group(group).map_err(stored)?.map_or(0, |group| group.forgotten_others);
                 vec![group.clone()]
             }
-            Scope::All(None) => self.store.groups_not_waited_for(caller.unwrap_or(0)).map_err(stored)?,
+            Scope::All { parent: None, .. } => {
+                self.store.groups_not_waited_for(caller.unwrap_or(0)).map_err(stored)?
+            }
             _ => self.named_whole(groups, ids).map_err(stored)?,
         };
         if forgotten > 0 {
@@ -297,7 +306,7 @@ impl Scope {
         match self {
             Self::Named => false,
             Self::Group(group) => job.group_name().as_ref() == Some(group),
-            Self::All(parent) => job.uid() == caller && (parent.is_none() || job.parent == *parent),
+            Self::All { parent, .. } => job.uid() == caller && (parent.is_none() || job.parent == *parent),
         }
     }
 }

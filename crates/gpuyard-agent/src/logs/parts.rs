@@ -10,7 +10,7 @@ use crate::home::open_plain;
 
 /// The line that begins a tail: twenty digits and a line end.
 const TAIL_HEADER: u64 = 21;
-/// The largest cap gives 32,768.
+/// Far more than a cap of 1T gives.
 const MOST_FILES: usize = 1 << 16;
 
 pub struct Part {

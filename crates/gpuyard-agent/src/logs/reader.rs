@@ -28,7 +28,7 @@ impl Piece {
         let mark = match self {
             Self::Text(text) => return text,
             Self::RedrawsDropped => "redraws of progress bars dropped from here on, to save space".to_owned(),
-            Self::Dropped(size) => format!("{size} of output dropped here; `gpuyard show` says why"),
+            Self::Dropped(size) => format!("{size} of output dropped here"),
         };
         format!("\n[gpuyard: {mark}]\n").into_bytes()
     }

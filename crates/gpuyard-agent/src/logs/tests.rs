@@ -135,8 +135,7 @@ fn a_log_of_version_0_1_is_read_continued_and_packed() {
     fs::write(head.with_extension("tail1"), format!("{:020}\nolder\n", 1029)).unwrap();
     fs::write(head.with_extension("tail0"), format!("{:020}\nnewer\n", 1035)).unwrap();
     Writer::new(head.clone(), Bytes(CAP)).write_all(b"more\n").unwrap();
-    let expected =
-        "head\n\n[gpuyard: 1K of output dropped here; `gpuyard show` says why]\nolder\nnewer\nmore\n";
+    let expected = "head\n\n[gpuyard: 1K of output dropped here]\nolder\nnewer\nmore\n";
     assert_eq!(shown(&head), expected);
     pack(&head, Bytes(CAP)).unwrap();
     assert_eq!(shown(&head), expected);

@@ -1,7 +1,7 @@
 //! Appending to a log, and keeping it within its cap.
 //!
 //! At the cap, the oldest plain file loses its redraws and goes into the archive. Only once that holds half of the
-//! cap are lines dropped, from the middle.
+//! cap are lines dropped, from the middle. On a disk that is short, the same is done before the cap.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -14,10 +14,14 @@ use gpuyard_core::units::Bytes;
 
 use super::archive::{Archive, HEADER, LARGEST_BLOCK};
 use super::parts::{self, PlainFile, Source};
+use super::reader::Stretch;
 use super::redraws::{LOOKAHEAD, without_redraws};
+use crate::error::is_lack_of_space;
 use crate::home::{Disk, create_folder, open_plain, open_up};
 
 const LARGEST_FILE: u64 = 32 << 20;
+/// The most that waits in memory while its file makes way.
+const MOST_SQUEEZED: usize = 2 << 20;
 
 struct Segment {
     start: u64,
@@ -29,7 +33,11 @@ struct Segment {
 #[derive(Default)]
 pub struct Losses {
     pub redraws: Bytes,
+    /// Some of those went for lack of space, and not for the cap.
+    pub lacked_space: bool,
     pub over_cap: Bytes,
+    /// Something else took the space that was freed for it.
+    pub for_space: Bytes,
     /// Somebody removed the files that held it.
     pub deleted: Bytes,
 }
@@ -47,6 +55,8 @@ pub struct Writer {
     archived: u64,
     /// How much may be written before the disk's free space is looked at again; unknown until the first write.
     allowance: Option<u64>,
+    /// A file can be archived only as a whole, so on a small disk the files are small too.
+    largest_file: u64,
     pub losses: Losses,
 }
 
@@ -62,6 +72,7 @@ impl Writer {
             archive: None,
             archived: 0,
             allowance: None,
+            largest_file: LARGEST_FILE,
             losses: Losses::default(),
         };
         for part in parts::list(&writer.head) {
@@ -102,7 +113,7 @@ impl Writer {
     }
 
     fn segment_size(&self) -> u64 {
-        (self.cap / 8).min(LARGEST_FILE)
+        (self.cap / 8).min(self.largest_file)
     }
 
     /// Writes the open file again if it has been deleted, as by somebody who clears out `logs/`.
@@ -128,10 +139,22 @@ impl Writer {
         Ok(())
     }
 
+    /// Returns how much may be written before the next look.
     fn check_space(&mut self) -> io::Result<u64> {
-        let disk = self.head.ancestors().skip(1).find_map(Disk::of);
-        let Some(disk) = disk else { return Ok(u64::MAX) };
+        let look = |head: &Path| head.ancestors().skip(1).find_map(Disk::of);
+        let Some(mut disk) = look(&self.head) else { return Ok(u64::MAX) };
         let reserve = retention::reserve(disk.size);
+        self.largest_file = LARGEST_FILE.min(reserve.0);
+        while disk.free < retention::ample_space(disk.size)
+            && self.segments.len() > 1
+            && self.archived < self.cap / 2
+        {
+            if self.shrink().is_err() {
+                break;
+            }
+            self.losses.lacked_space = true;
+            disk = look(&self.head).unwrap_or(disk);
+        }
         if self.allowance.is_some() && disk.free < reserve {
             return Err(io::ErrorKind::StorageFull.into());
         }
@@ -175,31 +198,81 @@ impl Writer {
         Ok(())
     }
 
-    fn archive_oldest(&mut self) -> io::Result<()> {
-        let oldest = &self.segments[0];
-        let file = oldest.plain.open(oldest.start)?;
-        let archive = match &mut self.archive {
+    fn archive(&mut self) -> io::Result<&mut Archive> {
+        Ok(match &mut self.archive {
             Some(archive) => archive,
             unopened => unopened.insert(Archive::new(open_for_writing(&parts::archive_path(&self.head))?)),
-        };
+        })
+    }
+
+    fn archive_oldest(&mut self) -> io::Result<()> {
         // An earlier try may have got part of the way.
-        let mut start = oldest.start.max(archive.end());
-        while start < oldest.end {
-            let length = (oldest.end - start).min(LARGEST_BLOCK as u64) as usize;
-            let mut output = vec![0; (oldest.end - start).min((length + LOOKAHEAD) as u64) as usize];
-            file.read_exact_at(&mut output, start - oldest.start + oldest.plain.offset)?;
-            if output.len() < length + LOOKAHEAD {
-                output.extend(following(&self.segments));
-            }
-            let text = without_redraws(&output, length);
-            archive.add(start, start + length as u64, &text)?;
-            if !text.is_empty() {
-                self.archived += HEADER + text.len() as u64;
-            }
-            self.losses.redraws += Bytes((length - text.len()) as u64);
-            start += length as u64;
+        let mut start = self.archive()?.end().max(self.segments[0].start);
+        while start < self.segments[0].end {
+            let stretch = self.thinned(start)?;
+            start = stretch.end;
+            self.add_to_archive(&stretch)?;
         }
         Ok(())
+    }
+
+    /// One block of the oldest segment, without its redraws.
+    fn thinned(&self, start: u64) -> io::Result<Stretch> {
+        let oldest = &self.segments[0];
+        let length = (oldest.end - start).min(LARGEST_BLOCK as u64) as usize;
+        let mut output = vec![0; (oldest.end - start).min((length + LOOKAHEAD) as u64) as usize];
+        oldest
+            .plain
+            .open(oldest.start)?
+            .read_exact_at(&mut output, start - oldest.start + oldest.plain.offset)?;
+        if output.len() < length + LOOKAHEAD {
+            output.extend(following(&self.segments));
+        }
+        Ok(Stretch { start, end: start + length as u64, text: without_redraws(&output, length) })
+    }
+
+    fn add_to_archive(&mut self, Stretch { start, end, text }: &Stretch) -> io::Result<()> {
+        self.archive()?.add(*start, *end, text)?;
+        if !text.is_empty() {
+            self.archived += HEADER + text.len() as u64;
+        }
+        self.losses.redraws += Bytes(end - start - text.len() as u64);
+        Ok(())
+    }
+
+    /// For a disk or a quota that takes nothing more. If the oldest file is mostly redraws, it is removed first, and
+    /// its lines are archived in the space that this frees. Returns whether it was.
+    fn squeeze_oldest(&mut self) -> io::Result<bool> {
+        let Some(oldest) = self.segments.front().filter(|oldest| oldest.end - oldest.start > SMALL_LOG.0)
+        else {
+            return Ok(false);
+        };
+        let (end, most) = (oldest.end, MOST_SQUEEZED.min((oldest.end - oldest.start) as usize / 4));
+        let mut start = oldest.start.max(self.archive.as_ref().map_or(0, Archive::end));
+        let mut stretches = Vec::new();
+        let mut size = 0;
+        while start < end {
+            let stretch = self.thinned(start)?;
+            size += stretch.text.len();
+            if size > most {
+                return Ok(false);
+            }
+            start = stretch.end;
+            stretches.push(stretch);
+        }
+        if self.segments.len() == 1 {
+            self.file = None;
+        }
+        if let Some(oldest) = self.segments.pop_front() {
+            _ = fs::remove_file(oldest.plain.path);
+        }
+        self.losses.lacked_space = true;
+        for stretch in stretches {
+            if self.add_to_archive(&stretch).is_err() {
+                self.losses.for_space += Bytes(stretch.end - stretch.start);
+            }
+        }
+        Ok(true)
     }
 }
 
@@ -213,8 +286,8 @@ fn following(segments: &VecDeque<Segment>) -> Vec<u8> {
     output
 }
 
-impl Write for Writer {
-    fn write(&mut self, output: &[u8]) -> io::Result<usize> {
+impl Writer {
+    fn append(&mut self, output: &[u8]) -> io::Result<usize> {
         let allowance = match self.allowance {
             None | Some(0) => self.check_space()?,
             Some(left) => left,
@@ -231,7 +304,7 @@ impl Write for Writer {
             // `ulimit -f` is for each file, so the log goes on in the next.
             Err(error) if error.kind() == io::ErrorKind::FileTooLarge && last.end > last.start => {
                 self.file = None;
-                return self.write(output);
+                return self.append(output);
             }
             written => written?,
         };
@@ -239,6 +312,17 @@ impl Write for Writer {
         last.end = self.position;
         self.allowance = Some(allowance - count as u64);
         Ok(count)
+    }
+}
+
+impl Write for Writer {
+    fn write(&mut self, output: &[u8]) -> io::Result<usize> {
+        match self.append(output) {
+            Err(error) if is_lack_of_space(&error) && self.squeeze_oldest().unwrap_or(false) => {
+                self.append(output)
+            }
+            written => written,
+        }
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -5,7 +5,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use gpuyard_core::background::{Activity, Effort, Exit, IDLE_AFTER, early_exit_fails_job};
+use gpuyard_core::background::{
+    Activity, Effort, Exit, IDLE_AFTER, early_exit_fails_job, ending_signal, is_monitor,
+};
 use gpuyard_core::text::{list, printable};
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_probe::process::{ProcessId, Tree};
@@ -77,6 +79,10 @@ pub struct Background {
     pub works_on: bool,
     early_failure: Option<Failure>,
     failure: Option<Failure>,
+    /// Something has failed. What it leaves is its helpers, which may spin for ever, so no new branch counts.
+    is_closed: bool,
+    /// A failure that is taken to be none of the job's, but may be.
+    pub excused: Option<Failure>,
 }
 
 /// What a look at the leftovers has found.
@@ -95,13 +101,15 @@ impl Background {
             began: now,
             script_exit: None,
             branches: BTreeMap::new(),
-            gpu_users: order.visible_devices.as_ref().map(|_| GpuUsers::new(order.library_path.clone())),
+            gpu_users: order.visible_devices.as_ref().map(|_| GpuUsers::new(order)),
             looked: now,
             busy_at: now,
             has_worked: false,
             works_on: false,
             early_failure: None,
             failure: None,
+            is_closed: false,
+            excused: None,
         }
     }
 
@@ -143,9 +151,11 @@ impl Background {
         }
     }
 
-    /// Whether a shell put any of the shim's children in the background on purpose.
-    pub fn was_asked_for(&self) -> bool {
-        self.branches.keys().any(|pid| inspect::is_in_background(*pid))
+    /// For a script that has failed: only what it started with `&` is waited for. Returns whether there is any.
+    pub fn keep_only_asked_for(&mut self) -> bool {
+        self.is_closed = true;
+        self.branches.retain(|pid, _| inspect::is_in_background(*pid));
+        !self.branches.is_empty()
     }
 
     /// Takes the end of a child that was not the job's first process. `vitals` were read before it was collected.
@@ -172,8 +182,11 @@ impl Background {
             was_dying: branch.was_dying,
             handled_signals: branch.handled_signals,
         };
-        if self.failure.is_none() && exit.fails_job(self.has_worked) {
-            self.failure = Some(failure);
+        if exit.fails_job(self.has_worked) {
+            self.failure.get_or_insert(failure);
+            self.is_closed = true;
+        } else if status.code != 0 && ending_signal(status.code).is_none() {
+            self.excused.get_or_insert(failure);
         }
         if has_worked {
             // Another leftover may have been waiting for this one.
@@ -189,7 +202,8 @@ impl Background {
         let tree = Tree::below(guests.iter().map(|guest| guest.pid).chain([self.shim]));
         let children = tree
             .children(self.shim)
-            .filter(|(child, name)| !spared.contains(name) && !self.is_reader(child.pid));
+            .filter(|(child, name)| !spared.contains(name) && !self.is_reader(child.pid))
+            .filter(|(child, _)| !self.is_closed || self.branches.contains_key(&child.pid));
         let roots: Vec<_> =
             children.map(|(child, _)| child.pid).chain(guests.iter().map(|guest| guest.pid)).collect();
         if roots.is_empty() && !is_starting {
@@ -207,7 +221,7 @@ impl Background {
         let mut is_computing = false;
         for family in &families {
             let branch = self.branches.entry(family[0]).or_default();
-            branch.measure(family, self.began.elapsed().into(), span);
+            branch.measure(&tree, family, self.began.elapsed().into(), span);
             is_computing |= branch.activity.is_working();
             self.has_worked |= branch.has_worked;
         }
@@ -281,15 +295,22 @@ impl Background {
 
 impl Branch {
     /// `family` has the branch's own pid first. `span` is the time since the last look.
-    fn measure(&mut self, family: &[u32], now: Millis, span: Millis) {
+    fn measure(&mut self, tree: &Tree, family: &[u32], now: Millis, span: Millis) {
         let mut totals = Effort::default();
         let mut recent = Effort::default();
         let mut reads = BTreeMap::new();
         let mut age = Millis::ZERO;
+        let mut under_monitors = Vec::new();
         for (pid, vitals) in family.iter().filter_map(|pid| Some((*pid, tasks::vitals(*pid)?))) {
             totals.cpu += vitals.cpu;
             totals.written += vitals.written.unwrap_or_default();
             age = age.max(vitals.age);
+            if is_monitor(&vitals.name) {
+                under_monitors.extend(tree.descendants(pid, &[]).iter().map(|below| below.pid));
+            }
+            if !under_monitors.contains(&pid) && !vitals.is_exiting && !is_shell(pid, &vitals.name) {
+                self.activity.note_program(&vitals.name);
+            }
             if vitals.is_runnable {
                 recent.runnable = span;
             }
@@ -311,7 +332,8 @@ impl Branch {
         recent.cpu = totals.cpu - before.cpu;
         recent.written = totals.written - before.written;
         self.activity.record(now, recent);
-        self.has_worked |= self.activity.is_working() || totals.has_working_pace(age);
+        self.has_worked |=
+            self.activity.is_working() || (totals.has_working_pace(age) && !self.activity.only_monitors());
     }
 }
 
@@ -329,4 +351,33 @@ fn name_of(pid: u32, name: &str) -> String {
 fn awaits_other_jobs(pid: u32) -> bool {
     tasks::command_line(pid, "gpuyard")
         .is_some_and(|line| line.split(' ').any(|word| word == "run" || word == "wait"))
+}
+
+/// Whether the signals that a leftover ignores show that it was started with `&`.
+pub enum FirstProcess {
+    Ordinary,
+    /// `run` was itself started with `&`, so every process of the job has that mark. It then means something only if
+    /// the first was a shell, which has this name, and still is.
+    Marked {
+        shell: Option<String>,
+    },
+}
+
+impl FirstProcess {
+    pub fn of(pid: u32) -> Self {
+        if !crate::signal::is_ignored(libc::SIGINT) {
+            return Self::Ordinary;
+        }
+        Self::Marked {
+            shell: tasks::vitals(pid).map(|vitals| vitals.name).filter(|name| is_shell(pid, name)),
+        }
+    }
+
+    /// Call before it is collected.
+    pub fn may_have_used_ampersand(&self, pid: u32) -> bool {
+        match self {
+            Self::Ordinary => true,
+            Self::Marked { shell } => shell.as_ref().is_some_and(|name| tasks::is_named(pid, &[name])),
+        }
+    }
 }

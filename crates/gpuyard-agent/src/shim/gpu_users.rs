@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::Inventory;
+use gpuyard_core::job::Means;
 use gpuyard_probe::{Depth, inspect};
 
+use crate::attempt::Order;
 use crate::driver::{LibraryPath, Reader};
 
 const ASK_EVERY: Duration = Duration::from_secs(1);
@@ -21,12 +23,15 @@ pub struct GpuUsers {
     answered: Option<Instant>,
     /// `None` if the driver can't say.
     listed: Option<BTreeSet<u32>>,
+    /// A live move or a suspension takes a process's memory off the GPU, and the driver then doesn't list it.
+    may_be_suspended: bool,
 }
 
 impl GpuUsers {
-    pub fn new(library_path: Option<LibraryPath>) -> Self {
+    pub fn new(order: &Order) -> Self {
         Self {
-            library_path,
+            library_path: order.library_path.clone(),
+            may_be_suspended: order.means == Means::Live,
             reader: None,
             readers: BTreeSet::new(),
             asked: None,
@@ -85,8 +90,8 @@ impl GpuUsers {
     /// Where the driver can't say, a process that has loaded its library is taken to.
     pub fn includes(&self, pid: u32) -> bool {
         match &self.listed {
-            Some(pids) => pids.contains(&pid),
-            None => inspect::has_gpu_library(pid),
+            Some(pids) if !self.may_be_suspended => pids.contains(&pid),
+            _ => inspect::has_gpu_library(pid),
         }
     }
 }

@@ -231,8 +231,18 @@ impl Output {
             let size = losses.over_cap;
             warnings.push(format!("its log reached its cap of {cap}, so {size} of output was dropped from the middle; --output keeps all of it"));
         } else if losses.redraws > Bytes::ZERO {
-            let size = losses.redraws;
-            warnings.push(format!("its log reached its cap of {cap}, so {size} of progress bars' redraws was dropped, and no line"));
+            let why = if losses.lacked_space {
+                "the disk was short of space".to_owned()
+            } else {
+                format!("its log reached its cap of {cap}")
+            };
+            warnings.push(format!("{why}, so {} of progress bars' redraws was dropped", losses.redraws));
+        }
+        if losses.for_space > Bytes::ZERO {
+            warnings.push(format!(
+                "{} of its earlier output is lost, because the disk was full",
+                losses.for_space
+            ));
         }
         if losses.deleted > Bytes::ZERO {
             warnings.push(format!(

@@ -11,7 +11,7 @@ use nix::sys::signalfd::SignalFd;
 use nix::unistd;
 use rustix::process::{Pid, WaitOptions};
 
-use super::background::{Background, Finding, Status};
+use super::background::{Background, Finding, FirstProcess, Status};
 use super::bounds::Bounds;
 use super::containers::{Containers, HELPERS};
 use super::output::Output;
@@ -70,6 +70,7 @@ pub struct Supervisor<'a> {
     cause: Cause,
     /// How the first process ended.
     status: Option<Status>,
+    first_process: FirstProcess,
     background: Background,
     /// The first status other than 0 of the work in the background, once that has been told to stop.
     stopped_status: Option<Status>,
@@ -100,6 +101,7 @@ impl<'a> Supervisor<'a> {
         Self {
             order,
             own,
+            first_process: FirstProcess::of(job.pid),
             job,
             links,
             orders: Inbox::default(),
@@ -174,6 +176,14 @@ impl<'a> Supervisor<'a> {
         matches!(self.phase, Phase::Running | Phase::Background(_))
     }
 
+    /// A job that has finished in time doesn't fail for the seconds that it takes to see that its leftovers are idle.
+    fn time_limit_in_force(&self) -> Option<Instant> {
+        let may_have_finished = matches!(self.phase, Phase::Background(_))
+            && self.background.has_worked
+            && !self.background.works_on;
+        self.time_limit.filter(|_| self.is_at_work() && !may_have_finished)
+    }
+
     fn next_wake(&self, bounds: &Bounds) -> Option<Instant> {
         let phase_end = match self.phase {
             Phase::Running => None,
@@ -181,7 +191,7 @@ impl<'a> Supervisor<'a> {
         };
         let moments = [
             phase_end,
-            self.time_limit.filter(|_| self.is_at_work()),
+            self.time_limit_in_force(),
             bounds.weigh_at,
             self.savers.as_ref().map(|_| Instant::now() + SAVERS_INTERVAL),
             self.links.containers.look_at,
@@ -211,7 +221,9 @@ impl<'a> Supervisor<'a> {
                          after {IDLE_AFTER} of idleness; have the script `wait` for it"
                     ));
                 }
-                (Cause::Exited, _) => {}
+                (Cause::Exited, _) => warnings.extend(self.background.excused.as_ref().map(|excused| {
+                    format!("{}; it is taken for a helper that was no longer wanted", excused.describe())
+                })),
                 // The script's own status is from before the signal, and says nothing of the work.
                 (Cause::Interrupted(signal), _) if self.stop.is_some() => {
                     status = Status { code: 128 + signal, signal: Some(*signal) }
@@ -343,6 +355,7 @@ impl<'a> Supervisor<'a> {
             };
             let is_main = self.status.is_none() && pid == self.job.pid;
             let vitals = if is_main { None } else { tasks::vitals(pid) };
+            let is_script = is_main && self.first_process.may_have_used_ampersand(pid);
             let options = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
             let Ok(Some((_, change))) = rustix::process::waitpid(Pid::from_raw(pid as i32), options) else {
                 continue;
@@ -359,7 +372,7 @@ impl<'a> Supervisor<'a> {
                 signal,
             };
             match vitals {
-                _ if is_main => self.note_main_exit(status),
+                _ if is_main => self.note_main_exit(status, is_script),
                 Some(vitals) if self.spared().contains(&vitals.name.as_str()) => {}
                 Some(vitals) if self.is_at_work() => self.background.note_exit(pid, &vitals, status),
                 _ if status.code != 0 && self.is_announced => _ = self.stopped_status.get_or_insert(status),
@@ -375,7 +388,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    fn note_main_exit(&mut self, status: Status) {
+    fn note_main_exit(&mut self, status: Status, is_script: bool) {
         self.status = Some(status);
         if !matches!(self.phase, Phase::Running) {
             return;
@@ -388,8 +401,9 @@ impl<'a> Supervisor<'a> {
             return;
         }
         let first_look = self.background.begin();
-        // What a crashed trainer leaves is its helpers, which may spin for ever. Only a shell's `&` is worth waiting for then.
-        if status.code == 0 || (self.cause == Cause::Exited && self.background.was_asked_for()) {
+        if status.code == 0
+            || (self.cause == Cause::Exited && is_script && self.background.keep_only_asked_for())
+        {
             // A signal that it handled long ago is not why it ends.
             self.cause = Cause::Exited;
             self.phase = Phase::Background(first_look);
@@ -499,9 +513,7 @@ impl<'a> Supervisor<'a> {
     fn meet_deadlines(&mut self, bounds: &Bounds) -> bool {
         let now = Instant::now();
         match self.phase {
-            _ if self.is_at_work() && self.time_limit.is_some_and(|limit| limit <= now) => {
-                self.stop(Cause::TimeLimit)
-            }
+            _ if self.time_limit_in_force().is_some_and(|limit| limit <= now) => self.stop(Cause::TimeLimit),
             Phase::Background(due) if due <= now => self.look_at_background(),
             Phase::Lingering(due) if due <= now => self.end_leftovers(false),
             Phase::Stopping(due) if due <= now => return self.kill_what_is_left(bounds),

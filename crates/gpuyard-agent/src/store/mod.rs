@@ -13,6 +13,7 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use gpuyard_core::group::LAPSES_AFTER;
 use gpuyard_core::job::JobId;
 use gpuyard_core::units::{Bytes, Millis};
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
@@ -216,10 +217,13 @@ impl Store {
         self.ids("SELECT id FROM jobs WHERE result = 'blocked' AND id > ?", [after.0])
     }
 
-    /// A user's jobs that have failed within this time, and of which no `wait` has told them.
-    pub fn unreported_failures(&self, uid: u32, within: Millis) -> Result<Vec<JobId>> {
-        let query = "SELECT id FROM jobs WHERE ended > ? AND uid = ? AND result IN ('failed', 'blocked') AND NOT was_waited_for";
-        self.ids(query, params![(self.now() - within).0, uid])
+    /// A user's jobs that have ended without succeeding during a wait that has lasted for `waited`, and the failures
+    /// from shortly before of which no `wait` has told them.
+    pub fn unreported_failures(&self, uid: u32, waited: Millis) -> Result<Vec<JobId>> {
+        let query = "SELECT id FROM jobs WHERE ended > ?1 AND uid = ?2 AND result != 'succeeded'
+            AND (ended > ?3 OR (result != 'cancelled' AND NOT was_waited_for))";
+        let began = self.now() - waited;
+        self.ids(query, params![(began - LAPSES_AFTER).0, uid, began.0])
     }
 
     /// Needed only after a broken connection, so it scans rather than make every submission update an index.

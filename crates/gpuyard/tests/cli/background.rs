@@ -7,6 +7,11 @@ use crate::rig::{Process, Rig, assert_has, is_alive, signal, text, until};
 /// Work that takes no CPU from other tests.
 const WORK: &str = "head -c 2M /dev/zero > data$GPUYARD_JOB_ID";
 
+/// It leaves a worker that holds GPU memory.
+const CRASH: &str = "import subprocess
+subprocess.Popen('testjob --alloc 1G --hold 600s'.split(), stdout=subprocess.PIPE).stdout.readline()
+exit(1)";
+
 fn awaits_background(rig: &Rig, id: u64) {
     until("it waits for its background", || rig.job(id)["reason"].to_string().contains("in the background"));
 }
@@ -27,12 +32,21 @@ fn work_is_waited_for_and_what_was_only_forgotten_is_ended() {
     ));
     let on_gpu = submit("sleep 600 & testjob --alloc 1G --until ./seen");
     let failed = submit("sleep 600 & exit 3");
+    let in_time = rig.submit_bash("--gpus 0 --time 5s", &format!("sleep 600 & {WORK}"));
+    rig.write("crash.py", CRASH);
+    let crashed = submit("sleep 600 & python3 crash.py");
     let never_began = submit("(sleep 600; touch trained) &");
     until("its use of the GPU is seen", || {
         rig.job(on_gpu)["totals"]["gpu_memory_peak_bytes"].as_u64() > Some(0)
     });
     rig.write("seen", "");
-    for (id, state, code) in [(monitored, "succeeded", 0), (on_gpu, "succeeded", 0), (failed, "failed", 3)] {
+    for (id, state, code) in [
+        (monitored, "succeeded", 0),
+        (on_gpu, "succeeded", 0),
+        (failed, "failed", 3),
+        (in_time, "succeeded", 0),
+        (crashed, "failed", 1),
+    ] {
         let job = rig.ends(id);
         assert_eq!((&job["state"], &job["exit_code"]), (&json!(state), &json!(code)), "{job:#}");
         assert_has(job["warnings"].to_string(), "`sleep 600`");
@@ -112,10 +126,31 @@ fn a_shell_and_a_crashed_trainer_take_their_workers_with_them() {
     let worker = "testjob --alloc 1G --hold 600s > up$GPUYARD_JOB_ID & echo $! > pid$GPUYARD_JOB_ID; until [ -s up$GPUYARD_JOB_ID ]; do sleep 0.02; done";
     let crashed = rig.submit_bash("", &format!("{worker}; kill -SEGV $$"));
     assert_eq!(rig.ends(crashed)["exit_code"], 139);
+    rig.write("crash.py", CRASH);
     rig.variables.push(("SHELL", "/bin/sh".to_owned()));
     rig.write("typed", worker);
     let output =
         rig.command("shell").stdin(std::fs::File::open(rig.path("typed")).unwrap()).output().unwrap();
     assert!(output.status.success(), "{output:?}");
     assert!(!is_alive(rig.pids("pid1", 1)[0]) && !is_alive(rig.pids("pid2", 1)[0]));
+
+    assert_eq!(rig.ends(rig.submit_bash("", "python3 crash.py &"))["exit_code"], 1);
+    let mut script =
+        Process::start(rig.program("sh").args(["-c", "gpuyard run -- python3 crash.py 2> said & wait $!"]));
+    assert_eq!(script.exit_code(), Some(1));
+}
+
+#[test]
+fn work_in_the_background_is_not_idle_while_it_is_suspended() {
+    let rig = Rig::new(2);
+    rig.output("doctor");
+    let job = rig.submit_bash("--move live --mem 2G", "testjob --alloc 64M --until ./go &");
+    until("it has allocated", || !rig.log(job).is_empty());
+    rig.ok(&format!("suspend {job}"));
+    // This one shows when an idle leftover would have been ended.
+    rig.ends(rig.submit_bash("--gpus 0", "sleep 600 & sleep 2"));
+    assert_eq!(rig.job(job)["state"], "suspended");
+    rig.ok(&format!("resume {job}"));
+    rig.write("go", "");
+    rig.ok(&format!("wait {job}"));
 }

@@ -137,6 +137,18 @@ fn waiting_for_all_counts_each_failure_once_and_jobs_that_come_meanwhile() {
     rig.write("go", "");
     assert_eq!(waiter.exit_code(), Some(1));
     rig.fails("wait --all 1", 2);
+
+    let (cancelled, last) = (rig.hold(""), rig.submit_script("", "until [ -e last ]; do sleep 0.02; done"));
+    let mut waiter = Process::start(rig.command("wait --all").stderr(std::process::Stdio::null()));
+    let sockets = format!("ls -l /proc/{}/fd", waiter.0.id());
+    until("it has connected", || {
+        text(&rig.program("sh").args(["-c", &sockets]).output().unwrap().stdout).contains("socket")
+    });
+    rig.reaches(last, "running");
+    rig.ok(&format!("cancel {cancelled}"));
+    rig.kill_daemon();
+    rig.write("last", "");
+    assert_eq!(waiter.exit_code(), Some(1));
 }
 
 #[test]

@@ -97,7 +97,7 @@ fn print_rest(reader: &mut Reader) -> anyhow::Result<()> {
 
 /// A disk that stayed full to the end had no room for this in the log itself.
 fn final_mark(job: &JobView) -> Option<String> {
-    Some(format!("[gpuyard: {} of output lost here; `gpuyard show` says why]", job.unwritten_bytes?))
+    Some(format!("[gpuyard: {} of output lost here, because it could not be written]", job.unwritten_bytes?))
 }
 
 /// Where a job's log is, or why it has none.
