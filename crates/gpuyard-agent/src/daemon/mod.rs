@@ -18,6 +18,7 @@ mod dependencies;
 mod faults;
 mod groups;
 mod housekeeping;
+mod input_limits;
 mod journal;
 pub(crate) mod launch;
 mod log_keeper;

@@ -3,37 +3,29 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use gpuyard_core::inventory::Vendor;
 use gpuyard_core::job::{JobId, JobState, Means};
 use gpuyard_core::placement::spread::affinity_key;
 use gpuyard_core::request::{Needs, Refusal, Request};
 use gpuyard_core::scheduler;
-use gpuyard_core::selector::MOST_SELECTORS;
 use gpuyard_core::units::{Bytes, Millis};
 
 use super::connections::{Connection, Pending};
+use super::input_limits::check_limits;
 use super::terms::Footprint;
 use super::users::work_clock;
 use super::{Daemon, capacity};
 use crate::OWN_FAILURE;
 use crate::home::SPACE_TO_KEEP;
-use crate::invocation::{Command, Context, Raw};
+use crate::invocation::{Command, Context};
 use crate::job::Job;
-use crate::notify::LONGEST_LINE;
-use crate::protocol::{LONGEST_NAME, Mode, Point, Reply, Submission};
+use crate::protocol::{Mode, Point, Reply, Submission};
 use crate::store::Arrival;
 
 /// After this, a job is accepted unchecked, and judged once the driver answers.
 const DRIVER_PATIENCE: Duration = Duration::from_secs(3);
 
-const MOST_DEPENDENCIES: usize = 100_000;
-const MOST_AWAITED_GROUPS: usize = 64;
-const LONGEST_PATH: usize = 4096;
 /// A smaller submission fits in the space that is kept anyway.
 const LARGE: Bytes = Bytes(128 << 10);
-const MOST_MODELS: usize = 16;
-const MOST_RETRIES: u32 = 1000;
-const LONGEST_MASK: usize = 4096;
 
 impl Daemon {
     pub(super) fn receive_submission(
@@ -335,69 +327,4 @@ impl Daemon {
             .map(std::borrow::Cow::Owned)
             .ok_or_else(|| format!("there is no job {id}; `gpuyard ps --all` lists the jobs"))
     }
-}
-
-fn check_limits(submission: &Submission) -> Result<(), String> {
-    let Submission { request, options, command, more, mode, .. } = submission;
-    let mut names = [&options.name, &options.group]
-        .into_iter()
-        .chain(more.iter().map(|point| &point.0))
-        .flatten()
-        .chain(&options.after_groups);
-    let is_too_long =
-        |path: &Vec<Raw>| path.iter().map(|piece| piece.as_os_str().len() + 1).sum::<usize>() > LONGEST_PATH;
-    let problem = if options.parent.as_ref().is_some_and(|token| token.len() > LONGEST_NAME) {
-        format!("{} is limited to {LONGEST_NAME} bytes", crate::attempt::MARKER)
-    } else if command.argv.is_empty() || more.iter().any(|point| point.1.is_empty()) {
-        "the command is empty".to_owned()
-    } else if names.any(|name| name.len() > LONGEST_NAME) {
-        format!("--name, like --group, is limited to {LONGEST_NAME} bytes")
-    } else if !more.is_empty() && !matches!(mode, Mode::Detached(_)) {
-        "a sweep can't run in the foreground".to_owned()
-    } else if options.max_running.is_some() && options.group.is_none() && more.is_empty() {
-        "--max-running limits a group; name one with --group".to_owned()
-    } else if options.notify_group.is_some() && options.group.is_none() && more.is_empty() {
-        "--notify-group is for a group; name one with --group, or use --notify".to_owned()
-    } else if options
-        .subscriptions()
-        .any(|subscription| subscription.line.len() > LONGEST_LINE || subscription.events.len() > 16)
-    {
-        format!(
-            "a notification's command is limited to {LONGEST_LINE} bytes, and its events to 16; put it in a script"
-        )
-    } else if request.pin.len().max(request.exclude.len()) > MOST_SELECTORS {
-        format!("--pin, like --exclude, is limited to {MOST_SELECTORS} GPUs")
-    } else if matches!(mode, Mode::Adopted(..))
-        && (options.retries > 0
-            || options.means != Means::Never
-            || !options.after.is_empty()
-            || !options.after_groups.is_empty())
-    {
-        "an adopted process can't be retried, moved or made to wait".to_owned()
-    } else if options.after.len() > MOST_DEPENDENCIES {
-        format!("--after is limited to {MOST_DEPENDENCIES} jobs")
-    } else if options.after_groups.len() > MOST_AWAITED_GROUPS {
-        format!("--after-group is limited to {MOST_AWAITED_GROUPS} groups")
-    } else if is_too_long(&options.output) || more.iter().any(|point| is_too_long(&point.2)) {
-        format!("--output is limited to {LONGEST_PATH} bytes")
-    } else if let Some(signal) =
-        options.signal.filter(|signal| options.means == Means::Restart && !signal.can_be_caught())
-    {
-        format!("no job can save on {signal}, so it can't go with --move restart; try --signal USR1")
-    } else if options.retries > MOST_RETRIES {
-        format!("--retries is limited to {MOST_RETRIES}")
-    } else if request.models.len() > MOST_MODELS
-        || request.models.iter().any(|model| model.len() > LONGEST_NAME)
-    {
-        format!("--model is limited to {MOST_MODELS} names of {LONGEST_NAME} bytes")
-    } else if let Some((variable, _)) = [Vendor::Nvidia, Vendor::Amd]
-        .into_iter()
-        .flat_map(|vendor| request.viewpoint.masks(vendor))
-        .find(|(_, mask)| mask.len() > LONGEST_MASK)
-    {
-        format!("{variable} is limited to {LONGEST_MASK} bytes")
-    } else {
-        return Ok(());
-    };
-    Err(problem)
 }

@@ -6,8 +6,10 @@
 mod allowance;
 mod background;
 mod bounds;
+mod branch;
 pub mod carrier;
 mod containers;
+mod ending;
 mod gpu_users;
 mod last_words;
 mod output;

@@ -9,6 +9,9 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal::{self, *};
+use nix::sys::signalfd::SignalFd;
+use nix::unistd;
+use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::attempt::Outcome;
@@ -58,17 +61,60 @@ impl Relay {
         _ = lines::send(&self.socket, report);
     }
 
-    pub fn job_has_had(&mut self, signal: i32) {
+    /// Gives `main` those of `run`'s signals that it hasn't had. Returns every signal that came, to `run` or to the shim.
+    pub fn pass_on(
+        &mut self,
+        own: &SignalFd,
+        main: Option<Pid>,
+        client_wrote: bool,
+        is_stopped: bool,
+    ) -> Vec<i32> {
+        // A job that has made a group of its own, as `timeout` does, misses what ours is sent.
+        let in_our_group = main.is_some_and(|main| {
+            unistd::getpgid(Some(unistd::Pid::from_raw(main.as_raw_pid()))) == Ok(unistd::getpgrp())
+        });
+        // `run`'s copies are read first, so that our own copy of each is already here to be matched.
+        if client_wrote {
+            self.read();
+        }
+        let mut felt = Vec::new();
+        while let Ok(Some(signal)) = own.read_signal() {
+            felt.push(signal.ssi_signo as i32);
+            if in_our_group {
+                self.job_has_had(signal.ssi_signo as i32);
+            }
+        }
+        while let Some((signal, needed)) = self.next_signal() {
+            felt.push(signal);
+            if let (Some(main), Some(signal), true) =
+                (main, rustix::process::Signal::from_named_raw(signal), needed)
+            {
+                let controls_job =
+                    [rustix::process::Signal::TSTP, rustix::process::Signal::CONT].contains(&signal);
+                if in_our_group || !controls_job || rustix::process::kill_process_group(main, signal).is_err()
+                {
+                    _ = rustix::process::kill_process(main, signal);
+                }
+            }
+            // Ctrl-Z must give the terminal back even if something else has stopped the job already.
+            if signal == libc::SIGTSTP && is_stopped {
+                self.report(&Report::Stopped);
+            }
+        }
+        felt
+    }
+
+    fn job_has_had(&mut self, signal: i32) {
         self.delivered.retain(|(had, _)| *had != signal);
         self.delivered.push((signal, Instant::now()));
     }
 
-    pub fn read(&mut self) {
+    fn read(&mut self) {
         self.connected = self.inbox.fill(&self.socket);
     }
 
     /// The next signal from `run`, and whether the job still needs it.
-    pub fn next_signal(&mut self) -> Option<(i32, bool)> {
+    fn next_signal(&mut self) -> Option<(i32, bool)> {
         let signal = self.inbox.next().and_then(Result::ok)?;
         let had = self.delivered.extract_if(.., |(had, _)| *had == signal).last();
         Some((signal, had.is_none_or(|(_, when)| when.elapsed() > COPY_WITHIN)))

@@ -4,16 +4,15 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use gpuyard_core::background::IDLE_AFTER;
 use gpuyard_probe::process::{ProcessId, Tree};
 use gpuyard_probe::tasks;
 use nix::sys::signalfd::SignalFd;
-use nix::unistd;
 use rustix::process::{Pid, WaitOptions};
 
 use super::background::{Background, Finding, FirstProcess, Status};
 use super::bounds::Bounds;
 use super::containers::{Containers, HELPERS};
+use super::ending::{Ending, Leftovers};
 use super::output::Output;
 use super::relay::{Relay, Report};
 use super::start::Started;
@@ -72,12 +71,10 @@ pub struct Supervisor<'a> {
     status: Option<Status>,
     first_process: FirstProcess,
     background: Background,
-    /// The first status other than 0 of the work in the background, once that has been told to stop.
     stopped_status: Option<Status>,
     is_announced: bool,
     /// A move waits until what is left in the background is seen to work, so that a finished job isn't run again.
     has_move_waiting: bool,
-    /// The processes that had to be ended once the job was over.
     leftovers: Option<Leftovers>,
     is_stopped: bool,
     found_none: bool,
@@ -85,12 +82,6 @@ pub struct Supervisor<'a> {
     savers: Option<Savers>,
     stop: Option<Stop>,
     told_to_end: Option<Instant>,
-}
-
-struct Leftovers {
-    names: String,
-    count: usize,
-    were_idle: bool,
 }
 
 impl<'a> Supervisor<'a> {
@@ -202,42 +193,18 @@ impl<'a> Supervisor<'a> {
     }
 
     fn outcome(self) -> Outcome {
-        let mut status = self.status.unwrap_or(Status { code: crate::OWN_FAILURE.into(), signal: None });
-        let mut failure = None;
-        let mut warnings = Vec::from_iter(self.leftovers.as_ref().map(Leftovers::describe));
-        if status.code == 0 {
-            match (&self.cause, &self.leftovers) {
-                (Cause::Exited, _) if let Some(failed) = self.background.failure() => {
-                    status = failed.status;
-                    failure = Some(failed.describe());
-                }
-                (Cause::Exited, Some(Leftovers { names, were_idle: true, .. }))
-                    if !self.background.has_worked =>
-                {
-                    status.code = 128 + libc::SIGTERM;
-                    warnings.clear();
-                    failure = Some(format!(
-                        "it did no work: its script exited, and what that left in the background ({names}) was ended \
-                         after {IDLE_AFTER} of idleness; have the script `wait` for it"
-                    ));
-                }
-                (Cause::Exited, _) => warnings.extend(self.background.excused.as_ref().map(|excused| {
-                    format!("{}; it is taken for a helper that was no longer wanted", excused.describe())
-                })),
-                // The script's own status is from before the signal, and says nothing of the work.
-                (Cause::Interrupted(signal), _) if self.stop.is_some() => {
-                    status = Status { code: 128 + signal, signal: Some(*signal) }
-                }
-                _ => status = self.stopped_status.unwrap_or(status),
-            }
-        }
+        let ending = Ending {
+            status: self.status,
+            cause: self.cause,
+            background: &self.background,
+            leftovers: self.leftovers,
+            stopped_status: self.stopped_status,
+            was_told_to_stop: self.stop.is_some(),
+        };
         Outcome {
-            signal: status.signal,
-            warnings,
-            failure,
             stop: self.stop,
             told_to_end: self.told_to_end.is_some_and(|then| then.elapsed() < SHUTDOWN_TAKES),
-            ..Outcome::new(status.code, self.cause)
+            ..ending.outcome()
         }
     }
 
@@ -268,39 +235,8 @@ impl<'a> Supervisor<'a> {
 
     fn take_signals(&mut self, client_wrote: bool) {
         let main = self.main();
-        // A job that has made a group of its own, as `timeout` does, misses what ours is sent.
-        let in_our_group = main.is_some_and(|main| {
-            unistd::getpgid(Some(unistd::Pid::from_raw(main.as_raw_pid()))) == Ok(unistd::getpgrp())
-        });
         let Some(relay) = &mut self.links.relay else { return self.note_signals() };
-        // `run`'s copies are read first, so that our own copy of each is already here to be matched.
-        if client_wrote {
-            relay.read();
-        }
-        let mut felt = Vec::new();
-        while let Ok(Some(signal)) = self.links.signals.read_signal() {
-            felt.push(signal.ssi_signo as i32);
-            if in_our_group {
-                relay.job_has_had(signal.ssi_signo as i32);
-            }
-        }
-        while let Some((signal, needed)) = relay.next_signal() {
-            felt.push(signal);
-            if let (Some(main), Some(signal), true) =
-                (main, rustix::process::Signal::from_named_raw(signal), needed)
-            {
-                let controls_job =
-                    [rustix::process::Signal::TSTP, rustix::process::Signal::CONT].contains(&signal);
-                if in_our_group || !controls_job || rustix::process::kill_process_group(main, signal).is_err()
-                {
-                    _ = rustix::process::kill_process(main, signal);
-                }
-            }
-            // Ctrl-Z must give the terminal back even if something else has stopped the job already.
-            if signal == libc::SIGTSTP && self.is_stopped {
-                relay.report(&Report::Stopped);
-            }
-        }
+        let felt = relay.pass_on(&self.links.signals, main, client_wrote, self.is_stopped);
         let connected = relay.connected;
         match (felt.into_iter().rfind(|signal| ENDING_SIGNALS.contains(signal)), self.phase, main) {
             (Some(signal), Phase::Running, Some(_)) => self.cause = Cause::Interrupted(signal),
@@ -532,14 +468,5 @@ impl<'a> Supervisor<'a> {
         // Children that are not the job's may remain. One scan can miss a process that forks and exits, so it takes two.
         let found_none = processes.is_empty() && self.status.is_some();
         !(std::mem::replace(&mut self.found_none, found_none) && found_none)
-    }
-}
-
-impl Leftovers {
-    fn describe(&self) -> String {
-        let Self { names, count, were_idle } = self;
-        let noun = if *count == 1 { "process" } else { "processes" };
-        let when = if *were_idle { format!(" after {IDLE_AFTER} without work") } else { String::new() };
-        format!("its command exited with {count} {noun} still running, which had to be ended{when}: {names}")
     }
 }
