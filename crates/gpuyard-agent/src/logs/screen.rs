@@ -64,7 +64,10 @@ impl Page {
     }
 
     fn next_line(&mut self) {
-        self.current();
+        // A bar is erased by writing spaces over it.
+        let column = self.column;
+        let row = self.current();
+        while row.len() > column && row.pop_if(|last| *last == ' ').is_some() {}
         self.column = 0;
         if self.row + 1 < HEIGHT {
             self.row += 1;
@@ -157,6 +160,7 @@ mod tests {
         for (output, lines, is_open) in [
             ("a\n\nb\tc\r\n", &["a", "", "b\tc"][..], false),
             ("\r 10% █\r100% ██\nend", &["100% ██", "end"], true),
+            ("\r10%|   |\r        \rok \n", &["ok "], false),
             ("loading...\rdone\n", &["doneing..."], false),
             ("loading...\r\x1b[Kdone\n", &["done"], false),
             ("1/9\x08\x08\x089/9\n", &["9/9"], false),

@@ -165,6 +165,7 @@ impl Writer {
         self.restore_if_deleted()?;
         self.file = None;
         self.segments.pop_back_if(|last| last.start == last.end);
+        self.leave_page_cache();
         while self.kept().0 + self.segment_size() > self.cap && self.can_shrink() {
             self.shrink()?;
         }
@@ -172,6 +173,16 @@ impl Writer {
         let plain = PlainFile { path: parts::path_at(&self.head, self.position), offset: 0 };
         self.segments.push_back(Segment { start: self.position, end: self.position, plain });
         Ok(())
+    }
+
+    /// A long log would push the job's data out of the cache, and fresh pages cost more than reused ones. The first
+    /// request only starts the writing to disk, so each file gets several.
+    fn leave_page_cache(&self) {
+        let recent =
+            self.segments.iter().rev().take(3).filter(|segment| segment.end - segment.start >= LARGEST_FILE);
+        for file in recent.flat_map(|segment| segment.plain.open(segment.start)) {
+            _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
+        }
     }
 
     /// The last quarter of the cap always stays as it was written.

@@ -18,11 +18,12 @@ use crate::{client, logs};
 const CHUNK: usize = 32 << 10;
 /// A job that has printed this much is read in larger pieces, and less often.
 const HEAVY: u64 = 4 << 20;
-const HEAVY_CHUNK: usize = 256 << 10;
+/// With what a spool may hold before the job is kept waiting, this must fit in the spool.
+const HEAVY_CHUNK: usize = 512 << 10;
 /// The most that Linux allows by default. Each user has only 64M for all their pipes, so few jobs get this.
 const HEAVY_PIPE: usize = 1 << 20;
-/// Waking for each of a million short lines would cost far more than copying them.
-const REST: Duration = Duration::from_millis(4);
+/// Waking for each of a million short lines would cost far more than copying them, so the pipe is left to fill.
+const LONGEST_REST: Duration = Duration::from_millis(20);
 const RETRY_EVERY: Duration = Duration::from_millis(100);
 const CHECK_FILE_EVERY: Duration = Duration::from_secs(1);
 const LAST_WORDS: usize = 32 << 10;
@@ -48,6 +49,9 @@ pub struct Output {
     chunk: Vec<u8>,
     total: u64,
     last_words: Vec<u8>,
+    /// How much to let gather in the pipe, once that has been enlarged.
+    batch: Option<usize>,
+    read_at: Instant,
     rests_until: Option<Instant>,
     retried: Instant,
     checked: Instant,
@@ -64,6 +68,8 @@ impl Output {
             chunk: Vec::new(),
             total: 0,
             last_words: Vec::new(),
+            batch: None,
+            read_at: Instant::now(),
             rests_until: None,
             retried: Instant::now(),
             checked: Instant::now(),
@@ -153,7 +159,9 @@ impl Output {
         let is_heavy = self.total >= HEAVY;
         let size = if is_heavy { HEAVY_CHUNK } else { CHUNK };
         if is_heavy && self.chunk.len() < size {
-            _ = nix::fcntl::fcntl(&*pipe, nix::fcntl::FcntlArg::F_SETPIPE_SZ(HEAVY_PIPE as i32));
+            self.batch = nix::fcntl::fcntl(&*pipe, nix::fcntl::FcntlArg::F_SETPIPE_SZ(HEAVY_PIPE as i32))
+                .ok()
+                .map(|_| HEAVY_CHUNK);
         }
         let mut chunk = std::mem::take(&mut self.chunk);
         if chunk.len() < size {
@@ -168,10 +176,12 @@ impl Output {
             Ok(count) => count,
             Err(_) => 0,
         };
-        self.write(&chunk[..count]);
-        if is_heavy && count < CHUNK {
-            self.rests_until = Some(Instant::now() + REST);
+        let took = std::mem::replace(&mut self.read_at, Instant::now()).elapsed();
+        if let Some(batch) = self.batch.filter(|batch| count < *batch) {
+            let to_fill = took.min(LONGEST_REST).mul_f64(batch as f64 / count.max(1) as f64);
+            self.rests_until = Some(self.read_at + to_fill.min(LONGEST_REST));
         }
+        self.write(&chunk[..count]);
         self.chunk = chunk;
         count > 0
     }

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use gpuyard_agent::invocation::{Command, Raw};
 use gpuyard_agent::protocol::Point;
-use gpuyard_core::sweep::{Axis, Grid};
+use gpuyard_core::sweep::{Axis, Grid, SweepError};
 
 /// No argument can hold a NUL, so no value is ever taken for one of these.
 const ID: &str = "\0i";
@@ -26,7 +26,12 @@ pub fn fill(path: &OsStr, axes: &[Axis], points: &mut [Point]) -> anyhow::Result
         }
     }
     let grid = Grid::new(&axes)?;
-    let template = grid.template(path.as_bytes()).context("--output can't be filled in")?;
+    let template = match grid.template(path.as_bytes()) {
+        Err(SweepError::Unknown(name, known)) => {
+            bail!("--output can't fill {{{name}}}, only {known}; for the braces themselves, double them")
+        }
+        template => template.context("--output can't be filled in")?,
+    };
     let mut taken = BTreeSet::new();
     for (number, Point(name, argv, output)) in points.iter_mut().enumerate() {
         let name = name.clone().unwrap_or_else(|| Command::name_of_words(argv)).replace('/', "_");
