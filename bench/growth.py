@@ -90,13 +90,14 @@ def pruning(jobs: int) -> Cost:
         return cpu_seconds([daemon_of(queue)]), peak_mib(daemon_of(queue))
 
 
-def shims_cost(command: str) -> Cost:
-    """Taken by the job itself, once it has printed everything."""
+def shims_cost(command: str) -> tuple[float, ...]:
+    """Its CPU time, then its peak without and with shared pages. The job reads them once it has printed all."""
     with gpuyard("gpuyard") as queue:
         script = f'{command}; sleep 0.1; cat /proc/$PPID/schedstat /proc/$PPID/status > "$HOME/cost"'
         ask(queue, "wait", ask(queue, "submit", "--", "sh", "-c", script, sys.executable, LINES).strip())
         cost = (queue.folder / "cost").read_text()
-        return int(cost.split()[0]) / 1e9, int(re.findall(r"VmHWM:\s*(\d+)", cost)[0]) / 1024
+        peak, shared = (int(re.findall(rf"{name}:\s*(\d+)", cost)[0]) / 1024 for name in ("VmHWM", "RssFile"))
+        return int(cost.split()[0]) / 1e9, peak - shared, peak
 
 
 def main() -> None:
@@ -117,14 +118,14 @@ def main() -> None:
     size = 1 << (20 if quick else 30)
     bar = "yes 'Epoch 3: 45% 16200/36000 [12:34<45:06, 10.00it/s, loss=0.123]' | tr '\\n' '\\r'"
     print()
-    header("Output", "The shim's CPU (s)", "Its peak (MiB)")
+    header("Output", "The shim's CPU (s)", "Its own memory at the peak (MiB)", "With the program's shared pages")
     for name, command in [
         ("1G as fast as it comes", f"yes 'step 1 loss 0.5' | head -c {size}"),
         ("1G of Python's prints, 100 bytes each", f'"$0" -c "$1" {size}'),
         ("3G of a progress bar, so over the cap", f"{bar} | head -c {3 * size}"),
     ]:
-        cpu, peak = shims_cost(command)
-        row(name, f"{cpu:.2f}", f"{peak:.1f}")
+        cpu, own, peak = shims_cost(command)
+        row(name, f"{cpu:.2f}", f"{own:.1f}", f"{peak:.1f}")
 
 
 if __name__ == "__main__":

@@ -130,8 +130,8 @@ def test_links_pipes_and_closed_folders_gain_nothing(team):
     alice.prints("--", "echo")
     alice.shell(f"cd {folder}/logs; ln -sf {vault} 1.log; ln -s {vault} 2.log; mkfifo 3.log 1.phases")
     for job in (2, 3):
-        assert alice.prints("--", "echo", "overwritten") == ""
-        assert "s3cret" not in team.root.ok("logs", job) + team.root.ok("logs", 1) + team.root.ok("report", 1)
+        assert "12B of output lost here" in alice.prints("--", "echo", "overwritten")
+        assert "s3cret" not in team.root.ok("logs", job) + team.root.fails("logs", 1) + team.root.ok("report", 1)
 
     for trap in ("ln -s $1 $0", "mkfifo $0"):
         swap = f'for file in {folder}/attempts/$GPUYARD_ATTEMPT*; do rm $file; sh -c "$1" $file {vault}; done'

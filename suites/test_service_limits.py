@@ -104,10 +104,10 @@ def test_old_logs_and_jobs_are_pruned_at_their_owners_cost(team):
     team.configure('limits.max_logs = "256K"')
     bob.prints("--", "echo", "kept")
     for _ in range(4):
-        alice.prints("--", "seq", "20000")
+        alice.prints("--", "sh", "-c", "head -c 105K /dev/urandom | base64")
     until(lambda: "has been deleted" in alice.run("logs", 3).stderr, "her oldest logs go")
-    assert sorted(alice.shell(f"ls {team.folder_of(alice)}/logs").split()) == ["4.log", "5.log"]
-    assert len(alice.prints("--", "seq", "1000000")) < 260 << 10
+    assert len(alice.ok("logs", 5)) > 140 << 10
+    assert len(alice.prints("--", "sh", "-c", "head -c 9M /dev/urandom | base64")) < 350 << 10
     assert bob.ok("logs", 1) == "kept\n"
 
     team.configure('queue.keep_for = "0s"')

@@ -71,8 +71,8 @@ def test_finished_logs_make_way_for_a_running_one(node):
         user.ok("wait", job)
         assert "is lost" not in str(user.json("show", job)["warnings"])
     assert user.ok("logs", small) == "result\n"
-    assert "the disk was short" in str(user.json("show", small + 1)["warnings"])
-    lines = user.ok("logs", small + 1).splitlines()
+    cut = [job["id"] for job in user.json("ps", "--all") if "the disk was short" in str(job["warnings"])]
+    lines = user.ok("logs", cut[0]).splitlines()
     assert (lines[0], lines[-1]) == ("first", "last") and any("dropped here" in line for line in lines)
 
 

@@ -63,6 +63,10 @@ impl Capacity {
         self.counted = Some((Instant::now(), allowed));
     }
 
+    pub fn is_short_of_processes(&self) -> bool {
+        self.counted.is_some_and(|(_, allowed)| allowed.is_some())
+    }
+
     /// How many jobs may run at once, and what sets that.
     pub fn most_running(&self) -> (usize, String) {
         let by_descriptors = self.half_of_descriptors() / DESCRIPTORS_PER_JOB;

@@ -135,6 +135,10 @@ impl Daemon {
         let may_start = self.placement.stall.is_none() && self.stopping.is_none();
 
         let undecided = new_reading || self.scheduler.has_news() || self.scheduler.awaits_reading();
+        // The last tick's count may be from before the driver's reader had started its threads.
+        if new_reading && self.capacity.is_short_of_processes() && self.scheduler.order().next().is_some() {
+            self.observe_host();
+        }
         let wants_round = (new_reading || self.placement.locked_out_since.is_some()) && self.wants_round();
         let places_gpus =
             may_start && current && (wants_round || (undecided && self.scheduler.has_gpu_jobs_ready()));
