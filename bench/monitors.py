@@ -133,7 +133,7 @@ def main() -> None:
         config.parent.mkdir(parents=True)
         config.write_text(f"[jobs]\ncgroups = {str(not options.no_cgroups).lower()}\n")
         submit_many(node, JOBS, "testjob --alloc 4G --busy 10 --hold 1h")
-        wait_until(lambda: output(node.environment, "gpuyard", "ps").count("4.3G/8G") == JOBS)
+        wait_until(lambda: output(node.environment, "gpuyard", "ps").count("4.7G/8G") == JOBS)
         print("| | gpuyard | Peer | Ratio |\n|---|---:|---:|---:|")
         exporters(node, rounds, seconds, strangers)
         live_views(node, seconds)

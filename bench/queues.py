@@ -272,7 +272,7 @@ def footprint(idle_seconds: float) -> None:
 
     with gpuyard("gpuyard") as queue:
         submit_many(queue, 8, "testjob --alloc 1G --hold 1h")
-        wait_until(lambda: output(queue.environment, "gpuyard", "gpus").count("1.3G/") == 8)
+        wait_until(lambda: output(queue.environment, "gpuyard", "gpus").count("1.7G/") == 8)
         jobs = [pid for pid, name in processes_with(f"HOME={queue.folder}").items() if name == "testjob"]
         shims = [int(Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[1]) for pid in jobs]
         print("\n| gpuyard alone | |\n|---|---:|")

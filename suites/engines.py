@@ -38,14 +38,14 @@ def sandbox(node):
     etc = node.folder / "etc"
     for name in ("upper/cdi", "upper/containers", "work"):
         (etc / name).mkdir(parents=True)
-    uuids = [gpu["uuid"] for gpu in node.description()["gpus"]]
-    (node.folder / "gpus.json").write_text(json.dumps(uuids))
+    minors = dict(zip((gpu["uuid"] for gpu in node.description()["gpus"]), node.minors(), strict=True))
+    (node.folder / "gpus.json").write_text(json.dumps(minors))
 
-    def device(name, indexes):
-        mounts = [{"hostPath": "/dev/null", "containerPath": f"/dev/nvidia{n}", "options": ["bind"]} for n in indexes]
+    def device(name, numbers):
+        mounts = [{"hostPath": "/dev/null", "containerPath": f"/dev/nvidia{n}", "options": ["bind"]} for n in numbers]
         return {"name": name, "containerEdits": {"mounts": mounts}}
 
-    devices = [device(uuid, [index]) for index, uuid in enumerate(uuids)] + [device("all", range(len(uuids)))]
+    devices = [device(uuid, [minor]) for uuid, minor in minors.items()] + [device("all", minors.values())]
     files = {
         "cdi/nvidia.json": json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices}),
         "passwd": Path("/etc/passwd").read_text() + f"researcher:x:{UID}:{UID}::/:/bin/sh\n",

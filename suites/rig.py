@@ -33,6 +33,11 @@ class Node:
     def description(self):
         return json.loads((self.driver / "node.json").read_text())
 
+    def minors(self):
+        """The N of each GPU's /dev/nvidiaN, which by default is the next GPU's index."""
+        gpus = self.description()["gpus"]
+        return [gpu.get("minor", (index + 1) % len(gpus)) for index, gpu in enumerate(gpus)]
+
     def edit(self, **changes):
         (self.driver / "draft").write_text(json.dumps(self.description() | changes))
         (self.driver / "draft").rename(self.driver / "node.json")

@@ -88,7 +88,7 @@ def test_a_containers_limits_are_the_machines(said):
 @pytest.mark.parametrize("said", [2], indirect=True)
 def test_the_service_limits_weighs_fences_and_kills_under_version_2(said):
     assert said["fenced"].startswith(f"0 on {re.findall('GPU-([-0-9a-f]+)', said['gpu_1'])[1]} sh: ")
-    assert said["fenced"].endswith("can't open /dev/nvidia0: Operation not permitted")
+    assert said["fenced"].endswith("can't open /dev/nvidia1: Operation not permitted")
     assert "more than its --ram 40M" in json.loads(said["service_over_limit"])["reason"]
     assert said["service_limits"] == "200 50000 100000"
     assert {"gpuyard-shim", "sleep"} <= set(said["service_members"].split())

@@ -33,7 +33,7 @@ def mixed_jobs(seed, exit_codes=(0,)):
         options = ["--name", number, "--gpus", gpus, *(["--mem", f"{gib}G"] if gib else [])]
         code = draw.choice(exit_codes)
         timing = f"--delay {draw.randint(200, 900)}ms --hold {draw.randint(100, 500)}ms"
-        allocation = f"--alloc {(gib or 79) * 1024 - 400}M"
+        allocation = f"--alloc {(gib or 79) * 1024 - 800}M"
         yield Job(number, options, f"echo {number} >> ran; exec testjob {timing} {allocation} --exit {code}", code)
 
 

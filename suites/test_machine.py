@@ -72,7 +72,7 @@ def test_a_confined_shell_numbers_only_the_devices_that_it_can_open(node):
         setup = f"mount -t tmpfs none /dev && mknod -m 666 /dev/null c 1 3 && touch {nodes}"
         return node.user(prefix=node.namespace("--mount", setup=setup))
 
-    login, allocation = seeing(*range(8)), seeing(4, 6)
+    login, allocation = seeing(*range(8)), seeing(node.minors()[4], node.minors()[6])
     login.ok("ps")
     allocation.environment |= {"HOME": str(login.home), "CUDA_VISIBLE_DEVICES": "1"}
     show = ["--", "printenv", "CUDA_VISIBLE_DEVICES"]

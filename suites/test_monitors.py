@@ -29,9 +29,9 @@ def test_nvitop_shows_the_gpus_and_our_jobs(user):
     assert (result.returncode, result.stderr) == (0, "")
     assert re.findall(r"\|\s+(\d)\s+Stand-in H100", result.stdout) == list("01234567")
     devices = re.findall(r"(\S+) / 80.00GiB \|\s+(\d+)%", result.stdout)
-    assert devices == [("10540MiB", "40"), ("5420MiB", "0"), ("8492MiB", "90")] + [("0B", "0")] * 5
+    assert devices == [("10940MiB", "40"), ("5820MiB", "0"), ("8892MiB", "90")] + [("0B", "0")] * 5
     processes = re.findall(r"\|\s+(\d)\s+\d+ C\s+\S+\s+(\S+)\s+(\d+) .*testjob", result.stdout)
-    assert sorted(processes) == [("0", "10540MiB", "40"), ("1", "5420MiB", "0"), ("2", "8492MiB", "90")]
+    assert sorted(processes) == [("0", "10940MiB", "40"), ("1", "5820MiB", "0"), ("2", "8892MiB", "90")]
 
 
 def test_nvidias_bindings_read_what_we_read(node, user):
@@ -58,8 +58,8 @@ def test_nvidias_bindings_read_what_we_read(node, user):
         assert seen["processes"] == [[owner["pid"], owner["used_bytes"]] for owner in gpu["owners"]]
         assert seen["cpu_mask"] == sum(1 << cpu for cpu in gpu["cpus"])
     assert theirs["gpus"][2]["processes"] == [
-        [outsiders[0].pid, GIB + 300 * MIB],
-        [outsiders[1].pid, 3 * GIB + 300 * MIB],
+        [outsiders[0].pid, GIB + 700 * MIB],
+        [outsiders[1].pid, 3 * GIB + 700 * MIB],
     ]
     assert theirs["mig"] == [instance["uuid"], 5, ours[7]["mig_instances"][0]["memory"]["used_bytes"]]
     assert theirs["ancestors"] == [10, 40, 50]

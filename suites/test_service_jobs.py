@@ -25,7 +25,8 @@ def test_a_job_is_fenced_onto_its_gpus_and_counts_them_from_zero(team, verb):
         gpuyard run --pin 0 -- testjob"""
     arguments = ["--pin", "2", "--", "sh", "-c", script]
     said = team.alice.ok("run", *arguments) if verb == "run" else team.alice.prints(*arguments)
-    assert said.splitlines() == ["0", *[f"on {uuids(team)[2]}"] * 3, "opens 2", f"on {uuids(team)[0]}"]
+    # GPU 2's file is /dev/nvidia0.
+    assert said.splitlines() == ["0", *[f"on {uuids(team)[2]}"] * 3, "opens 0", f"on {uuids(team)[0]}"]
     assert team.alice.json("daemon", "status")["problems"] == []
 
 

@@ -98,7 +98,7 @@ class Work:
         elif roll < 0.6:
             gib, code = draw.choice([4, 10, 20, 30]), draw.choice([0, 0, 3])
             options = f"--mem {gib}G --gpus {draw.choice([1, 1, 1, 2])}"
-            self.submit(options, f"--alloc {gib * 1024 - 400}M --hold {draw.randint(0, 900)}ms --exit {code}", code)
+            self.submit(options, f"--alloc {gib * 1024 - 800}M --hold {draw.randint(0, 900)}ms --exit {code}", code)
         elif roll < 0.7:
             if recent := [job for job in list(self.accepted)[-6:] if job not in self.trainees.values()]:
                 self.cancel(draw.choice(recent), later)

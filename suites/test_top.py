@@ -63,21 +63,21 @@ def test_jobs_are_shown_sorted_filtered_read_and_cancelled(user, pane):
     user.submit("--gpus", 8, "--name", "wide", "--", "true")
     outsider = user.outsider(7, "5G")
     pane.open_top()
-    small, large = r"1 \S+ +a\\u\{1b\}\[2J +0 +10.3G/20G +40%", r"2 \S+ +large +\d +30.3G/40G +90%"
+    small, large = r"1 \S+ +a\\u\{1b\}\[2J +0 +10.7G/20G +40%", r"2 \S+ +large +\d +30.7G/40G +90%"
     pane.shows(
-        r"^  0 \S+ +40% +[▁-█]+ .* 10.3G/80G +34° +322W", rf"{small}.*\n +{large}", r"3 \S+ +wide .* needs 8 whole"
+        r"^  0 \S+ +40% +[▁-█]+ .* 10.7G/80G +34° +322W", rf"{small}.*\n +{large}", r"3 \S+ +wide .* needs 8 whole"
     )
-    pane.shows(rf"p{outsider.pid} \S+ +testjob +7 +5.3G .* outside: test")
+    pane.shows(rf"p{outsider.pid} \S+ +testjob +7 +5.7G .* outside: test")
 
     pane.press("s", "s", "s", "s")
     pane.shows("USED/BOOKED▼", rf"{large}.*\n +{small}")
     pane.press("/", "LARGE", "Enter")
-    pane.shows(large, without="wide|10.3G/20G")
+    pane.shows(large, without="wide|10.7G/20G")
     pane.press("l")
     pane.shows("The log of job 2", "^step 2$", re.escape(r"\u{1b}]2;title\u{7}"), without="step 1")
     assert pane.state("pane_title") != "title"
     pane.press("q", "Enter")
-    pane.shows("GPU memory +30.3G now, peak 30.3G")
+    pane.shows("GPU memory +30.7G now, peak 30.7G")
     pane.press("q", "?")
     pane.shows("cancel it, after asking")
     pane.press("q", "c")

@@ -4,8 +4,8 @@ import json
 import sys
 from pathlib import Path
 
-uuids, state = json.loads(Path(sys.argv[1]).read_text()), json.load(sys.stdin)
+minors, state = json.loads(Path(sys.argv[1]).read_text()), json.load(sys.stdin)
 config = json.loads(Path(state["bundle"], "config.json").read_text())
 wanted = dict(entry.split("=", 1) for entry in config["process"]["env"])["NVIDIA_VISIBLE_DEVICES"]
-for uuid in uuids if wanted == "all" else wanted.split(","):
-    Path(f"/proc/{state['pid']}/root{config['root']['path']}/dev/nvidia{uuids.index(uuid)}").touch()
+for uuid in minors if wanted == "all" else wanted.split(","):
+    Path(f"/proc/{state['pid']}/root{config['root']['path']}/dev/nvidia{minors[uuid]}").touch()

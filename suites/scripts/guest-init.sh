@@ -76,7 +76,7 @@ serve() {
 }
 serve
 say gpu_1 grep -m 2 uuid /tmp/node/node.json
-say fenced yard run --pin 1 -- sh -c 'echo $CUDA_VISIBLE_DEVICES; env -u CUDA_VISIBLE_DEVICES testjob; : < /dev/nvidia1; true < /dev/nvidia0'
+say fenced yard run --pin 1 -- sh -c 'echo $CUDA_VISIBLE_DEVICES; env -u CUDA_VISIBLE_DEVICES testjob; : < /dev/nvidia0; true < /dev/nvidia1'
 say service_over_limit finished --ram 40M -- $hog
 
 stubborn='for door in /sys/fs/cgroup/cgroup.procs /sys/fs/cgroup/unit/cgroup.procs; do echo $$ > $door; done

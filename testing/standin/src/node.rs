@@ -49,6 +49,8 @@ pub struct Checkpoint {
 pub struct Gpu {
     pub name: String,
     pub uuid: String,
+    /// The N of its `/dev/nvidiaN`.
+    pub minor: Option<u32>,
     /// `None` where the memory is the host's.
     pub memory_bytes: Option<u64>,
     pub reserved_bytes: Option<u64>,
@@ -243,13 +245,18 @@ impl Node {
     }
 
     pub fn context_bytes(&self) -> u64 {
-        self.context_bytes.unwrap_or(300 * MIB)
+        self.context_bytes.unwrap_or(700 * MIB)
     }
 }
 
 impl<'a> Device<'a> {
     pub fn uuid(&self) -> &'a str {
         self.instance.map_or(&self.gpu.uuid, |instance| &instance.uuid)
+    }
+
+    /// The kernel numbers device files in the order in which it probed the cards, which need not be NVML's.
+    pub fn minor(&self) -> u32 {
+        self.gpu.minor.unwrap_or(((self.address.gpu + 1) % self.node.gpus.len()) as u32)
     }
 
     pub fn name(&self) -> String {

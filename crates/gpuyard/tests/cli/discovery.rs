@@ -122,8 +122,8 @@ fn pitfall_per_process_memory_is_unavailable() {
         [&owners[0]["used_bytes"], &owners[1]["used_bytes"], &rig.job(job)["gpu_memory_used_bytes"]],
         [&Value::Null; 3]
     );
-    rig.ok("run --mem 29G -- testjob --alloc 28G");
-    rig.waits_for(rig.hold("--mem 30G"), "29.2G free");
+    rig.ok("run --mem 28G -- testjob --alloc 27G");
+    rig.waits_for(rig.hold("--mem 30G"), "28.8G free");
 }
 
 #[test]

@@ -59,7 +59,7 @@ fn a_jobs_series_are_text_have_no_command_line_and_end_with_it() {
         "--",
         "sh",
         "-c",
-        "testjob --alloc 724M --busy 40 --hold 600s # hunter2",
+        "testjob --alloc 324M --busy 40 --hold 600s # hunter2",
     ]));
     exporter.comes_to("gpuyard_job_gpu_memory_used_bytes{job_id=\"1\"", &[1024.0 * 1024.0 * 1024.0]);
     exporter.comes_to("gpuyard_job_gpu_utilization_ratio", &[0.4]);

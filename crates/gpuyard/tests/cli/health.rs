@@ -82,6 +82,6 @@ fn a_share_avoids_a_gpu_under_pressure_while_it_can() {
     rig.configure("[placement]\npolicy = \"best-fit\"");
     let _others = [rig.outsider(0, "--alloc 72G"), rig.outsider(1, "--alloc 40G")];
     assert_eq!(rig.ok("run --mem 2G -- testjob"), rig.on(1));
-    rig.reaches(rig.hold("--mem 39G"), "running");
+    rig.reaches(rig.hold("--mem 38G"), "running");
     assert_eq!(rig.ok("run --mem 2G -- testjob"), rig.on(0));
 }

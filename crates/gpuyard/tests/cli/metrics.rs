@@ -37,11 +37,11 @@ fn a_watch_keeps_the_peak_and_goes_on_while_the_driver_hangs() {
         until(what, || holds(&serde_json::from_str(&lines.next().unwrap().unwrap()).unwrap()));
     };
     let outsider = rig.outsider(0, "--alloc 4G");
-    shows("it has allocated", |line| line["gpus"][0]["memory"]["allocated_memory_mb"] == 4396);
+    shows("it has allocated", |line| line["gpus"][0]["memory"]["allocated_memory_mb"] == 4796);
     drop(outsider);
     shows("only the peak is left", |line| {
         let memory = &line["gpus"][0]["memory"];
-        memory["allocated_memory_mb"] == 0 && memory["peak_memory_mb"] == 4396
+        memory["allocated_memory_mb"] == 0 && memory["peak_memory_mb"] == 4796
     });
     rig.edit_node(|node| node["gpus"][0]["errors"] = json!({"memory": "HANG"}));
     for _ in 0..3 {
@@ -53,7 +53,7 @@ fn a_watch_keeps_the_peak_and_goes_on_while_the_driver_hangs() {
     }
     rig.edit_node(|node| node["gpus"][0]["errors"] = json!({}));
     shows("the GPU is back", |line| {
-        line["gpus"][0]["stale"] == false && line["gpus"][0]["memory"]["peak_memory_mb"] == 4396
+        line["gpus"][0]["stale"] == false && line["gpus"][0]["memory"]["peak_memory_mb"] == 4796
     });
 }
 
@@ -81,11 +81,11 @@ fn history_outlasts_the_daemon() {
     assert_eq!(rig.json("metrics --since 1h"), json!([]));
     rig.submit("-- testjob --alloc 4G --busy 60 --hold 600s");
     let has_it = |point: &Value| {
-        point["gpus"][0]["memory_peak_mb"] == 4396 && point["gpus"][0]["utilization_percent"] == 60.0
+        point["gpus"][0]["memory_peak_mb"] == 4796 && point["gpus"][0]["utilization_percent"] == 60.0
     };
     until("it is recorded", || rig.json("metrics --since 1h").as_array().unwrap().iter().any(has_it));
     rig.stop_everything();
     let table = rig.ok("metrics --since 1h");
-    assert_has(table.lines().find(|line| line.starts_with("GPU 0 memory")).unwrap(), "4.3G");
+    assert_has(table.lines().find(|line| line.starts_with("GPU 0 memory")).unwrap(), "4.7G");
     rig.fails("daemon status", 1);
 }

@@ -29,7 +29,7 @@ fn pitfall_a_hand_started_process_is_not_counted() {
     let server = rig.outsider(0, "--alloc 50G");
     until("it is seen", || rig.json("gpus")[0]["owners"][0]["pid"] == server.0.id());
     let job = rig.submit("--mem 40G -- testjob --alloc 39G");
-    rig.waits_for(job, &format!("testjob (pid {}, 50.3G)", server.0.id()));
+    rig.waits_for(job, &format!("testjob (pid {}, 50.7G)", server.0.id()));
 
     let greedy = rig.submit("--mem 1G -- testjob --alloc 39G");
     assert_has(rig.fails(&format!("wait {greedy}"), 1), "ran out of memory, having booked 1G, beside");
@@ -78,7 +78,7 @@ fn pitfall_a_job_runs_on_a_gpu_it_was_not_given() {
     until("it is flagged", || {
         rig.job(stray)["warnings"].to_string().contains("uses GPU 1, which it was not given")
     });
-    rig.waits_for(rig.hold("--mem 30G"), "GPU 1 has 19.2G free beside job 1 (60.3G)");
+    rig.waits_for(rig.hold("--mem 30G"), "GPU 1 has 18.8G free beside job 1 (60.7G)");
 }
 
 #[test]

@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use crate::rig::{GIB, Rig, assert_has, until};
 
-const CONTEXT: u64 = 300 << 20;
+const CONTEXT: u64 = 700 << 20;
 
 /// With a cgroup where this user may make one, and without.
 fn rigs(gpus: u32) -> [Rig; 2] {

@@ -19,7 +19,7 @@ export! {
     }
 
     fn nvmlDeviceGetMinorNumber(device: Handle, out: Out<u32>) {
-        device.answer("minor", out, |device| Some(device.address.gpu as u32))
+        device.answer("minor", out, |device| Some(device.minor()))
     }
 
     fn nvmlDeviceGetCudaComputeCapability(device: Handle, major: Out<c_int>, minor: Out<c_int>) {
