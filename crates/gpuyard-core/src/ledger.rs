@@ -71,6 +71,19 @@ impl Holder {
         self.booked.max(self.used).unwrap_or_default()
     }
 
+    /// Which of our jobs it is.
+    pub fn job(&self) -> Option<JobId> {
+        if let Owner::Job(job) = self.owner { Some(job) } else { None }
+    }
+
+    /// Whose it is, if it is outside our queue and that is known.
+    pub fn outside_user(&self) -> Option<&str> {
+        match &self.owner {
+            Owner::Claim { user, .. } | Owner::Process { user, .. } => Some(user),
+            Owner::Job(_) | Owner::Unknown { .. } => None,
+        }
+    }
+
     pub fn is_own_booking(&self) -> bool {
         self.booked.is_some() && matches!(self.owner, Owner::Job(_))
     }

@@ -3,6 +3,7 @@
 
 pub mod background;
 pub mod balance;
+pub mod charges;
 pub mod group;
 pub mod inventory;
 pub mod job;
@@ -17,6 +18,7 @@ pub mod retention;
 pub mod scheduler;
 pub mod selector;
 pub mod sensors;
+pub mod shortfall;
 pub mod simulation;
 pub mod sweep;
 pub mod text;

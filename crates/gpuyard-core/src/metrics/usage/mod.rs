@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use self::shares::Share;
+pub use self::shares::uses_on;
 pub use self::types::{Consumer, GpuUse, Origin, PodUse, Totals};
 use super::{IDLE_PERCENT, TaskCounters, mean};
 use crate::inventory::DeviceKey;

@@ -47,6 +47,11 @@ pub fn divide(
     all
 }
 
+/// What each holder uses of the device, as far as that can be told.
+pub fn uses_on(account: &Account) -> Vec<(&Holder, GpuUse)> {
+    on_device(account).into_iter().map(|(holder, share)| (holder, share.used)).collect()
+}
+
 fn only_draws(holder: &Holder, device: &Device) -> bool {
     let is_it = |pid| HoldsAs::of(holder) == Some(HoldsAs::Pid(pid));
     device.processes.iter().flatten().any(|process| process.graphics && is_it(process.pid))
