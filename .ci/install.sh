@@ -4,7 +4,7 @@
 tools="${GPUYARD_CI_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/gpuyard-ci}"
 export PATH="$tools/python/bin:$PATH" TORCH_BIN="$tools/torch/bin" GUEST_TOOLS="$tools/guest"
 export KUBERNETES_BIN="$tools/kubernetes/bin" SMALL_MODEL="$tools/model" APPTAINER_BIN="$tools/apptainer/bin"
-export DEBIAN_ROOT="$tools/debian"
+export DEBIAN_ROOT="$tools/debian" LAUNCHERS_BIN="$tools/launchers/bin"
 
 declare -A installed
 has_package_lists=false
@@ -12,10 +12,17 @@ has_package_lists=false
 # Each suite's needs beyond `basics`. A suite that lacks something fails, since CI is set.
 declare -A suite_needs=(
     [allowances]="torch"
+    [amd]="launchers"
     [cgroups]="guest"
     [containers]="engines apptainer"
+    [differential]="torch"
+    [displacement]="torch"
+    [hardware]="torch"
     [hook]="torch"
+    [jax]="torch"
     [kubernetes]="engines kubernetes"
+    [launchers]="launchers"
+    [logout]="torch"
     [node_feature]="kubernetes"
     [packages]="debian_root"
     [phases]="torch model browser"
@@ -107,8 +114,9 @@ install_kubernetes() {
 
 install_debian_root() {
     from_debian debootstrap
-    if [ ! -e "$DEBIAN_ROOT/lib/systemd/systemd" ] || [ -e "$DEBIAN_ROOT/debootstrap" ]; then
-        debootstrap --variant=minbase --include=systemd bookworm "$DEBIAN_ROOT" | tail -n 3
+    if [ ! -e "$DEBIAN_ROOT/usr/bin/dbus-daemon" ] || [ -e "$DEBIAN_ROOT/debootstrap" ]; then
+        rm -rf --one-file-system "${DEBIAN_ROOT:?}"
+        debootstrap --variant=minbase --include=systemd,dbus,libpam-systemd bookworm "$DEBIAN_ROOT" | tail -n 3
     fi
 }
 
@@ -125,3 +133,19 @@ install_model() {
 for name in ("config.json", "model.safetensors"):
     hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", name, local_dir=sys.argv[1])' "$SMALL_MODEL"
 }
+
+# Apart from the rest, since other libraries behave differently where they find DeepSpeed.
+install_launchers() {
+    need torch
+    [ -x "$LAUNCHERS_BIN/pip" ] || "$TORCH_BIN/python" -m venv --system-site-packages "$tools/launchers"
+    "$LAUNCHERS_BIN/pip" install --quiet --requirement .ci/launcher-requirements.txt
+}
+
+# PyPI's builds, which are for CUDA. The arguments are a folder's name, Python's version, and the requirements.
+other_torch() {
+    [ -x "$tools/$1/bin/pip" ] || from_conda_forge "$1" "python=$2" pip
+    "$tools/$1/bin/pip" install --quiet --root-user-action ignore "${@:3}"
+}
+
+install_oldest_torch() { other_torch oldest-torch 3.9 torch==2.0.0 'numpy<2' jax==0.4.30; }
+install_newest_torch() { other_torch newest-torch 3.14 --upgrade torch numpy torchdata jax; }

@@ -54,6 +54,13 @@ def torch_bin():
     return Path(folder)
 
 
+@pytest.fixture
+def launchers_bin():
+    folder = os.environ.get("LAUNCHERS_BIN")
+    require(folder, "needs LAUNCHERS_BIN, a folder with a python that has PyTorch, accelerate, DeepSpeed and Ray")
+    return Path(folder)
+
+
 def require(condition, reason):
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

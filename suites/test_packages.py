@@ -1,5 +1,6 @@
 """What packaging/build makes, and the library, each used from outside the checkout."""
 
+import json
 import os
 import re
 import shutil
@@ -73,6 +74,7 @@ def test_the_debian_package_serves_a_team_through_an_upgrade_and_leaves_nothing(
     assert alice.json("show", job)["exit_code"] == 7
     server.shell("dpkg --purge gpuyard")
     assert server.shell("find /etc /usr /var -name '*gpuyard*'") == ""
+    assert "gpuyard" not in server.shell("ls /run")
 
 
 def test_systemctl_returns_once_the_service_answers_and_fails_if_it_cannot_start(server):
@@ -81,6 +83,69 @@ def test_systemctl_returns_once_the_service_answers_and_fails_if_it_cannot_start
     server.shell("systemctl reset-failed && echo 'no such = setting' >> /etc/gpuyard/config.toml")
     refused = server.execute("systemctl", "restart", "gpuyard")
     assert refused.returncode == 1 and "exited with error code" in refused.stderr, refused
+
+
+def start_logind(server):
+    server.shell("mkdir /etc/systemd/logind.conf.d")
+    server.shell(r"printf '[Login]\nUserStopDelaySec=0\n' > /etc/systemd/logind.conf.d/quick.conf")
+    server.shell("systemctl start dbus systemd-logind")
+
+
+def log_in_and_out(server, script="true"):
+    server.shell('runuser --login alice --command "$0"', f"[ -e /run/systemd/users/60001 ] && {script}")
+
+
+def wait_until_logind_forgets_alice(server):
+    until(lambda: server.execute("test", "-e", "/run/systemd/users/60001").returncode, "logind is done with her")
+
+
+def logout_finding(user):
+    return next(found for found in json.loads(user.run("doctor", "--json").stdout) if found["check"] == "logout")
+
+
+@pytest.mark.parametrize("way", ["package", "by hand"])
+def test_a_real_logout_leaves_the_shared_memory_of_the_services_jobs(server, way):
+    alice, folder = server.alice, server.node.folder
+    start_logind(server)
+    log_in_and_out(server, "touch /dev/shm/before")
+    wait_until_logind_forgets_alice(server)
+    assert server.shell("ls /dev/shm") == ""
+
+    if way == "package":
+        server.shell(f"dpkg --install {folder}/gpuyard.deb")
+    else:
+        shutil.copy(BUILD / "gpuyard", folder)
+        shutil.copy(REPOSITORY / "deploy/gpuyard.service", folder)
+        server.shell(f"cp {folder}/gpuyard /usr/bin && cp {folder}/gpuyard.service /etc/systemd/system")
+        server.shell("systemctl start gpuyard")
+    job = alice.submit(
+        "--", "sh", "-c", "echo batch > /dev/shm/job; until [ -e go ]; do sleep 0.05; done; cat /dev/shm/job"
+    )
+    until(lambda: server.shell("ls /dev/shm") == "job\n", "it has shared memory")
+    log_in_and_out(server)
+    wait_until_logind_forgets_alice(server)
+    (alice.home / "go").touch()
+    assert alice.run("wait", job).returncode == 0 and alice.ok("logs", job) == "batch\n"
+    assert logout_finding(alice)["level"] == "ok"
+
+    server.shell(r"printf '[Login]\nRemoveIPC=yes\n' > /etc/systemd/logind.conf.d/site.conf")
+    assert logout_finding(alice)["level"] == "problem"
+
+
+def test_a_users_own_daemon_keeps_its_login_alive_and_doctor_knows_one_that_is_in_none(server):
+    alice = server.alice
+    shutil.copy(BUILD / "gpuyard", server.node.folder / "bin")
+    start_logind(server)
+    assert "loginctl enable-linger alice" in logout_finding(alice)["fix"]
+
+    gpuyard = f"HOME={alice.home} {server.node.folder}/bin/gpuyard"
+    log_in_and_out(server, f"touch /dev/shm/job && {gpuyard} submit -- sleep 600")
+    until(lambda: server.shell("loginctl show-user alice --property State") == "State=closing\n", "she has left")
+    assert logout_finding(alice)["level"] == "ok" and server.shell("ls /dev/shm") == "job\n"
+    alice.ok("cancel", 1)
+    alice.ok("daemon", "stop")
+    wait_until_logind_forgets_alice(server)
+    assert server.shell("ls /dev/shm") == ""
 
 
 def test_the_wheel_needs_no_root_and_a_glibc_that_the_manual_names(user):

@@ -120,6 +120,21 @@ def test_a_planted_fault_gets_its_verdict_and_a_healthy_job_no_alarm(user, comma
     assert (report["verdict"], evidence in report["evidence"]) == (verdict, True), report
 
 
+@pytest.mark.parametrize("source", ["loader", "accelerate", "stateful", "nodes"])
+@pytest.mark.parametrize("slow", ["training", "validation"])
+def test_a_slow_loader_is_said_to_be_trainings_or_validations(user, source, slow):
+    report = profile(user, "python", SCRIPTS / "sources.py", source, slow)
+    assert (report["steps"], report["verdict"]) == (24, "starved_for_data"), report
+    assert ("validation's loader" in report["evidence"]) == (slow == "validation"), report
+    part = report["evaluation_phases"]["DataLoading"] / report["phases"]["DataLoading"]
+    assert part == pytest.approx(1 if slow == "validation" else 0, abs=0.15)
+
+
+def test_batches_from_no_loader_are_never_healthy(user):
+    report = profile(user, "python", SCRIPTS / "sources.py", "generator", "training")
+    assert (report["steps"], report["verdict"]) == (24, "unknown") and "no DataLoader" in report["evidence"]
+
+
 def test_a_rank_that_stops_is_named_while_the_job_runs_and_after_it_is_cancelled(user):
     job = user.submit("--name=stuck", "--grace=5s", "--", *TWO_RANKS, "--wrap=ddp", "--stop-at=10")
     until(lambda: (user.json("show", job)["training"] or {}).get("verdict") == "stalled_collective", "it is seen")
@@ -139,8 +154,9 @@ def test_a_rank_that_stops_is_named_while_the_job_runs_and_after_it_is_cancelled
         (["20", "40", "ahead"], True, "healthy"),
         (["60", "20", "ahead"], True, "starved_for_data"),
         (["0", "40", "waits"], False, "healthy"),
+        (["0", "40", "reads"], False, "healthy"),
     ],
-    ids=["ahead", "starved", "waits"],
+    ids=["ahead", "starved", "waits", "reads"],
 )
 def test_the_hosts_wait_and_the_gpus_idleness_are_told_apart(user, arguments, host_waits, verdict):
     idle = float(user.ok("profile", "--json-out=report.json", "--", "python", SCRIPTS / "pretend_gpu.py", *arguments))

@@ -78,6 +78,25 @@ def test_a_long_queue_is_limited_and_summed_up(team):
     assert len(bob.ok("ps", "--full").splitlines()) == 32
 
 
+def test_a_submission_that_needs_space_spares_the_jobs_that_a_wait_names(team):
+    alice = team.alice
+    failed, last = alice.submit("--", "false"), alice.submit("--", "sh", "-c", "until [ -e go ]; do sleep 0.1; done")
+    alice.reaches(failed, "failed")
+    waiter = alice.start("gpuyard", "wait", failed, last, stderr=subprocess.PIPE)
+    until(lambda: "socket:" in alice.execute("ls", "-l", f"/proc/{waiter.pid}/fd").stdout, "it has connected")
+    # Eleven of these are more than a user may have stored.
+    (alice.home / "lines").write_text("".join(f"echo {number}{'x' * 100_000}\n" for number in range(250)))
+    for _ in range(11):
+        result = alice.run("submit", "--after", last, "--from", "lines")
+        if result.returncode:
+            break
+        alice.ok("cancel", *result.stdout.split())
+    assert "limited to 256M together" in result.stderr
+    (alice.home / "go").touch()
+    assert "exited with status 1" in waiter.communicate()[1]
+    alice.ok("submit", "--max-running", 1, "--from", "lines")
+
+
 def test_floods_are_refused_and_others_are_served(team):
     team.configure("limits.max_connections = 20")
     flood = """
@@ -113,41 +132,6 @@ def test_old_logs_and_jobs_are_pruned_at_their_owners_cost(team):
     team.configure('queue.keep_for = "0s"')
     until(lambda: [job["id"] for job in bob.json("ps", "--all")] == [6], "all but the newest are forgotten")
     assert bob.shell(f"ls {team.folder_of(bob)}/logs") == ""
-
-
-def test_the_job_that_outgrows_its_booking_is_moved_or_stopped_and_never_its_neighbour(team):
-    alice, bob = team.alice, team.bob
-    movable = ["--move", "restart", "--signal", "USR1"]
-    neighbour = bob.submit("--mem", "50G", "--pin", "0", *movable, "--", "testjob", "--train", "steps")
-    harmless = alice.submit("--mem", "2G", "--pin", "0", "--", "testjob", "--alloc", "8G", "--hold", "1h")
-    until(lambda: "more than the 2G" in str(alice.json("show", harmless)["warnings"]), "she is warned")
-
-    greedy = alice.submit("--mem", "2G", "--pin", "0", "--", "testjob", "--alloc", "30G", "--hold", "1h")
-    assert f"endangered job {neighbour}" in alice.reaches(greedy, "cancelled")["reason"]
-
-    blocker = team.carol.submit("--gpus", "2", "--pin", "1,2", *HOLD)
-    growing = "until [ -e go ]; do sleep 0.05; done; exec testjob --alloc 30G --train steps"
-    mover = alice.submit("--mem", "2G", *movable, "--", "sh", "-c", growing)
-    assert alice.reaches(mover, "running")["gpus"] == [0]
-    team.carol.ok("cancel", blocker)
-    (alice.home / "go").touch()
-    job = until(lambda: (job := alice.json("show", mover))["restarts"] and job["state"] == "running" and job, "moved")
-    assert job["gpus"] != [0] and job["request"]["mem_bytes"] > 30 << 30
-
-    assert alice.json("show", harmless)["state"] == "running"
-    assert (bob.json("show", neighbour)["state"], bob.json("show", neighbour)["moves"]) == ("running", [])
-
-
-def test_an_idle_gpu_is_reported_and_reclaimed_if_the_admin_says(team):
-    alice = team.alice
-    team.configure('metrics.idle_after = "1s"')
-    idle, busy = alice.submit(*HOLD), alice.submit("--", "testjob", "--busy", "90", "--hold", "1h")
-    saver = alice.submit("--move", "restart", "--signal", "USR1", "--", "testjob", "--hold", "1h")
-    until(lambda: team.bob.json("show", idle)["held_idle"] and team.bob.json("show", saver)["held_idle"], "reported")
-    team.configure('bookings.reclaim_idle = "1s"')
-    assert "without using it" in alice.reaches(idle, "cancelled")["reason"]
-    alice.reaches(saver, "suspended")
-    assert alice.json("show", busy)["state"] == "running"
 
 
 def test_own_daemons_stay_reachable_and_their_jobs_count(idle_team):

@@ -91,6 +91,37 @@ def test_slurmd_takes_our_gres_and_a_sweep_keeps_to_its_allocation(slurm):
     assert "runs on the CPU" in slurm.execute("srun", "gpuyard", "run", "--", "true").stderr
 
 
+@pytest.mark.parametrize("is_linked", [True, False])
+def test_slurm_numbers_gpus_as_cuda_does_whatever_their_files(slurm, is_linked):
+    folder, minors = slurm.node.folder / "slurm", [2, 3, 0, 1]
+    gpus = slurm.node.description()["gpus"]
+    for gpu, minor, partner in zip(gpus, minors, [3, 2, 1, 0], strict=True):
+        gpu |= {"minor": minor, "nvlinks": [partner] * 2 if is_linked else []}
+    slurm.node.edit(gpus=gpus)
+    (folder / "gres.conf").write_text(
+        slurm.admin.ok("slurm", "gres", "--node-name=n1", "--shards=2", f"--dev={folder}/dev")
+    )
+
+    def numbered(name):
+        said = slurm.admin.shell("slurmd -G -N n1 2>&1")
+        assert "error" not in said, said
+        return [int(minor) for minor in re.findall(rf"Gres Name={name} .* File=\S*nvidia(\d)", said)]
+
+    assert numbered("gpu") == numbered("shard") == minors
+
+    # Slurm takes this file for what AutoDetect=nvml has found, and drops a GPU whose Links differ from it.
+    rows = ["-1,0,0,2", "0,-1,2,0", "0,2,-1,0", "2,0,0,-1"]
+    cores = re.search(r"Cores=(\S+)", (folder / "gres.conf").read_text())[1]
+    cpus = re.search(r"CPUTot=(\d+)", slurm.shell("scontrol show node n1"))[1]
+    detected = [
+        f"nvidia_stand-in_h100|{cpus}|{cores}|{row if is_linked else row.replace('2', '0')}"
+        f"|{folder}/dev/nvidia{minor}\n"
+        for row, minor in zip(rows, minors, strict=True)
+    ]
+    (folder / "fake_gpus.conf").write_text("".join(detected))
+    assert numbered("gpu") == minors
+
+
 def test_the_ranks_of_an_srun_give_one_report(slurm):
     (slurm.home / "train.py").write_text((SCRIPTS / "marked.py").read_text())
     result = slurm.execute("srun", "-n2", "-O", "gpuyard", "profile", "--json-out=report", "--", "python3", "train.py")

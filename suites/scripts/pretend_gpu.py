@@ -1,6 +1,6 @@
 """A loop on a pretend GPU, whose stream runs behind the host as a real one does.
 
-Arguments: the milliseconds of loading and of GPU work in a step, then `ahead`, `waits` or `broken`.
+Arguments: the milliseconds of loading and of GPU work in a step, then `ahead`, `waits`, `reads` or `broken`.
 """
 
 import os
@@ -77,6 +77,8 @@ for _ in torch.utils.data.DataLoader(range(50), collate_fn=lambda _: time.sleep(
     model(torch.ones(2)).sum().backward()
     optimizer.step()
     torch.cuda.synchronize() if mode == "waits" else None
+    # As `loss.item()` does, where no hook can see it.
+    torch._C._cuda_synchronize() if mode == "reads" else None
 torch.cuda.synchronize()
 print(Stream.idle)
 if (child := os.fork()) == 0:

@@ -7,12 +7,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from _gpuyard import pytorch
 
-# What only a CUDA build gets.
-torch.version.cuda, cuda = "13.0", torch.version.cuda
-pytorch.hook_waits(torch)
-torch.version.cuda = cuda
 torch.nn.LazyLinear(3).cpu()
 for function in (torch.Tensor.item, torch.Tensor.tolist, dist.all_reduce, torch.autograd.backward):
     assert pickle.loads(pickle.dumps(function)) is function

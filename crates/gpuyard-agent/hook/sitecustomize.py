@@ -1,4 +1,4 @@
-"""Every Python of a job runs this at its start. It waits for PyTorch and JAX, then hands over to the user's own file.
+"""Every Python of a job runs this at its start. It waits for frameworks and launchers, and runs the user's own file.
 
 It imports nothing that isn't loaded already, and keeps to syntax that any Python 3 can read.
 """
@@ -13,15 +13,44 @@ if TYPE_CHECKING:
 
 # Before Python 3.10, exit functions go with the module.
 _KEPT = []  # type: list[Any]
+# The modules that are awaited, and the module and function of ours that each is then given to.
+_PHASES = {
+    "jax._src.api": ("jax_loop", "install"),
+    "torch": ("pytorch", "install"),
+    "torch._dynamo": ("pytorch", "hide_from_compiler"),
+    "torchdata.nodes.base_node": ("pytorch", "install_for_torchdata"),
+    "torchdata.stateful_dataloader.stateful_dataloader": ("pytorch", "install_for_torchdata"),
+}
+_LIMITS = {"jaxlib.xla_client": ("limits", "yield_to_jax"), "torch": ("limits", "limit_pytorch")}
+_LAUNCHERS = {
+    "accelerate.launchers": ("launchers", "adapt_notebook_launcher"),
+    "accelerate.utils.launch": ("launchers", "adapt_accelerate"),
+    "deepspeed": ("launchers", "adapt_deepspeed_package"),
+    "deepspeed.launcher.runner": ("launchers", "adapt_deepspeed_runner"),
+    "torch.distributed.launcher.api": ("launchers", "adapt_torchrun"),
+}
 
 
 class _Watcher:
     """An import finder that finds nothing itself."""
 
+    is_gpuyards = True
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self.is_limited = "GPUYARD_MEM_SETTINGS" in os.environ
-        self.awaited = {"torch", "torch._dynamo"} | ({"jaxlib.xla_client"} if self.is_limited else set())
+        self.tables = [_PHASES]
+        if "GPUYARD_MEM_SETTINGS" in os.environ:
+            self.tables.append(_LIMITS)
+        # `profile` only watches.
+        if "GPUYARD_ATTEMPT" in os.environ:
+            self.tables.append(_LAUNCHERS)
+        self.awaited = {name for table in self.tables for name in table}
+
+    def catch_up(self) -> None:
+        """A .pth file runs before this one, and may have imported anything."""
+        for name in sorted(self.awaited & set(sys.modules)):
+            self.awaited.discard(name)
+            self.hook(name, sys.modules[name])
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name not in self.awaited:
@@ -45,7 +74,12 @@ class _Watcher:
         execute = loader.exec_module
 
         def execute_then_hook(module: "Any") -> None:
-            execute(module)
+            try:
+                execute(module)
+            except BaseException as error:
+                # This frame is no part of the program's traceback.
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                raise
             if module.__name__ == name:
                 loader.exec_module = execute
                 self.awaited.discard(name)
@@ -54,25 +88,31 @@ class _Watcher:
         loader.exec_module = execute_then_hook
 
     def hook(self, name: str, module: "Any") -> None:
+        _yield_hip_mask()
+        for table in self.tables:
+            if name in table:
+                self.hand_over(module, *table[name])
+
+    def hand_over(self, module: "Any", ours: str, function: str) -> None:
         # The script may have replaced its path by now.
         sys.path.insert(0, self.folder)
         try:
-            if name == "jaxlib.xla_client":
-                from _gpuyard import limits
-
-                limits.yield_to_jax(module)
-                return
-            from _gpuyard import pytorch
-
-            (pytorch.install if name == "torch" else pytorch.hide_from_compiler)(module)
-            if name == "torch" and self.is_limited:
-                from _gpuyard import limits
-
-                limits.limit_pytorch(module)
+            getattr(__import__("_gpuyard." + ours, fromlist=[function]), function)(module)
         except Exception:
             return
         finally:
             sys.path.remove(self.folder)
+
+
+def _yield_hip_mask() -> None:
+    """On AMD, the HIP_VISIBLE_DEVICES that a job gets would override the script's own choice by another variable."""
+    given, rocr = os.environ.get("GPUYARD_VISIBLE_DEVICES"), os.environ.get("ROCR_VISIBLE_DEVICES")
+
+    def numbers(mask: str) -> str:
+        return ",".join(str(number) for number in range(mask.count(",") + 1)) if mask else ""
+
+    if given and rocr is not None and os.environ.get("HIP_VISIBLE_DEVICES") == numbers(given):
+        os.environ["HIP_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", numbers(rocr))
 
 
 def _note_last_error(path: str) -> None:
@@ -102,21 +142,41 @@ def _watch_exit() -> None:
             del sys.modules["atexit"]
 
 
+def _restore_pythonpath(folder: str) -> None:
+    """Undoes what preload.c did to have this file run, so that the program sees the variable as its script set it."""
+    first, colon, theirs = os.environ.get("PYTHONPATH", "").partition(os.pathsep)
+    if first.endswith("/") and os.path.abspath(first) == folder:
+        if colon or first.endswith("//"):
+            os.environ["PYTHONPATH"] = theirs
+        else:
+            del os.environ["PYTHONPATH"]
+
+
 def _start() -> None:
-    folder, own = os.path.dirname(os.path.abspath(__file__)), sys.modules.pop(__name__)
-    if sys.version_info >= (3, 9) and os.environ.get("GPUYARD_HOOK") != "0":  # noqa: UP036
-        sys.meta_path.insert(0, _Watcher(folder))
+    folder = os.path.dirname(os.path.abspath(__file__))
+    _restore_pythonpath(folder)
+    # Some tools run every sitecustomize on the path.
+    is_first = not any(getattr(type(finder), "is_gpuyards", False) for finder in sys.meta_path)
+    if is_first and sys.version_info >= (3, 9) and os.environ.get("GPUYARD_HOOK") != "0":  # noqa: UP036
+        watcher = _Watcher(folder)
+        sys.meta_path.insert(0, watcher)
         _watch_exit()
+        _yield_hip_mask()
+        watcher.catch_up()
+    # Under another name, or none, another sitecustomize is running this one, and sees to the rest itself.
+    if getattr(sys.modules.get("sitecustomize"), "__dict__", None) is not globals():
+        return
+    own = sys.modules.pop("sitecustomize")
     ours = [(place, entry) for place, entry in enumerate(sys.path) if os.path.abspath(entry) == folder]
     for _, entry in ours:
         sys.path.remove(entry)
     try:
-        __import__(__name__)
+        __import__("sitecustomize")
     except ImportError as error:
-        if error.name != __name__:
+        if error.name != "sitecustomize":
             raise
     finally:
-        sys.modules.setdefault(__name__, own)
+        sys.modules.setdefault("sitecustomize", own)
         for place, entry in ours:
             sys.path.insert(place, entry)
 

@@ -20,7 +20,10 @@ macro_rules! sources {
     ($($name:literal),*) => {
         const SOURCES: &[(&str, &str)] = &[$(($name, include_str!(concat!("../hook/", $name)))),*];
         /// Names the folder, so that an upgrade changes nothing under a job that runs.
-        const DIGEST: u32 = gpuyard_core::text::digest(&[$(include_str!(concat!("../hook/", $name))),*]);
+        const DIGEST: u32 = gpuyard_core::text::digest(&[
+            include_str!("../hook/preload.c"),
+            $(include_str!(concat!("../hook/", $name))),*
+        ]);
     };
 }
 
@@ -30,12 +33,21 @@ sources!(
     "_gpuyard/__init__.py",
     "_gpuyard/cpu.py",
     "_gpuyard/device.py",
+    "_gpuyard/editing.py",
+    "_gpuyard/jax_loop.py",
+    "_gpuyard/launchers.py",
     "_gpuyard/limits.py",
+    "_gpuyard/passes.py",
     "_gpuyard/pytorch.py",
     "_gpuyard/recorder.py",
     "_gpuyard/ring.py"
 );
 const FOLDER_PREFIX: &str = "gpuyard-hook-";
+/// `preload.c`, which knows itself by this name.
+const LIBRARY_NAME: &str = "libgpuyard-hook.so";
+const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
+/// With this set to 0, a job or a Python does without the hook.
+pub(crate) const SWITCH: &str = "GPUYARD_HOOK";
 /// Of a job's processes, the last to have started are kept.
 const MOST_STORED: usize = 64;
 
@@ -62,6 +74,7 @@ pub fn install(parent: &Path) -> io::Result<PathBuf> {
             .and_then(|()| {
                 SOURCES.iter().try_for_each(|(name, text)| write_readable(&draft.join(name), text.as_bytes()))
             })
+            .and_then(|()| write_readable(&draft.join(LIBRARY_NAME), LIBRARY))
             .and_then(|()| fs::rename(&draft, &folder));
         _ = fs::remove_dir_all(&draft);
         // Another job may have got there first.
@@ -72,6 +85,21 @@ pub fn install(parent: &Path) -> io::Result<PathBuf> {
 
 fn write_readable(path: &Path, bytes: &[u8]) -> io::Result<()> {
     io::Write::write_all(&mut fs::File::create_new(path).inspect(|_| open_up(path))?, bytes)
+}
+
+pub(crate) fn is_folder(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_bytes().starts_with(FOLDER_PREFIX.as_bytes()))
+}
+
+pub(crate) fn is_library(path: &Path) -> bool {
+    path.ends_with(LIBRARY_NAME)
+}
+
+/// The loader would complain of one that it can't, on the standard error of every program.
+fn can_preload(library: &Path) -> bool {
+    let is_plain = !library.as_os_str().as_bytes().iter().any(|byte| b" $".contains(byte));
+    let may_run = |disk: rustix::fs::StatVfs| !disk.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC);
+    is_plain && library.is_absolute() && rustix::fs::statvfs(library).is_ok_and(may_run)
 }
 
 /// A job's hook.
@@ -106,16 +134,14 @@ impl Hook {
     /// `submitters` looks a variable up in the environment that the job would have had.
     pub fn apply(&self, job: &mut std::process::Command, submitters: impl Fn(&str) -> Option<OsString>) {
         let is_off = |name| submitters(name).is_some_and(|value| value == "0");
-        if is_off("GPUYARD_HOOK") {
+        if is_off(SWITCH) {
             return;
         }
         let theirs = submitters("PYTHONPATH").filter(|path| !path.is_empty());
-        let is_a_hook = |entry: &PathBuf| {
-            entry.file_name().is_some_and(|name| name.as_bytes().starts_with(FOLDER_PREFIX.as_bytes()))
-        };
-        let entries = theirs.iter().flat_map(std::env::split_paths).filter(|entry| !is_a_hook(entry));
+        let entries = theirs.iter().flat_map(std::env::split_paths).filter(|entry| !is_folder(entry));
         let Ok(path) = std::env::join_paths([self.code.clone()].into_iter().chain(entries)) else { return };
         job.env("PYTHONPATH", path).env(rings::FOLDER_VARIABLE, &self.rings);
+        self.preload(job, &submitters("LD_PRELOAD").unwrap_or_default());
         if self.mode == Mode::Boost && !is_off("GPUYARD_BOOST") {
             // Unless this process began its session, that is the user's shell's, and isn't the job's to reweigh.
             let is_shared = nix::unistd::getsid(None) != Ok(nix::unistd::getpid());
@@ -132,6 +158,22 @@ impl Hook {
         } else if !is_off("GPUYARD_BOOST") {
             job.env_remove("GPUYARD_BOOST");
         }
+    }
+
+    /// Ours goes last, since a sanitizer or an allocator has to be first.
+    fn preload(&self, job: &mut std::process::Command, theirs: &OsStr) {
+        let library = self.code.join(LIBRARY_NAME);
+        if !can_preload(&library) {
+            return;
+        }
+        let mut list = OsString::new();
+        for entry in theirs.as_bytes().split(|byte| b" :".contains(byte)).map(OsStr::from_bytes) {
+            if !entry.is_empty() && !is_library(entry.as_ref()) {
+                list.extend([entry, ":".as_ref()]);
+            }
+        }
+        list.push(library);
+        job.env("LD_PRELOAD", list);
     }
 }
 

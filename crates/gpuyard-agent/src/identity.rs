@@ -1,5 +1,6 @@
 //! Whose a job is under the system service, and the two ways in which the service becomes that user.
 
+use std::ffi::CString;
 use std::io;
 
 use gpuyard_probe::cgroup::JobCgroup;
@@ -32,6 +33,15 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// With the groups that the system gives the user at a login.
+    pub fn look_up(uid: u32) -> Self {
+        let Ok(Some(user)) = unistd::User::from_uid(Uid::from_raw(uid)) else {
+            return Self { uid, gid: NO_GROUP, groups: Vec::new() };
+        };
+        let groups = CString::new(user.name).ok().and_then(|name| unistd::getgrouplist(&name, user.gid).ok());
+        Self { uid, gid: user.gid.as_raw(), groups: groups.into_iter().flatten().map(Gid::as_raw).collect() }
+    }
+
     pub fn is_in(&self, gid: u32) -> bool {
         self.gid == gid || self.groups.contains(&gid)
     }

@@ -155,14 +155,19 @@ pub fn viewpoint() -> Viewpoint {
     viewpoint
 }
 
+/// The mask for `count` GPUs that are all there is to see.
+pub(crate) fn first_numbers(count: usize) -> String {
+    (0..count).map(|number| number.to_string()).collect::<Vec<_>>().join(",")
+}
+
 /// Has `program` see only `devices`.
 pub fn set_mask(program: &mut std::process::Command, vendor: Vendor, devices: &str) {
     match vendor {
         Vendor::Nvidia => program.env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").env(CUDA_MASK, devices),
-        // Each of the others would pick again from among the GPUs that it was given.
+        // Each of the others picks again from among these. Ray refuses the first without HIP's, so that names them all.
         Vendor::Amd => program
             .env(ROCR_MASK, devices)
-            .env_remove(HIP_MASK)
+            .env(HIP_MASK, first_numbers(devices.split_terminator(',').count()))
             .env_remove(CUDA_MASK)
             .env_remove("GPU_DEVICE_ORDINAL"),
     };

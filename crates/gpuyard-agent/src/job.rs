@@ -23,8 +23,9 @@ use crate::protocol::Options;
 use crate::view::MoveView;
 
 const MOST_WARNINGS: usize = 32;
+const LONGEST_WARNING: usize = 500;
 /// The rest are kept for what a job of many retries must still be told, such as a loss of output.
-const MOST_FAILED_ATTEMPTS: usize = 16;
+const MOST_REPEATED_WARNINGS: usize = 16;
 const MOST_MOVES: usize = 16;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -74,7 +75,7 @@ pub struct Job {
     /// The last few that are over, each with its ticket.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub moves: Vec<(u64, MoveView)>,
-    /// Those of its restarts that use up no retry: for a move, or from before it was rerun.
+    /// Those of its restarts that use up no retry: for a move, after somebody took its memory, or from before it was rerun.
     #[serde(default)]
     pub free_restarts: u32,
     /// How long it ran before it was last restarted for a move.
@@ -228,10 +229,18 @@ impl Job {
         new
     }
 
+    /// The shim runs as the job's user, who can make it say anything.
+    pub fn warn_for_shim(&mut self, warning: &str) -> bool {
+        self.warn(warning.chars().take(LONGEST_WARNING).collect())
+    }
+
+    /// For a kind of warning of which there can be any number.
+    pub fn warn_if_few(&mut self, warning: String) -> bool {
+        self.warnings.len() < MOST_REPEATED_WARNINGS && self.warn(warning)
+    }
+
     pub fn note_failed_attempt(&mut self, reason: &str) {
-        if self.warnings.len() < MOST_FAILED_ATTEMPTS {
-            self.warn(format!("attempt {} failed: {reason}", self.restarts));
-        }
+        self.warn_if_few(format!("attempt {} failed: {reason}", self.restarts));
     }
 
     pub fn awaited(&self) -> &[JobId] {
@@ -300,6 +309,12 @@ impl Job {
 
     pub fn has_retries_left(&self) -> bool {
         self.restarts - self.free_restarts < self.options.retries && self.cancelling.is_none()
+    }
+
+    /// Whether it is tried again after a failure that was somebody else's doing. A `run` waits only while it has retries.
+    pub fn may_retry_freely(&self) -> bool {
+        self.has_retries_left()
+            || (self.options.retries > 0 && self.client.is_none() && self.cancelling.is_none())
     }
 
     /// It left the number of GPUs to us, and there are none for it.

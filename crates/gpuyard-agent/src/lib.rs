@@ -22,6 +22,7 @@ mod identity;
 pub mod invocation;
 mod job;
 mod lines;
+mod logout;
 pub mod logs;
 pub mod monitor;
 pub mod mover;

@@ -135,7 +135,7 @@ impl Account {
         let booked = self.holders.iter().filter(|holder| holder.booked.is_some());
         let whole = booked.clone().any(|holder| holder.whole);
         let rest = self.device.memory?.capacity() - self.outside - booked.map(Holder::charge).sum();
-        Some(if whole { Bytes::ZERO } else { rest })
+        Some(if whole || !self.device.takes_jobs() { Bytes::ZERO } else { rest })
     }
 }
 
@@ -298,7 +298,7 @@ impl<'a> Census<'a> {
 impl History {
     fn estimate_outside(&mut self, device: &Device, census: &Census) -> Bytes {
         // A reading without figures says nothing, so what was known stands.
-        let Some(memory) = device.memory else { return self.outside };
+        let Some(memory) = device.usable_memory() else { return self.outside };
 
         let before: Bytes = self.strangers.values().copied().sum();
         self.strangers.retain(|pid, bytes| census.unmatched.get(pid).map(|now| *bytes = *now).is_some());

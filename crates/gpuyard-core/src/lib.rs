@@ -22,5 +22,7 @@ pub mod shortfall;
 pub mod simulation;
 pub mod sweep;
 pub mod text;
+pub mod unhooked;
 pub mod units;
 pub mod visibility;
+pub mod xids;

@@ -37,6 +37,21 @@ pub fn selected(selectors: &[Selector], inventory: &Inventory) -> BTreeSet<Devic
     selectors.iter().flat_map(|selector| selector.devices(inventory)).map(Device::key).collect()
 }
 
+/// For a config file, whose indexes were written before any GPU dropped off the driver's list.
+pub fn configured(selectors: &[Selector], inventory: &Inventory) -> BTreeSet<DeviceKey> {
+    let mut keys = BTreeSet::new();
+    for selector in selectors {
+        let devices = match selector {
+            Selector::Index(index) => {
+                inventory.devices.iter().filter(|gpu| gpu.first_index() == *index).collect()
+            }
+            Selector::Uuid(_) => selector.devices(inventory),
+        };
+        keys.extend(devices.into_iter().map(Device::key));
+    }
+    keys
+}
+
 pub fn first_unknown<'a>(selectors: &'a [Selector], inventory: &Inventory) -> Option<&'a Selector> {
     selectors.iter().find(|selector| selector.devices(inventory).is_empty())
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::text::{count, list};
+use crate::xids::{self, Class};
 
 /// One GPU's sensors and error counts. What it can't report is `None`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -42,8 +43,10 @@ pub struct Sensors {
     pub ecc_uncorrected: Option<u64>,
     /// Bad rows of memory that spare ones stand in for.
     pub remapped_rows: Option<RemappedRows>,
-    /// The driver asks for a reset, a reboot or another recovery.
+    /// The driver asks for a reset, a reboot or another recovery of this GPU.
     pub needs_recovery: Option<bool>,
+    /// The driver asks for its IMEX domain to be recovered, which matters only to memory shared between machines.
+    pub imex_needs_recovery: Option<bool>,
     /// Read only by the exporter, and only from Hopper on.
     pub activity: Option<Activity>,
 }
@@ -107,41 +110,26 @@ pub struct Xid {
     pub outstanding: bool,
 }
 
-pub(crate) const OFF_THE_BUS: u32 = 79;
-/// The codes after which a GPU is unfit until it is reset. Any other is a program's doing, or is contained.
-const HARDWARE_XIDS: [(u32, &str); 8] = [
-    (48, "an uncorrectable memory error"),
-    (62, "its power controller has halted"),
-    (64, "bad memory could not be retired"),
-    (74, "an NVLink error"),
-    (OFF_THE_BUS, "it has fallen off the bus"),
-    (95, "an uncontained memory error"),
-    (119, "its firmware has stopped answering"),
-    (120, "a firmware error"),
-];
-const OTHER_XIDS: [(u32, &str); 8] = [
-    (13, "a program's kernel failed"),
-    (31, "a program used a bad address"),
-    (43, "a program's work was stopped"),
-    (45, "a program's work was cleared away"),
-    (63, "bad memory is to be retired"),
-    (68, "a video decoder error"),
-    (92, "many correctable memory errors"),
-    (94, "a contained memory error"),
-];
-
 /// One occurrence.
 pub fn xid(code: u32, at_ms: u64) -> Xid {
-    Xid { code, count: 1, last_ms: at_ms, outstanding: is_hardware_xid(code) }
+    Xid { code, count: 1, last_ms: at_ms, outstanding: xids::class(code) != Class::Harmless }
 }
 
+/// Whether every error with this code leaves its GPU unfit.
 pub fn is_hardware_xid(code: u32) -> bool {
-    HARDWARE_XIDS.iter().any(|(known, _)| *known == code)
+    xids::class(code) == Class::Fatal
 }
 
-pub fn xid_meaning(code: u32) -> &'static str {
-    let known = HARDWARE_XIDS.iter().chain(&OTHER_XIDS).find(|(known, _)| *known == code);
-    known.map_or("see NVIDIA's Xid catalog", |(_, meaning)| meaning)
+/// What a value of `nvmlDeviceGpuRecoveryAction_t` asks to have recovered: the GPU, and its IMEX domain.
+pub fn recovery(action: u32) -> Option<(bool, bool)> {
+    const RECOVER_IMEX_DOMAIN: u32 = 5;
+    match action {
+        0 => Some((false, false)),
+        RECOVER_IMEX_DOMAIN => Some((false, true)),
+        // Seven are defined, and drivers go on adding to them.
+        1..=63 => Some((true, false)),
+        _ => None,
+    }
 }
 
 /// Adds `new` to `tally`, which stays in order of code.
@@ -158,7 +146,7 @@ pub(crate) fn count_xids(tally: &mut Vec<Xid>, new: impl IntoIterator<Item = Xid
 
 impl fmt::Display for Xid {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "Xid {}: {}", self.code, xid_meaning(self.code))
+        write!(out, "Xid {}: {}", self.code, xids::meaning(self.code))
     }
 }
 
@@ -193,11 +181,15 @@ pub fn concerns(sensors: &Sensors, xids: &[Xid], now_ms: u64) -> Vec<String> {
     let pending = sensors.remapped_rows.is_some_and(|rows| rows.pending);
     let contained =
         sensors.ecc_uncorrected.filter(|errors| *errors > 0 && sensors.needs_recovery == Some(false));
+    let imex = sensors.imex_needs_recovery == Some(true);
     let recent = xids.iter().filter(|xid| !xid.outstanding && is_recent(xid, now_ms));
     [
         slowed.map(|causes| format!("slowed by {causes}")),
         pending.then(|| "bad memory will be remapped at its next reset".to_owned()),
         contained.map(|errors| count(errors as usize, "contained memory error")),
+        imex.then(|| {
+            "its IMEX domain must be recovered before it shares memory with other machines".to_owned()
+        }),
     ]
     .into_iter()
     .flatten()

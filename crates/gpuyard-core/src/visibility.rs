@@ -63,7 +63,7 @@ impl Viewpoint {
     fn can_open(&self, device: &Device, vendor: Vendor) -> bool {
         let minors = self.minors.as_ref().filter(|_| vendor == Vendor::Nvidia);
         let listed = minors.zip(device.minor).is_none_or(|(minors, minor)| minors.contains(&minor));
-        listed && device.health != Health::Forbidden
+        listed && device.health != Health::Forbidden && !device.is_unlisted
     }
 
     fn sees_unknown_gpus(&self, inventory: &Inventory) -> bool {
@@ -72,7 +72,7 @@ impl Viewpoint {
     }
 
     /// The GPUs that it can open, as ROCm numbers them, or CUDA under `CUDA_DEVICE_ORDER=PCI_BUS_ID`.
-    fn numbering<'a>(&self, inventory: &'a Inventory) -> Vec<&'a Device> {
+    pub fn numbering<'a>(&self, inventory: &'a Inventory) -> Vec<&'a Device> {
         let mut gpus: Vec<_> = inventory
             .devices
             .iter()
@@ -155,6 +155,15 @@ impl Viewpoint {
         Ok(named)
     }
 
+    /// Whether it is certain which number CUDA gives this device.
+    pub(crate) fn can_number(&self, inventory: &Inventory, device: &Device) -> bool {
+        let gpus = self.numbering(inventory);
+        let number = gpus.iter().position(|gpu| gpu.index == device.index && gpu.uuid == device.uuid);
+        number.is_some_and(|number| !gpus[..number].iter().any(|gpu| gpu.stale))
+            && !self.sees_unknown_gpus(inventory)
+            && !gpus.iter().any(|gpu| gpu.kind == DeviceKind::MigParent)
+    }
+
     /// The `CUDA_VISIBLE_DEVICES` or `ROCR_VISIBLE_DEVICES` that shows exactly `granted` to a process with this viewpoint.
     ///
     /// Integers suit every framework, so UUIDs are used only on request or where CUDA's count is in doubt.
@@ -163,13 +172,10 @@ impl Viewpoint {
         let number = |device: &Device| {
             gpus.iter().position(|gpu| gpu.index == device.index && gpu.uuid == device.uuid)
         };
-        let certain = |device: &&Device| {
-            number(device).is_some_and(|number| !gpus[..number].iter().any(|gpu| gpu.stale))
-        };
-        let integers = !prefer_uuids
-            && !self.sees_unknown_gpus(inventory)
-            && !gpus.iter().any(|gpu| gpu.kind == DeviceKind::MigParent)
-            && granted.iter().all(certain);
+        // A UUID that two GPUs report would lead to the first.
+        let has_twin = granted.iter().any(|device| device.shared_uuid.is_some());
+        let integers =
+            (!prefer_uuids || has_twin) && granted.iter().all(|device| self.can_number(inventory, device));
         let entry = |device: &&Device| match &device.uuid {
             Some(uuid) if !integers => uuid.clone(),
             _ => number(device).unwrap_or(device.index as usize).to_string(),

@@ -131,6 +131,7 @@ impl Gpus {
         };
         let mut inventory =
             source.complete(self.workers[..count].iter().flat_map(report).collect(), depth)?;
+        inventory.vet();
         self.names.identify(&mut inventory, source.library());
         // So that a GPU that hangs keeps the names that it had.
         for (worker, named) in

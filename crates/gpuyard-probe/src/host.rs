@@ -10,6 +10,7 @@ use gpuyard_core::units::{Bytes, Millis};
 use rustix::fs::Access;
 
 use crate::files::{field, text};
+use crate::logind::Logind;
 
 /// The machine's RAM, and how much of it is available.
 pub(crate) fn ram(root: &Path) -> Option<(Bytes, Bytes)> {
@@ -99,68 +100,31 @@ pub enum Lifespan {
 }
 
 pub fn lifespan(user: &str) -> Option<Lifespan> {
-    crate::slurm::Allocation::current()
-        .map(|_| Lifespan::EndsWithAllocation)
-        .or_else(|| lifespan_under(Path::new("/"), user))
+    if crate::slurm::Allocation::current().is_some() {
+        return Some(Lifespan::EndsWithAllocation);
+    }
+    lifespan_in(&text("/proc/self/cgroup"), || Logind::read().kills_processes_of(user))
 }
 
-fn lifespan_under(root: &Path, user: &str) -> Option<Lifespan> {
-    let cgroups = fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
+fn lifespan_in(cgroups: &str, logout_kills: impl Fn() -> bool) -> Option<Lifespan> {
     if cgroups.contains("/slurm") && cgroups.contains("/job_") {
         return Some(Lifespan::EndsWithAllocation);
     }
-    if !cgroups.contains("/session-") {
-        return None;
-    }
-    let drop_ins = ["usr/lib", "run", "etc"].map(|place| root.join(place).join("systemd/logind.conf.d"));
-    let mut files: Vec<_> =
-        drop_ins.iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path()).collect();
-    files.retain(|file| file.extension().is_some_and(|extension| extension == "conf"));
-    files.sort_by_key(|file| file.file_name().map(ToOwned::to_owned));
-    files.insert(0, root.join("etc/systemd/logind.conf"));
-    let text = files.iter().flat_map(fs::read_to_string).collect::<Vec<_>>().join("\n");
-
-    let last = |key: &str| {
-        text.lines()
-            .rev()
-            .find_map(|line| Some(line.trim().strip_prefix(key)?.trim().strip_prefix('=')?.trim()))
-    };
-    let lists_user = |users: &str| users.split_whitespace().any(|name| name == user);
-    // Distributions build in different defaults, and show theirs as a comment in the file that they ship.
-    let kills_all =
-        matches!(last("KillUserProcesses").or(last("#KillUserProcesses")), Some("yes" | "true" | "on" | "1"));
-    let kills = last("KillOnlyUsers").filter(|users| !users.is_empty()).map_or(kills_all, lists_user);
-    (kills && !lists_user(last("KillExcludeUsers").unwrap_or("root"))).then_some(Lifespan::EndsAtLogout)
+    (cgroups.contains("/session-") && logout_kills()).then_some(Lifespan::EndsAtLogout)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn lifespan_with(cgroup: &str, main: &str, drop_in: &str) -> Option<Lifespan> {
-        let root = crate::files::tree(&[
-            ("proc/self/cgroup", cgroup),
-            ("etc/systemd/logind.conf", main),
-            ("etc/systemd/logind.conf.d/a.conf", drop_in),
-        ]);
-        lifespan_under(root.path(), "u1")
-    }
-
     #[test]
     fn logout_is_a_danger_only_where_logind_kills_this_session() {
         let session = "0::/user.slice/user-1000.slice/session-3.scope\n";
         let service = "0::/user.slice/user-1000.slice/user@1000.service/app.slice/run-1.service\n";
-        assert_eq!(lifespan_with(session, "#KillUserProcesses=no", ""), None);
-        assert_eq!(lifespan_with(session, "#KillUserProcesses=yes", ""), Some(Lifespan::EndsAtLogout));
-        assert_eq!(
-            lifespan_with(session, "KillUserProcesses=no", "KillUserProcesses = yes"),
-            Some(Lifespan::EndsAtLogout)
-        );
-        assert_eq!(lifespan_with(session, "KillUserProcesses=yes", "KillExcludeUsers=root u1"), None);
-        assert_eq!(lifespan_with(service, "KillUserProcesses=yes", ""), None);
-        assert_eq!(
-            lifespan_with("4:devices:/slurm/uid_1/job_7/step_0\n", "", ""),
-            Some(Lifespan::EndsWithAllocation)
-        );
+        let allocation = "4:devices:/slurm/uid_1/job_7/step_0\n";
+        assert_eq!(lifespan_in(session, || false), None);
+        assert_eq!(lifespan_in(session, || true), Some(Lifespan::EndsAtLogout));
+        assert_eq!(lifespan_in(service, || true), None);
+        assert_eq!(lifespan_in(allocation, || false), Some(Lifespan::EndsWithAllocation));
     }
 }

@@ -1,19 +1,29 @@
 //! What procfs says of a process that is to be moved or adopted.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use gpuyard_core::units::Bytes;
+use rustix::io::Errno;
 use rustix::process::Signal;
 
 use crate::cgroup::Cgroups;
 use crate::counters::compute::Limits;
-use crate::files::{entries, text};
+use crate::files::{entries, text, try_text};
 use crate::host;
 
 /// What it was started with, each as `NAME=value`.
 pub fn environment(pid: u32) -> Vec<String> {
     let bytes = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
     bytes.split(|byte| *byte == 0).map(|entry| String::from_utf8_lossy(entry).into_owned()).collect()
+}
+
+/// Its command line, which is empty once it has ended.
+pub fn arguments(pid: u32) -> Vec<String> {
+    text(format!("/proc/{pid}/cmdline")).split_terminator('\0').map(str::to_owned).collect()
+}
+
+pub fn program(pid: u32) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/{pid}/exe")).ok()
 }
 
 fn status(pid: u32, key: &str) -> Option<String> {
@@ -60,6 +70,15 @@ pub fn has_gpu_library(pid: u32) -> bool {
     maps.contains("/libcuda.so") || maps.contains("/libhsa-runtime")
 }
 
+/// Whether it has loaded PyTorch or JAX. `None` if it isn't ours to look into.
+pub fn has_framework(pid: u32) -> Option<bool> {
+    match try_text(format!("/proc/{pid}/maps")) {
+        Ok(maps) => Some(maps.contains("/libtorch") || maps.contains("/jaxlib/")),
+        Err(Errno::ACCESS | Errno::PERM) => None,
+        Err(_) => Some(false),
+    }
+}
+
 /// Its real uid.
 pub fn owner(pid: u32) -> Option<u32> {
     status(pid, "Uid:")?.split_whitespace().next()?.parse().ok()
@@ -69,11 +88,31 @@ pub fn is_stopped(pid: u32) -> bool {
     status(pid, "State:").is_some_and(|state| state.starts_with(['T', 't']))
 }
 
-/// Every PyTorch has NCCL's library loaded, so this goes by the threads and shared memory of a live communicator.
+/// Every PyTorch has NCCL's library loaded, so this goes by what a live communicator has.
+///
+/// Its threads have names only under `NCCL_SET_THREAD_NAME` or some versions of PyTorch, and one rank needs no shared memory.
 pub fn uses_nccl(pid: u32) -> bool {
     let is_nccls = |name: String| name.starts_with("pt_nccl_") || name.starts_with("NCCL");
     entries(format!("/proc/{pid}/task")).any(|(_, task)| is_nccls(text(task.join("comm"))))
         || mappings_of(pid, "/dev/shm/nccl-") > 0
+        || has_socket(pid, "tmp/nccl-socket-")
+}
+
+/// Whether it holds a Unix socket whose name begins so, after the / of a path or the @ of an abstract one.
+/// From NCCL 2.20 every communicator has one.
+fn has_socket(pid: u32, start: &str) -> bool {
+    let mut links = Vec::new();
+    for line in text(format!("/proc/{pid}/net/unix")).lines() {
+        let mut columns = line.split_whitespace().skip(6);
+        if let (Some(inode), Some(name)) = (columns.next(), columns.next())
+            && name.trim_start_matches(['@', '/']).starts_with(start)
+        {
+            links.push(PathBuf::from(format!("socket:[{inode}]")));
+        }
+    }
+    !links.is_empty()
+        && entries(format!("/proc/{pid}/fd"))
+            .any(|(_, file)| std::fs::read_link(file).is_ok_and(|link| links.contains(&link)))
 }
 
 /// Any CUDA process may have one such mapping. Only those with managed memory are reported to have more.
@@ -108,4 +147,22 @@ pub fn limits(pid: u32) -> Option<Vec<(u32, u64, u64)>> {
         .map(limit)
         .collect::<Option<Vec<_>>>()
         .filter(|all| !all.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{SocketAddr, UnixDatagram};
+
+    use super::*;
+
+    #[test]
+    fn a_communicator_whose_threads_have_no_names_is_known_by_its_socket() {
+        let (own, parent) = (std::process::id(), std::os::unix::process::parent_id());
+        assert!(!uses_nccl(own));
+        // NCCL writes over the path's first character, and binds the whole address with its padding.
+        let name = format!("{:\0<107}", format!("tmp/nccl-socket-0-{own:x}"));
+        let _socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap();
+        assert!(uses_nccl(own) && !uses_nccl(parent));
+    }
 }

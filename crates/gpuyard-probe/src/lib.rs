@@ -7,6 +7,7 @@ mod files;
 mod gpus;
 pub mod host;
 pub mod inspect;
+pub mod logind;
 pub mod nvidia;
 pub mod origin;
 pub mod pci;

@@ -1,15 +1,26 @@
 //! Reading the rings that a job's hook writes. The folder is the job's, so nothing in it may block or be endless.
 
+use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use gpuyard_core::phases::ring::{self, Ring};
 use rustix::fs::{Dir, FileType, Mode, OFlags};
+use rustix::process::{FlockType, Pid};
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::inspect;
+
 pub const FOLDER_VARIABLE: &str = "GPUYARD_PHASES";
+/// Only root can add to it, and no logout empties it.
+pub const SERVICE_FOLDER: &str = "/run/gpuyard/phases";
 /// The hook keeps to this too.
 pub const MOST_RINGS: usize = 256;
+pub const TEND_EVERY: Duration = Duration::from_millis(500);
+/// What the hook gives the thread that trains.
+const BOOSTED_NICENESS: i32 = -15;
 
 #[derive(Clone, Copy)]
 pub enum Detail {
@@ -17,9 +28,15 @@ pub enum Detail {
     Timeline,
 }
 
-/// In memory, since a mapped file on a disk can stall its writer. The hook makes it, if the job trains.
+/// In memory, since a mapped file on a disk can stall its writer. Unless the service has made one for the attempt, the
+/// hook makes it, if the job trains.
 pub fn folder_for(token: &str) -> PathBuf {
-    format!("/dev/shm/gpuyard-phases-{token}").into()
+    let services = service_folder_for(token);
+    if services.exists() { services } else { format!("/dev/shm/gpuyard-phases-{token}").into() }
+}
+
+pub fn service_folder_for(token: &str) -> PathBuf {
+    Path::new(SERVICE_FOLDER).join(token)
 }
 
 /// The hook's clock.
@@ -29,23 +46,58 @@ pub fn now_ns() -> u64 {
 }
 
 /// None, unless the folder belongs to `owner`.
+fn open_all(folder: &Path, owner: u32, access: OFlags) -> impl Iterator<Item = File> + use<> {
+    let flags = OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY;
+    let folder = rustix::fs::open(folder, flags | OFlags::DIRECTORY, Mode::empty()).ok();
+    let folder = folder.filter(|folder| rustix::fs::fstat(folder).is_ok_and(|found| found.st_uid == owner));
+    let listing = folder.as_ref().and_then(|folder| Dir::read_from(folder).ok()).into_iter().flatten();
+    let entries = listing.map_while(Result::ok).take(MOST_RINGS + 2);
+    entries.filter(|entry| entry.file_type() == FileType::RegularFile).filter_map(move |entry| {
+        rustix::fs::openat(folder.as_ref()?, entry.file_name(), flags | access, Mode::empty())
+            .ok()
+            .map(File::from)
+    })
+}
+
+fn parse(file: &File, size: usize) -> Option<Ring> {
+    let mut bytes = Vec::with_capacity(size);
+    file.take(size as u64).read_to_end(&mut bytes).ok()?;
+    Ring::parse(&bytes, now_ns())
+}
+
+/// None, unless the folder belongs to `owner`.
 pub fn read(folder: &Path, owner: u32, detail: Detail) -> Vec<Ring> {
-    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY;
-    let Ok(folder) = rustix::fs::open(folder, flags | OFlags::DIRECTORY, Mode::empty()) else {
-        return Vec::new();
-    };
-    let is_theirs = rustix::fs::fstat(&folder).is_ok_and(|found| found.st_uid == owner);
     let size = if let Detail::Totals = detail { ring::HEAD_SIZE } else { ring::SIZE };
-    let ring = |entry: rustix::fs::DirEntry| {
-        (entry.file_type() == FileType::RegularFile).then_some(())?;
-        let file =
-            std::fs::File::from(rustix::fs::openat(&folder, entry.file_name(), flags, Mode::empty()).ok()?);
-        let mut bytes = Vec::with_capacity(size);
-        file.take(size as u64).read_to_end(&mut bytes).ok()?;
-        Ring::parse(&bytes, now_ns())
-    };
-    let listing = Dir::read_from(&folder).into_iter().filter(|_| is_theirs).flatten();
-    listing.map_while(Result::ok).take(MOST_RINGS + 2).filter_map(ring).collect()
+    open_all(folder, owner, OFlags::RDONLY).filter_map(|file| parse(&file, size)).collect()
+}
+
+/// Does for a job what would otherwise take a thread inside it: notes that each of its processes still runs, and ends
+/// a boost that has lasted too long. Call it every [`TEND_EVERY`]. Returns whether any process was there.
+pub fn tend(folder: &Path) -> bool {
+    let mut has_found_one = false;
+    for file in open_all(folder, rustix::process::geteuid().as_raw(), OFlags::RDWR) {
+        // A process locks its ring for as long as it lives, and the kernel names it as we would.
+        let lock = rustix::process::fcntl_getlk(&file, &FlockType::WriteLock.into()).ok().flatten();
+        let Some(pid) = lock.and_then(|lock| lock.pid).map(|pid| pid.as_raw_pid() as u32) else { continue };
+        let Some(ring) = parse(&file, ring::HEAD_SIZE) else { continue };
+        has_found_one = true;
+        if !inspect::is_stopped(pid) {
+            _ = file.write_at(&now_ns().to_le_bytes(), ring::SEEN_ALIVE as u64 * 8);
+        }
+        if let Some(thread) = ring.thread_to_unboost() {
+            unboost(pid, thread);
+        }
+    }
+    has_found_one
+}
+
+fn unboost(pid: u32, thread: u32) {
+    if let Some(id) = Pid::from_raw(thread as i32 & i32::MAX)
+        && Path::new(&format!("/proc/{pid}/task/{thread}")).exists()
+        && rustix::process::getpriority_process(Some(id)) == Ok(BOOSTED_NICENESS)
+    {
+        _ = rustix::process::setpriority_process(Some(id), 0);
+    }
 }
 
 #[cfg(test)]

@@ -45,9 +45,9 @@ thread_local! {
 fn enumerate(node: &Node) -> Vec<Address> {
     let files = std::env::var("STANDIN_DEVICE_FILES").ok();
     let opens = |device: &Device| {
-        let has_file = files.as_ref().is_none_or(|folder| {
-            std::fs::File::open(format!("{folder}/nvidia{}", device.minor())).is_ok()
-        });
+        let has_file = files
+            .as_ref()
+            .is_none_or(|folder| std::fs::File::open(format!("{folder}/nvidia{}", device.minor())).is_ok());
         has_file && !device.gpu.errors.contains_key("handle") && !device.gpu.errors.contains_key("all")
     };
     let mut gpus: Vec<_> =

@@ -54,6 +54,17 @@ pub struct Gpu {
     /// `None` where the memory is the host's.
     pub memory_bytes: Option<u64>,
     pub reserved_bytes: Option<u64>,
+    /// It is a NUMA node, with this number.
+    pub own_numa_node: Option<u32>,
+    /// Shows as used, and gives way to any process that wants it.
+    #[serde(default)]
+    pub retained_bytes: u64,
+    /// It has dropped off the list: the GPUs after it move up by one, and keep their handles.
+    #[serde(default)]
+    pub unlisted: bool,
+    /// Figures that are reported in place of the true ones, by the names in `docs/testing.md`.
+    #[serde(default)]
+    pub lies: BTreeMap<String, u64>,
     pub compute_capability: Option<[i32; 2]>,
     pub cores: Option<u32>,
     pub max_clock_mhz: Option<u32>,
@@ -233,7 +244,7 @@ impl Node {
 
     /// Each GPU, followed by its instances.
     pub fn devices(&self) -> impl Iterator<Item = Device<'_>> {
-        self.gpus.iter().enumerate().flat_map(move |(position, gpu)| {
+        self.gpus.iter().enumerate().filter(|(_, gpu)| !gpu.unlisted).flat_map(move |(position, gpu)| {
             let instances = gpu.mig.iter().filter(|mig| mig.enabled).flat_map(|mig| &mig.devices).map(Some);
             [None].into_iter().chain(instances).map(move |instance: Option<&Instance>| Device {
                 node: self,
@@ -252,6 +263,15 @@ impl Node {
 impl<'a> Device<'a> {
     pub fn uuid(&self) -> &'a str {
         self.instance.map_or(&self.gpu.uuid, |instance| &instance.uuid)
+    }
+
+    /// Its GPU's position among those that are listed.
+    pub fn index(&self) -> u32 {
+        self.node.gpus[..self.address.gpu].iter().filter(|gpu| !gpu.unlisted).count() as u32
+    }
+
+    pub fn lie(&self, figure: &str) -> Option<u64> {
+        self.gpu.lies.get(figure).copied()
     }
 
     /// The kernel numbers device files in the order in which it probed the cards, which need not be NVML's.

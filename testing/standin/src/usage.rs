@@ -21,7 +21,11 @@ pub struct Use {
 }
 
 fn contexts(device: &Device) -> PathBuf {
-    folder().join("contexts").join(device.uuid())
+    // GPUs that report one UUID still have a memory each.
+    let is_twin = device.node.gpus[..device.address.gpu].iter().any(|other| other.uuid == device.uuid());
+    let name =
+        if is_twin { format!("{}-{}", device.uuid(), device.address.gpu) } else { device.uuid().to_owned() };
+    folder().join("contexts").join(name)
 }
 
 /// Everything on a device, with pids as the driver reports them.

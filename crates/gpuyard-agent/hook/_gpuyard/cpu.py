@@ -55,7 +55,7 @@ class Booster:
         self.thread = threading.get_native_id()
         self.nice = self.level = 0
         self.sees_waits = self.boosts_launch = self.boosts_gaps = False
-        self.launch_began = self.launch_ns = 0
+        self.launch_began = self.launch_ns = self.wait_began = self.waited_ns = 0
         self.seen: set[int] = set()
         self.last_review = (0, 0, 0, 0, 0)
         try:
@@ -69,6 +69,8 @@ class Booster:
         except OSError:
             self.may_boost = False
         words[ring.FLAGS] |= ring.BOOSTED if self.may_boost else ring.MAY_NOT_BOOST
+        # Whoever started the job ends a boost that outlasts any feeding.
+        words[ring.BOOSTED_THREAD] = self.thread if self.may_boost else 0
 
     @classmethod
     def if_wanted(cls, words: Any) -> Booster | None:
@@ -81,6 +83,10 @@ class Booster:
 
     def enter(self, phase: int, now: int) -> None:
         """CUDA spins while it waits, and a boost would only let it spin harder."""
+        # The ring also counts waits that were found afterwards, and those can't be acted on.
+        if self.wait_began:
+            self.waited_ns += now - self.wait_began
+        self.wait_began = now if phase & ring.WAITING else 0
         if phase == ring.COMPUTE:
             self.launch_began = now
             is_boosted = self.boosts_launch
@@ -105,7 +111,7 @@ class Booster:
             else:
                 self.may_boost = False
                 self.words[ring.FLAGS] |= ring.HAS_OWN_PRIORITY
-        except OSError:
+        except (PermissionError, ProcessLookupError):
             self.may_boost = False
 
     def boost_helper(self, thread: int) -> None:
@@ -127,7 +133,7 @@ class Booster:
         now = (
             sum(host),
             host[ring.DATA] + host[ring.COLLECTIVE],
-            self.words[ring.WAITED],
+            self.waited_ns,
             host[ring.UNKNOWN],
             self.launch_ns,
         )

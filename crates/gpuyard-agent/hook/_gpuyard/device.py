@@ -10,10 +10,13 @@ from collections import deque
 from typing import Any
 
 from . import ring
+from .passes import Pass
 
 # A host that is further ahead than this isn't timed until the GPU has caught up.
 MOST_PENDING = 512
 COLLECT_EVERY = 16
+# The two clocks differ by less than this over a gap between steps.
+LEAST_WAIT_NS = 100_000
 ALLOCATOR_FIGURES = (
     "reserved_bytes.all.current",
     "allocated_bytes.all.peak",
@@ -23,6 +26,17 @@ ALLOCATOR_FIGURES = (
 )
 
 
+class Mark:
+    """An event, and the stretch that it begins."""
+
+    def __init__(self, event: Any, phase: int, evaluation: Pass | None) -> None:
+        self.event, self.evaluation = event, evaluation
+        # None before a stretch that isn't timed.
+        self.phase: int | None = phase
+        # The host's time in a stretch between steps, if the GPU had caught up by its end.
+        self.host_ns = 0
+
+
 class DeviceTimer:
     # Of CUDA graphs, on any thread and any GPU.
     captures = 0
@@ -30,8 +44,7 @@ class DeviceTimer:
     def __init__(self, cuda: Any, index: int, words: Any) -> None:
         self.cuda, self.index, self.words = cuda, index, words
         self.phase: int | None = None
-        # Each event, and the phase that it begins, which is None before a gap.
-        self.pending: deque[tuple[Any, int | None]] = deque()
+        self.pending: deque[Mark] = deque()
         self.spare: list[Any] = []
         self.marks = 0
 
@@ -47,7 +60,7 @@ class DeviceTimer:
         words[ring.FLAGS] |= ring.USES_GPU
         return cls(cuda, index, words)
 
-    def mark(self, phase: int) -> None:
+    def mark(self, phase: int, evaluation: Pass | None, between_steps_ns: int) -> None:
         if phase == self.phase:
             return
         stream = self.cuda.current_stream(self.index)
@@ -59,23 +72,44 @@ class DeviceTimer:
         if not is_capturing and self.marks % COLLECT_EVERY == 0:
             self.collect()
         if is_capturing or len(self.pending) >= MOST_PENDING:
-            self.phase = None
-            if self.pending:
-                self.pending[-1] = (self.pending[-1][0], None)
+            self.relabel(None)
             return
+        if between_steps_ns > LEAST_WAIT_NS and self.phase == ring.UNKNOWN and self.pending[-1].event.query():
+            self.pending[-1].host_ns = between_steps_ns
         event = self.spare.pop() if self.spare else self.cuda.Event(enable_timing=True)
         event.record(stream)
-        self.pending.append((event, phase))
+        self.pending.append(Mark(event, phase, evaluation))
         self.phase = phase
+
+    def relabel(self, phase: int | None) -> None:
+        """The current stretch has turned out to be this."""
+        if self.phase is not None:
+            self.phase = self.pending[-1].phase = phase
+
+    def reassign(self, evaluation: Pass | None) -> None:
+        if self.pending:
+            self.pending[-1].evaluation = evaluation
 
     def collect(self) -> None:
         """Never waits for the GPU."""
-        pending = self.pending
-        while len(pending) > 1 and pending[1][0].query() and pending[0][0].query():
-            start, phase = pending.popleft()
-            if phase is not None:
-                self.words[ring.DEVICE + phase] += max(0, int(start.elapsed_time(pending[0][0]) * 1e6))
-            self.spare.append(start)
+        pending, words = self.pending, self.words
+        while len(pending) > 1 and pending[1].event.query() and pending[0].event.query():
+            start = pending.popleft()
+            if start.phase is not None:
+                spent = max(0, int(start.event.elapsed_time(pending[0].event) * 1e6))
+                words[ring.DEVICE + start.phase] += spent
+                if start.evaluation:
+                    start.evaluation.add(words, ring.DEVICE_EVALUATING + start.phase, spent)
+                if start.host_ns - spent > LEAST_WAIT_NS:
+                    self.count_wait(start.host_ns - spent)
+            self.spare.append(start.event)
+
+    def count_wait(self, nanoseconds: int) -> None:
+        """The host spent this long after a step while the GPU was still at work on it, as in `loss.item()`."""
+        nanoseconds = min(nanoseconds, self.words[ring.HOST + ring.UNKNOWN])
+        self.words[ring.HOST + ring.UNKNOWN] -= nanoseconds
+        self.words[ring.HOST + ring.COMPUTE] += nanoseconds
+        self.words[ring.WAITED] += nanoseconds
 
     def read_allocator(self) -> None:
         figures = self.cuda.memory_stats(self.index)

@@ -3,59 +3,79 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from typing import Any
 
-# What a process's context takes outside PyTorch's allocator.
-CONTEXT_BYTES = 512 << 20
+from . import editing
+
 JAX_OLD_NAME = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
-def limit_pytorch(torch: Any) -> None:
+class Limit:
     """Only on a GPU that the process turns to, since some versions make a context on the one that they limit."""
-    cuda, booked = torch.cuda, int(os.environ["GPUYARD_MEM_BYTES"])
-    set_fraction, set_device = cuda.memory.set_per_process_memory_fraction, cuda.set_device
-    settled: set[int] = set()
 
-    def limit_current() -> None:
+    cuda: Any = None
+    settled: set[int] = set()
+    is_setting = False
+
+    @classmethod
+    def set_on_current(cls) -> None:
         with contextlib.suppress(Exception):
             settings = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
-            device = cuda.current_device()
-            if device not in settled and "per_process_memory_fraction" not in settings:
-                settled.add(device)
-                allowed = booked - min(CONTEXT_BYTES, booked // 4)
-                set_fraction(min(1.0, allowed / cuda.get_device_properties(device).total_memory), device)
+            device = cls.cuda.current_device()
+            if device in cls.settled or "per_process_memory_fraction" in settings:
+                return
+            cls.settled.add(device)
+            share = int(os.environ["GPUYARD_MEM_POOL_BYTES"]) / cls.cuda.get_device_properties(device).total_memory
+            cls.is_setting = True
+            cls.cuda.memory.set_per_process_memory_fraction(min(1.0, share), device)
+        cls.is_setting = False
 
-    def limit_if_alone() -> None:
-        with contextlib.suppress(Exception):
-            if cuda.device_count() == 1:
-                limit_current()
-
-    @functools.wraps(set_device)
-    def turn_to(*arguments: Any, **options: Any) -> None:
-        set_device(*arguments, **options)
-        limit_current()
-
-    @functools.wraps(set_fraction)
-    def set_own_fraction(*arguments: Any, **options: Any) -> None:
-        set_fraction(*arguments, **options)
-        settled.update(range(cuda.device_count()))
-
-    cuda._lazy_call(limit_if_alone)
-    cuda.set_device = turn_to
-    cuda.set_per_process_memory_fraction = cuda.memory.set_per_process_memory_fraction = set_own_fraction
+    @classmethod
+    def set_if_alone(cls) -> None:
+        # A job that moves live may see other GPUs behind its one.
+        has_one = os.environ.get("GPUYARD_MOVE") == "live" or "," not in os.environ.get("GPUYARD_VISIBLE_DEVICES", ",")
+        if has_one or cls.cuda.device_count() == 1:
+            cls.set_on_current()
 
 
-def yield_to_jax(xla_client: Any) -> None:
-    """JAX fails if both names of its limit are set, and a script may set the newer one at any time."""
-    read_options = xla_client.generate_pjrt_gpu_plugin_options
+class ChoosingDevice:
+    def __enter__(self) -> None:
+        pass
 
-    @functools.wraps(read_options)
-    def wrapper(*arguments: Any, **options: Any) -> Any:
-        is_ours = f"{JAX_OLD_NAME}={os.environ.get(JAX_OLD_NAME)}" in os.environ.get("GPUYARD_MEM_SETTINGS", "").split()
-        if is_ours and os.environ.get("XLA_CLIENT_MEM_FRACTION"):
-            del os.environ[JAX_OLD_NAME]
-        return read_options(*arguments, **options)
+    def __exit__(self, error: Any, *_: Any) -> None:
+        if error is None:
+            Limit.set_on_current()
 
-    xla_client.generate_pjrt_gpu_plugin_options = wrapper
+
+class SettingFraction:
+    """A program that sets its own limit is left to it."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        if error is None and not Limit.is_setting:
+            Limit.settled.update(range(Limit.cuda.device_count()))
+
+
+def limit_pytorch(torch: Any) -> None:
+    Limit.cuda = torch.cuda
+    # PyTorch starts CUDA before it takes the program's own limit, which so comes after ours.
+    torch.cuda._lazy_call(Limit.set_if_alone)
+    editing.surround(torch.cuda.memory.set_per_process_memory_fraction, SettingFraction)
+    editing.surround(torch.cuda.set_device, ChoosingDevice)
+    if hasattr(getattr(torch, "accelerator", None), "set_device_index"):
+        editing.surround(torch.accelerator.set_device_index, ChoosingDevice)
+
+
+def without_our_fraction() -> contextlib.nullcontext[None]:
+    ours = f"{JAX_OLD_NAME}={os.environ.get(JAX_OLD_NAME)}" in os.environ.get("GPUYARD_MEM_SETTINGS", "").split()
+    if ours and os.environ.get("XLA_CLIENT_MEM_FRACTION"):
+        del os.environ[JAX_OLD_NAME]
+    return contextlib.nullcontext()
+
+
+def yield_to_jax(client: Any) -> None:
+    """A script may set the newer name for its fraction. JAX refuses the two together, and then runs on the CPU."""
+    editing.surround(client.generate_pjrt_gpu_plugin_options, without_our_fraction)

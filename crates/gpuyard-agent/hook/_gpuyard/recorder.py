@@ -1,23 +1,31 @@
-"""Keeps this process's current phase and its totals in the ring. No method raises."""
+"""Keeps this process's current phase and its totals in the ring. No method raises an error of its own."""
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import contextlib
 import os
+import signal
 import sys
+import traceback
 from threading import get_ident
-from time import monotonic_ns, sleep
+from time import monotonic_ns
 from typing import Any
 
 from . import ring
 from .cpu import Booster
 from .device import DeviceTimer
+from .passes import Pass
 from .ring import COMPUTE, CURRENT, EVENT_COUNT, EVENTS, HOST, PHASE_BITS, TALLY, TIME_SHIFT, TOTALS, UNDECIDED, WAITING
 
 CHORES_EVERY_NS = 1_000_000_000
-HEARTBEAT_SECONDS = 0.5
+
+
+def let_through(error: Exception) -> None:
+    """Raises it again if it is the program's own, from a signal handler that ran in the middle of our code."""
+    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+    if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
 
 
 class Recorder:
@@ -42,6 +50,10 @@ class Recorder:
         self.phase = ring.UNKNOWN
         self.since = self.undecided_ns = self.chores_due = self.overview_due = 0
         self.overview_stride = CHORES_EVERY_NS
+        self.undecided_phase = ring.UNKNOWN
+        self.has_trained = False
+        # The pass over a loader that the time now goes to, unless that is training's.
+        self.evaluation: Pass | None = None
         self.device: DeviceTimer | None = None
         self.booster: Booster | None = None
 
@@ -54,7 +66,8 @@ class Recorder:
         else:
             self.words[ring.FLAGS] |= bits
 
-    def fail(self) -> None:
+    def fail(self, error: Exception) -> None:
+        let_through(error)
         self.flag(ring.FAILED)
         self.close()
 
@@ -65,64 +78,93 @@ class Recorder:
         self.words = words = ring.create(os.environ["GPUYARD_PHASES"])
         words[ring.PID], words[ring.FLAGS], words[ring.STARTED] = os.getpid(), self.flags, now
         words[CURRENT], self.since = now << TIME_SHIFT, now
-        words[ring.HEARTBEAT], words[ring.MAGIC] = now, ring.FORMAT
-        _thread.start_new_thread(self.keep_watch, ())
+        words[ring.SEEN_ALIVE], words[ring.MAGIC] = now, ring.FORMAT
         if "multiprocessing.util" in sys.modules:
             # A child of `multiprocessing` leaves without `atexit`.
             sys.modules["multiprocessing.util"].Finalize(None, self.close, exitpriority=0)
         return words
 
-    def keep_watch(self) -> None:
-        """Shows that the process still lives, and ends a boost that has outlasted any feeding."""
-        with contextlib.suppress(Exception):
-            while not self.is_off:
-                since = self.since
-                sleep(HEARTBEAT_SECONDS)
-                self.words[ring.HEARTBEAT] = monotonic_ns()
-                if self.booster and since == self.since:
-                    self.booster.renice(0)
-
-    def enter(self, phase: int) -> int:
-        """Returns the phase before."""
+    def enter(self, phase: int, now: int = 0) -> int:
+        """Returns the phase before. `now` is for a change that is found out only afterwards."""
         previous = self.phase
         if phase == previous or self.is_off:
             return previous
         try:
-            now = monotonic_ns()
+            now = now or monotonic_ns()
             words = self.words or self.open(now)
             if words is None:
                 return previous
-            spent, self.phase, self.since = now - self.since, phase, now
+            self.charge(words, now)
+            self.phase = phase
             count = words[EVENT_COUNT]
             words[CURRENT] = words[EVENTS + count % ring.EVENT_SLOTS] = now << TIME_SHIFT | phase
             words[EVENT_COUNT] = count + 1
-            words[HOST + (previous & PHASE_BITS)] += spent
-            if previous & UNDECIDED:
-                self.undecided_ns += spent
-            elif previous & WAITING:
-                words[ring.WAITED] += spent
+            if phase == ring.COLLECTIVE:
+                words[ring.EXCHANGES] += 1
             if self.device and not phase & WAITING:
                 self.mark_device(self.device, phase)
             if self.booster:
-                self.booster.enter(phase, now)
+                self.booster.enter(phase & ~UNDECIDED, now)
             if now > self.chores_due:
                 self.do_chores(now)
-        except Exception:
-            self.fail()
+        except Exception as error:
+            self.fail(error)
         return previous
 
-    def count_batch(self) -> None:
+    def charge(self, words: Any, now: int) -> None:
+        """Adds the time since the last change to the current phase."""
+        phase, spent = self.phase, now - self.since
+        if spent < 0:
+            return
+        self.since = now
+        words[HOST + (phase & PHASE_BITS)] += spent
+        if self.evaluation:
+            self.evaluation.add(words, ring.HOST_EVALUATING + (phase & PHASE_BITS), spent)
+        elif phase & UNDECIDED:
+            self.undecided_ns += spent
+            self.undecided_phase = phase & PHASE_BITS
+        if phase & WAITING:
+            words[ring.WAITED] += spent
+
+    def settle(self, now: int) -> None:
+        """For a loop that goes on with no change of phase."""
+        if self.words is not None and not self.is_off:
+            self.charge(self.words, now)
+            self.words[CURRENT] = now << TIME_SHIFT | self.phase
+            if now > self.chores_due:
+                self.do_chores(now)
+
+    def turn_to(self, source: Pass | None) -> None:
+        evaluation = None if source is None or source.is_training else source
+        if evaluation is not self.evaluation and self.words is not None:
+            self.evaluation = evaluation
+            self.words[ring.IS_EVALUATING] = int(evaluation is not None)
+            if self.device:
+                self.device.reassign(evaluation)
+
+    def note_training(self, sources: list[Pass]) -> None:
+        self.has_trained = True
+        self.flag(ring.HAS_TRAINED)
+        for source in sources:
+            source.turn_to_training(self.words)
+        self.turn_to(None)
+
+    def count_batch(self, source: Pass) -> None:
         self.undecided_ns = 0
+        self.turn_to(source)
         if self.words is not None:
             self.words[ring.BATCHES] += 1
 
     def begin_backward(self) -> None:
         """What has passed since the last step, with no batch fetched, turns out to have been the forward pass."""
         self.owner = get_ident()
+        if self.device and self.phase & UNDECIDED:
+            self.device.relabel(COMPUTE)
         self.enter(COMPUTE)
         if self.undecided_ns and self.words is not None:
-            self.words[HOST + ring.UNKNOWN] -= self.undecided_ns
-            self.words[HOST + COMPUTE] += self.undecided_ns
+            moved = min(self.undecided_ns, self.words[HOST + self.undecided_phase])
+            self.words[HOST + self.undecided_phase] -= moved
+            self.words[HOST + COMPUTE] += moved
         self.undecided_ns = 0
 
     def end_backward(self) -> None:
@@ -138,23 +180,29 @@ class Recorder:
             if words is None:
                 return
             words[ring.STEPS] += 1
+            words[ring.EXCHANGES] = 0
             if words[ring.STEPS] == 1:
-                self.booster = Booster.if_wanted(words) if get_ident() == self.owner else None
+                # JAX's phases are known only afterwards, which is too late to act on them.
+                may_boost = get_ident() == self.owner and not words[ring.FLAGS] & ring.IS_JAX
+                self.booster = Booster.if_wanted(words) if may_boost else None
                 self.do_chores(self.since)
                 self.copy_totals(ring.WARM)
-        except Exception:
-            self.fail()
+        except Exception as error:
+            self.fail(error)
 
     def mark_device(self, device: DeviceTimer, phase: int) -> None:
         try:
-            device.mark(COMPUTE if phase & UNDECIDED and not self.words[ring.BATCHES] else phase & PHASE_BITS)
-        except Exception:
+            is_forward_pass = phase == UNDECIDED and not self.words[ring.BATCHES]
+            between_steps = self.undecided_ns if phase == ring.DATA else 0
+            device.mark(COMPUTE if is_forward_pass else phase & PHASE_BITS, self.evaluation, between_steps)
+        except Exception as error:
+            let_through(error)
             self.device = None
             self.flag(ring.DEVICE_FAILED)
 
-    def copy_totals(self, slot: int) -> None:
+    def copy_totals(self, slot: int, size: int = TALLY) -> None:
         self.words[TOTALS] = self.since
-        self.words[slot : slot + TALLY] = self.words[TOTALS : TOTALS + TALLY]
+        self.words[slot : slot + size] = self.words[TOTALS : TOTALS + size]
 
     def do_chores(self, now: int) -> None:
         words, self.chores_due = self.words, now + CHORES_EVERY_NS
@@ -170,13 +218,13 @@ class Recorder:
 
     def extend_overview(self) -> None:
         """When it is full, every other entry goes, and they come half as often."""
-        words, count = self.words, self.words[ring.OVERVIEW_COUNT]
+        words, count, size = self.words, self.words[ring.OVERVIEW_COUNT], ring.OVERVIEW_TALLY
         if count >= ring.OVERVIEW_SLOTS:
             count, self.overview_stride = ring.OVERVIEW_SLOTS // 2, self.overview_stride * 2
             for kept in range(1, count):
-                source, target = ring.OVERVIEW + 2 * kept * TALLY, ring.OVERVIEW + kept * TALLY
-                words[target : target + TALLY] = words[source : source + TALLY]
-        self.copy_totals(ring.OVERVIEW + count * TALLY)
+                source, target = ring.OVERVIEW + 2 * kept * size, ring.OVERVIEW + kept * size
+                words[target : target + size] = words[source : source + size]
+        self.copy_totals(ring.OVERVIEW + count * size, size)
         words[ring.OVERVIEW_COUNT] = count + 1
 
     def rank_and_world(self) -> tuple[int, int]:
@@ -197,7 +245,8 @@ class Recorder:
             self.device = self.device or DeviceTimer.if_in_use(self.torch.cuda, self.words)
             if self.device:
                 self.device.read_allocator()
-        except Exception:
+        except Exception as error:
+            let_through(error)
             self.device = None
             self.flag(ring.DEVICE_FAILED)
 

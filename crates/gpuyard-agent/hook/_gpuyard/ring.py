@@ -12,14 +12,15 @@ PHASES = ("Unknown", "DataLoading", "GpuCompute", "NcclCollective", "OptimizerSt
 UNKNOWN, DATA, COMPUTE, COLLECTIVE, OPTIMIZER = range(5)
 PHASE_BITS, WAITING, UNDECIDED, TIME_SHIFT = 7, 8, 16, 5
 
-FORMAT = int.from_bytes(b"gyring01", "little")
+FORMAT = int.from_bytes(b"gyring02", "little")
 MAGIC, PID, RANK, WORLD, FLAGS, STARTED, ENDED, CURRENT, BATCHES, WAITED = range(10)
-EVENT_COUNT, RECENT_COUNT, OVERVIEW_COUNT, HEARTBEAT, ALLOCATOR = 10, 11, 12, 13, 16
-TALLY = 12
-TOTALS, WARM, RECENT, RECENT_SLOTS, OVERVIEW_SLOTS, EVENT_SLOTS = 24, 36, 48, 12, 128, 4096
-STEPS, HOST, DEVICE = TOTALS + 1, TOTALS + 2, TOTALS + 7
+EVENT_COUNT, RECENT_COUNT, OVERVIEW_COUNT, SEEN_ALIVE, BOOSTED_THREAD, IS_EVALUATING, ALLOCATOR = range(10, 17)
+EXCHANGES = 21
+TALLY, OVERVIEW_TALLY = 22, 7
+TOTALS, WARM, RECENT, RECENT_SLOTS, OVERVIEW_SLOTS = 24, 46, 68, 12, 128
+STEPS, HOST, DEVICE, HOST_EVALUATING, DEVICE_EVALUATING = (TOTALS + offset for offset in (1, 2, 7, 12, 17))
 OVERVIEW = RECENT + RECENT_SLOTS * TALLY
-EVENTS = OVERVIEW + OVERVIEW_SLOTS * TALLY
+EVENTS, EVENT_SLOTS = 1728, 4096
 SIZE = (EVENTS + EVENT_SLOTS) * 8
 
 (
@@ -36,7 +37,9 @@ SIZE = (EVENTS + EVENT_SLOTS) * 8
     MAY_NOT_BOOST,
     HAS_OWN_PRIORITY,
     LOADS_ELSEWHERE,
-) = (1 << bit for bit in range(13))
+    IS_JAX,
+    HAS_TRAINED,
+) = (1 << bit for bit in range(15))
 
 MOST_RINGS = 256
 
@@ -56,6 +59,9 @@ def create(folder: str) -> memoryview:
         os.fchmod(file, 0o644)
         # Touching a page that a full file system can't supply would kill the job.
         os.posix_fallocate(file, 0, SIZE)
+        # The lock shows that this process lives. A child doesn't inherit it, and closing the file would end it.
+        os.lockf(file, os.F_TLOCK, 0)
         return memoryview(mmap.mmap(file, SIZE)).cast("Q")
-    finally:
+    except BaseException:
         os.close(file)
+        raise

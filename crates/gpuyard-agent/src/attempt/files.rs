@@ -38,6 +38,8 @@ enum Line {
     Spawned(ProcessId),
     /// Its first process has exited, and what that left is being waited for.
     Background,
+    /// One that its user should have before it ends. The outcome repeats it.
+    Warning(String),
     Ended(Outcome),
 }
 
@@ -99,10 +101,9 @@ impl Files {
         _ = fs::remove_file(self.record.with_extension(GUESTS));
     }
 
-    /// The service makes the folder for every attempt, and one that never ran has no shim to remove it.
+    /// The service makes the folder for every attempt, and its user may only empty it.
     pub fn remove_rings(&self) {
         if let Some(token) = self.owner.and(self.record.file_name()) {
-            let _guise = Guise::of(self.owner);
             _ = fs::remove_dir(gpuyard_probe::rings::folder_for(&token.to_string_lossy()));
         }
     }
@@ -168,7 +169,8 @@ impl Files {
             match line {
                 Line::Started { shim, .. } => found.shim = Some(shim),
                 Line::Confined(cgroup) => found.cgroup = cgroup,
-                Line::Spawned(_) | Line::Background | Line::Ended(_) => found.is_complete = true,
+                Line::Spawned(first) => (found.first, found.is_complete) = (Some(first), true),
+                Line::Background | Line::Warning(_) | Line::Ended(_) => found.is_complete = true,
             }
         }
         found
@@ -176,6 +178,13 @@ impl Files {
 
     pub fn awaits_background_work(&self) -> bool {
         parse(&self.contents(&self.record)).any(|line| matches!(line, Line::Background))
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        parse(&self.contents(&self.record)).find_map(|line| match line {
+            Line::Warning(warning) => Some(warning),
+            _ => None,
+        })
     }
 
     /// Whether its owner has put something else in the record's place.
@@ -203,7 +212,7 @@ impl Files {
             let mut main = None;
             for line in parse(&record) {
                 match line {
-                    Line::Started { .. } | Line::Confined(_) | Line::Background => {}
+                    Line::Started { .. } | Line::Confined(_) | Line::Background | Line::Warning(_) => {}
                     Line::Spawned(process) => main = Some(process),
                     Line::Ended(outcome) => return Ok(Status::Ended(outcome)),
                 }
@@ -265,6 +274,10 @@ impl Record {
 
     pub fn awaits_background_work(&mut self) {
         _ = self.append(&Line::Background);
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        _ = self.append(&Line::Warning(warning));
     }
 
     pub fn ended(&mut self, outcome: &Outcome) -> io::Result<()> {

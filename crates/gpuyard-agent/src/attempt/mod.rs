@@ -45,6 +45,9 @@ pub struct Order {
     pub devices: Vec<DeviceLabel>,
     #[serde(default)]
     pub uuids: Vec<String>,
+    /// The numbers of their device files, where those are known.
+    #[serde(default)]
+    pub minors: Vec<u32>,
     /// `None` on a machine without GPUs, where the variable is left alone.
     pub visible_devices: Option<String>,
     pub vendor: Vendor,
@@ -85,6 +88,9 @@ pub struct Order {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Whereabouts {
     pub shim: Option<ProcessId>,
+    /// The process that runs its command.
+    #[serde(skip)]
+    pub first: Option<ProcessId>,
     pub cgroup: Option<JobCgroup>,
     /// Processes that are the job's, with their descendants, though no shim started them: a container's first, or an adopted one.
     #[serde(default)]
@@ -112,6 +118,8 @@ impl Whereabouts {
 #[serde(rename_all = "snake_case")]
 pub enum Control {
     Stop,
+    /// When it is stopped, it has no longer than this to save.
+    Hurry(Millis),
     /// Have it save and stop.
     Move,
     /// Kill it, as [`Cause::Lost`].

@@ -3,6 +3,7 @@
 //! A container gets nothing from its client's environment and need not be its descendant. So the command is given the
 //! job's GPUs and a label, and the shim is told, before this process becomes the engine's client.
 
+mod amd;
 mod line;
 mod rewrite;
 
@@ -32,6 +33,12 @@ pub(crate) struct Berth {
     pub attempts: Option<Raw>,
     pub vendor: Vendor,
     pub uuids: Vec<String>,
+    /// The numbers of their device files.
+    #[serde(default)]
+    pub minors: Vec<u32>,
+    /// Whoever starts a container finds this out for itself.
+    #[serde(skip)]
+    pub is_fenced: bool,
     pub prefers_uuids: bool,
     pub cpus: Option<MilliCpus>,
     pub ram: Option<Bytes>,
@@ -86,7 +93,7 @@ fn wrap_shell_text(argv: &[Raw], own: &str) -> Option<Vec<Raw>> {
 pub fn prepare(argv: Vec<OsString>) -> Result<std::process::Command> {
     let refused = |reason: &str| Error::Refused(reason.to_owned());
     let variable = |name: &str| std::env::var(name).ok();
-    let (Some(token), Some(berth)) =
+    let (Some(token), Some(mut berth)) =
         (variable(MARKER), variable(BERTH).and_then(|text| serde_json::from_str::<Berth>(&text).ok()))
     else {
         return Err(refused(
@@ -110,7 +117,9 @@ pub fn prepare(argv: Vec<OsString>) -> Result<std::process::Command> {
     let client = crate::os::this_process()?;
     let label = format!("io.gpuyard.attempt={token}.{}.{}", client.pid, client.start);
     let is_root = rustix::process::geteuid().is_root();
-    command.args(rewrite::for_engine(&line, &berth, &label, is_root, variable).iter().map(Raw::as_os_str));
+    berth.is_fenced = berth.vendor == Vendor::Amd && amd::is_fenced();
+    let arguments = rewrite::for_engine(&line, &berth, &label, is_root, variable).map_err(refused)?;
+    command.args(arguments.iter().map(Raw::as_os_str));
     let chooses_engine = |(name, _): &(OsString, OsString)| {
         ENGINE_VARIABLES.iter().any(|start| name.to_string_lossy().starts_with(start))
     };

@@ -1,22 +1,23 @@
 //! The options that give a container its job's GPUs, in place of any that it asked for.
 
 use gpuyard_core::inventory::Vendor;
-use gpuyard_core::visibility::{CUDA_MASK, ROCR_MASK};
+use gpuyard_core::visibility::{CUDA_MASK, HIP_MASK, ROCR_MASK};
 
-use super::Berth;
 use super::line::{Engine, Flag, Line};
-use crate::invocation::Raw;
+use super::{Berth, amd};
+use crate::invocation::{Raw, first_numbers};
 use crate::shim::ALLOWANCE_VARIABLES;
 
 const CDI: &str = "nvidia.com/gpu=";
 const ORDER: &str = "CUDA_DEVICE_ORDER";
-const ABOUT_THE_JOB: [&str; 6] = [
+const ABOUT_THE_JOB: [&str; 7] = [
     "GPUYARD_JOB_ID",
     "GPUYARD_JOB_UUID",
     "PYTHONUNBUFFERED",
     "GPUYARD_RESTART_COUNT",
     "MASTER_PORT",
     "PET_MASTER_PORT",
+    "NCCL_SET_THREAD_NAME",
 ];
 
 fn passed_on(
@@ -42,7 +43,7 @@ pub fn for_engine(
     label: &str,
     is_root: bool,
     variable: impl Fn(&str) -> Option<String>,
-) -> Vec<Raw> {
+) -> Result<Vec<Raw>, &'static str> {
     let settings = |variables: Vec<(&str, String)>| {
         variables.into_iter().map(|(name, value)| format!("--env={name}={value}")).collect::<Vec<_>>()
     };
@@ -63,21 +64,22 @@ pub fn for_engine(
     }
     let (mut after, masks) = match berth.vendor {
         Vendor::Nvidia => nvidia(line, berth),
-        Vendor::Amd => amd(line, berth, &variable),
+        Vendor::Amd => (amd::options(line, berth), amd::masks(line, berth, is_root, variable(ROCR_MASK))?),
     };
     after.extend(settings(masks).into_iter().chain([format!("--label={label}")]));
     let kept = line
         .flags
         .iter()
         .filter(|flag| !(flag.is("gpus") || is_cdi(flag) || is_gpu_node(flag)))
+        .filter(|flag| !(berth.vendor == Vendor::Amd && amd::chooses_gpus(flag)))
         .flat_map(|flag| flag.words);
     let start = line.before_verb.iter().skip(1).chain(line.verb).cloned();
-    start
+    Ok(start
         .chain(before.into_iter().map(Raw::from))
         .chain(kept.cloned())
         .chain(after.into_iter().map(Raw::from))
         .chain(line.rest.iter().cloned())
-        .collect()
+        .collect())
 }
 
 /// In the way that the command asked for GPUs, since that is what its host has set up.
@@ -100,10 +102,9 @@ fn nvidia(line: &Line, berth: &Berth) -> (Vec<String>, Vec<(&'static str, String
     let sees_others = line.has_switch(' ', "privileged");
     let needs_uuids =
         sees_others || berth.prefers_uuids || berth.uuids.iter().any(|uuid| uuid.starts_with("MIG"));
-    let numbers: Vec<_> = (0..berth.uuids.len()).map(|number| number.to_string()).collect();
     // NVIDIA's images set this to `all`, which its runtime would act on.
     let for_runtime = if uuids.is_empty() || by_cdi { "void".to_owned() } else { uuids.clone() };
-    let mask = if needs_uuids { uuids } else { numbers.join(",") };
+    let mask = if needs_uuids { uuids } else { first_numbers(berth.uuids.len()) };
     (
         options,
         vec![("NVIDIA_VISIBLE_DEVICES", for_runtime), (ORDER, "PCI_BUS_ID".to_owned()), (CUDA_MASK, mask)],
@@ -123,26 +124,6 @@ fn other_fields(request: &str) -> String {
             .any(|key| field.trim_start_matches('"').starts_with(key))
     };
     fields.filter(is_kept).map(|field| format!(",{field}")).collect()
-}
-
-/// ROCm needs no toolkit. The container gets every GPU's file, so that the job's mask means the same inside.
-fn amd(
-    line: &Line,
-    berth: &Berth,
-    variable: impl Fn(&str) -> Option<String>,
-) -> (Vec<String>, Vec<(&'static str, String)>) {
-    let is_missing = |wanted: &&str| {
-        !berth.uuids.is_empty()
-            && !line.values("device").any(|device| device.trim_end_matches('/') == *wanted)
-    };
-    (
-        ["/dev/kfd", "/dev/dri"]
-            .into_iter()
-            .filter(is_missing)
-            .map(|device| format!("--device={device}"))
-            .collect(),
-        passed_on(&[ROCR_MASK], variable),
-    )
 }
 
 /// Apptainer shows every GPU or none, so the job's mask means the same inside.
@@ -168,7 +149,7 @@ pub fn apptainer_variables(
     let inside = |(name, value)| (format!("{prefix}{name}"), value);
     let defaults =
         passed_on(&[&ABOUT_THE_JOB[..], &ALLOWANCE_VARIABLES].concat(), &variable).into_iter().map(inside);
-    let masks = passed_on(&[ORDER, CUDA_MASK, ROCR_MASK], &variable).into_iter().map(inside);
+    let masks = passed_on(&[ORDER, CUDA_MASK, ROCR_MASK, HIP_MASK], &variable).into_iter().map(inside);
     defaults.filter(|(name, _)| variable(name).is_none()).chain(masks).collect()
 }
 
@@ -177,12 +158,14 @@ mod tests {
     use super::*;
 
     fn rewritten(command: &str, vendor: Vendor, uuids: &[&str]) -> Option<String> {
+        let uuids = uuids.iter().map(|uuid| uuid.to_string()).collect();
+        rewritten_for(command, &Berth { vendor, uuids, ..Berth::default() })
+    }
+
+    fn rewritten_for(command: &str, berth: &Berth) -> Option<String> {
         let argv: Vec<_> = command.split(' ').map(Raw::from).collect();
-        let berth =
-            Berth { vendor, uuids: uuids.iter().map(|uuid| uuid.to_string()).collect(), ..Berth::default() };
-        let words = for_engine(&Line::parse(&argv)?, &berth, "L", false, |name| {
-            (name == ROCR_MASK).then(|| "3".to_owned())
-        });
+        let variable = |name: &str| (name == ROCR_MASK).then(|| "3".to_owned());
+        let words = for_engine(&Line::parse(&argv)?, berth, "L", false, variable).ok()?;
         Some(
             words
                 .iter()
@@ -225,9 +208,35 @@ mod tests {
             rewritten("docker run --gpus all img", Vendor::Nvidia, &[]).unwrap(),
             "run NVIDIA=void CUDA= --label=L img"
         );
+    }
+
+    #[test]
+    fn on_amd_the_mask_names_the_jobs_gpu_among_those_that_the_container_can_open() {
+        let on = |id: &str, is_fenced, options: &str| {
+            let (uuids, minors) = (vec![id.to_owned()], vec![131]);
+            let berth = Berth { vendor: Vendor::Amd, uuids, minors, is_fenced, ..Berth::default() };
+            let line = rewritten_for(&format!("{options} img"), &berth)?;
+            Some(
+                line.replace("--device=/dev/kfd --device=/dev/dri/renderD131", "OWN")
+                    .replace(" --label=L img", ""),
+            )
+        };
+        let greedy = "docker run --device /dev/dri/ --device=/dev/dri/renderD128:/dev/dri/renderD128 --device amd.com/gpu=all";
+        assert_eq!(on("GPU-a", true, greedy).unwrap(), "run OWN ROCR=GPU-a HIP=0");
+        assert_eq!(on("3", true, greedy).unwrap(), "run OWN ROCR=0 HIP=0");
         assert_eq!(
-            rewritten("docker run --device /dev/kfd img", Vendor::Amd, &["A"]).unwrap(),
-            "run --device /dev/kfd --device=/dev/dri ROCR=3 --label=L img"
+            on("3", false, "docker run --device /dev/kfd -v /dev:/dev").unwrap(),
+            "run --device /dev/kfd -v /dev:/dev --device=/dev/dri/renderD131 ROCR=0 HIP=0"
+        );
+        for wide in ["docker run --privileged", "docker run --runtime=amd", "podman run -v /dev/dri:/dev/dri"]
+        {
+            assert!(on("GPU-a", true, wide).unwrap().ends_with("OWN ROCR=GPU-a HIP=0"), "{wide}");
+            assert!(on("3", false, wide).unwrap().ends_with("OWN ROCR=3 HIP=0"), "{wide}");
+            assert_eq!(on("3", true, wide), None, "{wide}");
+        }
+        assert_eq!(
+            rewritten("docker run --device /dev/dri img", Vendor::Amd, &[]).unwrap(),
+            "run ROCR= HIP= --label=L img"
         );
     }
 

@@ -4,6 +4,7 @@ use gpuyard_core::job::JobId;
 use gpuyard_core::text::{list, packed};
 
 use super::Daemon;
+use super::connections::Connection;
 use crate::identity::{Identity, user_id};
 use crate::protocol::{Change, Reply, Request, Wish};
 use crate::store::GroupName;
@@ -141,6 +142,12 @@ impl Daemon {
             _ => return,
         };
         jobs.iter_mut().filter(|job| job.uid != Some(caller.uid)).for_each(redact);
+    }
+
+    pub(super) fn audit_decision(&mut self, connection: &mut Connection, refusal: Option<&String>) {
+        if let Some((action, detail)) = connection.undecided.take() {
+            self.audit(connection.caller.as_ref(), action, &detail, refusal);
+        }
     }
 
     /// With no caller, it is the service's own doing.

@@ -1,14 +1,18 @@
 //! Charging users for GPUs, inside the queue and around it, and telling the scheduler how they stand.
 
-use std::collections::BTreeMap;
-use std::time::Instant;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
 
+use gpuyard_core::charges::{Charges, Meter, part_of};
 use gpuyard_core::inventory::DeviceLabel;
 use gpuyard_core::job::JobId;
+use gpuyard_core::ledger::Booking;
 use gpuyard_core::metrics::IDLE_PERCENT;
-use gpuyard_core::scheduler::{Grant, Terms, decayed};
-use gpuyard_core::units::{Bytes, Millis};
+use gpuyard_core::scheduler::{Grant, Measured, Terms, decayed};
+use gpuyard_core::text::list;
+use gpuyard_core::units::Millis;
 
+use super::users::User;
 use super::{Daemon, IDLE_TICK, TICK, log};
 use crate::identity::user_id;
 use crate::monitor::Snapshot;
@@ -17,6 +21,8 @@ use crate::view::UsageView;
 
 /// Older use counts for less than a millionth.
 const HALF_LIVES: u64 = 20;
+/// Use outside the queue that comes back within this time is the same entry of the audit trail.
+const OUTSIDE_USE_ENDS_AFTER: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct Accounting {
@@ -24,6 +30,16 @@ pub struct Accounting {
     recent: BTreeMap<String, f64>,
     decayed_at: Millis,
     sampled_at: Option<Instant>,
+    meter: Meter,
+    counted_at: Option<Instant>,
+    outside_users: BTreeSet<u32>,
+    /// When each user was last seen on each GPU outside the queue.
+    outside_seen: BTreeMap<(u32, DeviceLabel), Instant>,
+}
+
+/// The time that a reading stands for. One after a gap says nothing of the gap.
+fn seconds_since(last: &mut Option<Instant>) -> f64 {
+    last.replace(Instant::now()).map_or(0.0, |before| before.elapsed().min(IDLE_TICK + TICK).as_secs_f64())
 }
 
 impl Accounting {
@@ -34,18 +50,11 @@ impl Accounting {
 }
 
 impl Daemon {
-    /// The part of a GPU that this much of its memory is.
-    fn part_of(&self, gpu: DeviceLabel, bytes: Bytes) -> Option<f64> {
-        let device = self.sensor.inventory.as_ref()?.devices.iter().find(|device| device.label() == gpu)?;
-        let memory = device.memory?;
-        Some(if bytes >= memory.capacity() { 1.0 } else { bytes.0 as f64 / memory.total.0 as f64 })
-    }
-
     /// How many GPUs a grant counts as.
     pub(super) fn gpus_in(&self, grant: &Grant) -> f64 {
-        let part = |booking: &gpuyard_core::ledger::Booking| {
+        let part = |booking: &Booking| {
             let gpu = self.sensor.inventory.as_ref()?.device(&booking.device).filter(|_| !booking.whole)?;
-            self.part_of(gpu.label(), booking.bytes)
+            part_of(gpu, booking.bytes)
         };
         grant.bookings.iter().map(|booking| part(booking).unwrap_or(1.0)).sum()
     }
@@ -76,38 +85,72 @@ impl Daemon {
         self.journal.add_use(user, used);
     }
 
-    /// What only a sample shows. Outside the queue, a user is charged the greater of their parts of a GPU's memory and time.
+    /// Whenever the accounts have been settled: charges what is held beyond bookings, and counts it towards quotas.
+    pub(super) fn count_use(&mut self) {
+        let mut meter = std::mem::take(&mut self.accounting.meter);
+        let user_of = |id| self.jobs.get(&id).map(|job| self.user_of(job));
+        let tolerance = self.config.current.gpus.tolerance();
+        let charges = meter.measure(crate::clock::monotonic(), self.scheduler.accounts(), tolerance, user_of);
+        self.accounting.meter = meter;
+
+        let seconds = seconds_since(&mut self.accounting.counted_at);
+        for charge in charges.users.iter().filter(|charge| charge.above_bookings + charge.outside > 0.0) {
+            let (booked, outside) = (charge.above_bookings * seconds, charge.outside * seconds);
+            self.add_use(charge.user.clone(), Use { booked, outside, ..Use::default() });
+        }
+        if self.home.is_service {
+            self.hold_to_quotas(charges);
+        }
+    }
+
+    fn hold_to_quotas(&mut self, charges: Charges) {
+        let thousandths = |gpus: f64| (gpus * 1000.0).round() as u64;
+        let mut measured = Measured {
+            jobs: charges.jobs.into_iter().map(|(job, gpus)| (job, thousandths(gpus))).collect(),
+            strays: charges.strays,
+            outside: BTreeMap::new(),
+        };
+        self.accounting.outside_seen.retain(|_, then| then.elapsed() < OUTSIDE_USE_ENDS_AFTER);
+        for charge in charges.users.iter().filter(|charge| !charge.outsiders.is_empty()) {
+            let Some(who) = self.users.identify(&charge.user) else { continue };
+            let held = measured.outside.entry(who.uid).or_default();
+            *held.entry(charge.gpu.index).or_default() += thousandths(charge.outside);
+            if self.accounting.outside_seen.insert((who.uid, charge.gpu), Instant::now()).is_none() {
+                let detail = format!(
+                    "GPU {} is used outside the queue, by {}",
+                    charge.gpu,
+                    list(&charge.outsiders, 3)
+                );
+                self.audit(Some(&who), "outside", &detail, None);
+            }
+        }
+        let outside_users = measured.outside.keys().copied().collect();
+        self.scheduler.set_measured(measured);
+        if outside_users != self.accounting.outside_users {
+            self.accounting.outside_users = outside_users;
+            self.share_out();
+        }
+    }
+
+    /// Idle time and energy, which only a sample shows.
     pub(super) fn account_for(&mut self, snapshot: &Snapshot) {
-        let Some(before) = self.accounting.sampled_at.replace(Instant::now()) else { return };
-        let seconds = before.elapsed().min(IDLE_TICK + TICK).as_secs_f64();
-        let mut outside: BTreeMap<(&String, DeviceLabel), (f64, f64)> = BTreeMap::new();
+        let seconds = seconds_since(&mut self.accounting.sampled_at);
         for who in snapshot.jobs.iter().chain(&snapshot.processes).filter(|who| !who.gpus.is_empty()) {
             let Some(user) = &who.user else { continue };
             let mut used =
                 Use { joules: who.gpu_power_watts.map(|watts| f64::from(watts) * seconds), ..Use::default() };
             for gpu in &who.gpus {
-                let held = gpu
-                    .booked_bytes
-                    .max(gpu.memory_bytes)
-                    .and_then(|bytes| self.part_of(gpu.label(), bytes))
-                    .unwrap_or(0.0);
+                let mut devices = self.sensor.inventory.iter().flat_map(|inventory| &inventory.devices);
+                let device = devices.find(|device| device.label() == gpu.label());
+                let bytes = gpu.booked_bytes.max(gpu.memory_bytes);
+                let held =
+                    device.zip(bytes).and_then(|(device, bytes)| part_of(device, bytes)).unwrap_or(0.0);
                 let idle = gpu
                     .utilization_percent
                     .map(|percent| if percent <= IDLE_PERCENT { held * seconds } else { 0.0 });
                 used += Use { idle, ..Use::default() };
-                if !who.own || gpu.booked_bytes.is_none() {
-                    let (memory, time) = outside.entry((user, gpu.label())).or_default();
-                    *memory += held;
-                    *time += f64::from(gpu.utilization_percent.unwrap_or(0)) / 100.0;
-                }
             }
             self.add_use(user.clone(), used);
-        }
-        for ((user, _), (memory, time)) in outside {
-            self.add_use(
-                user.clone(),
-                Use { outside: memory.max(time).min(1.0) * seconds, ..Use::default() },
-            );
         }
     }
 
@@ -138,12 +181,14 @@ impl Daemon {
         self.store.usage(since, until, visit)
     }
 
-    /// Tells the scheduler how the users who have jobs stand.
+    /// Tells the scheduler how the users who have jobs, or GPUs outside the queue, stand.
     pub(super) fn share_out(&mut self) {
         let age = crate::now() - std::mem::replace(&mut self.accounting.decayed_at, crate::now());
         let half_life = self.config.current.service.half_life;
         self.accounting.recent.values_mut().for_each(|used| *used = decayed(*used, age, half_life));
-        let terms = self.users.known.iter().filter(|(_, user)| user.jobs > 0).filter_map(|(uid, user)| {
+        let is_active =
+            |(uid, user): &(&u32, &User)| user.jobs > 0 || self.accounting.outside_users.contains(uid);
+        let terms = self.users.known.iter().filter(is_active).filter_map(|(uid, user)| {
             let gpu_seconds = self.accounting.recent.get(&user.name).copied().unwrap_or(0.0);
             Some((
                 *uid,

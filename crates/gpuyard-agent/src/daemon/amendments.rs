@@ -7,6 +7,7 @@ use gpuyard_core::job::{JobId, JobState};
 
 use super::Daemon;
 use super::outcomes::never_succeeded;
+use crate::identity::Identity;
 use crate::job::{Dependencies, Job};
 use crate::protocol::Change;
 
@@ -14,6 +15,7 @@ impl Daemon {
     /// Returns those that it changed.
     pub(super) fn amend(
         &mut self,
+        caller: Option<&Identity>,
         mut jobs: Vec<JobId>,
         change: Change,
         strict: bool,
@@ -25,17 +27,10 @@ impl Daemon {
             Change::Rerun => self.choose_reruns(&jobs, strict, again)?,
             _ => self.choose(jobs, change, strict && !again)?,
         };
-        let most = self.config.current.queue.max_jobs;
-        if change == Change::Rerun && self.jobs.len() + chosen.len() > most {
-            return Err(format!(
-                "the queue holds {most} jobs at most; wait, cancel some, or raise queue.max_jobs"
-            ));
+        if change == Change::Rerun {
+            self.rerun(caller, &chosen)?;
+            return Ok(chosen);
         }
-        let mut reruns: BTreeMap<u32, usize> = BTreeMap::new();
-        for id in chosen.iter().filter(|_| change == Change::Rerun) {
-            self.find(*id)?.uid().into_iter().for_each(|uid| *reruns.entry(uid).or_default() += 1);
-        }
-        reruns.into_iter().try_for_each(|(uid, more)| self.check_room(uid, more))?;
         for id in chosen.iter().copied() {
             self.journal.changed(id);
             match change {
@@ -47,21 +42,62 @@ impl Daemon {
                     self.jobs.entry(id).and_modify(|job| job.options.priority = priority);
                     self.scheduler.set_priority(id, priority);
                 }
-                Change::Rerun => {
-                    self.log_keeper.let_go(id);
-                    let mut job = afresh(self.find(id)?.into_owned());
-                    job.options.max_running = job.options.max_running.filter(|_| {
-                        job.group_key().is_some_and(|key| self.scheduler.members_left(&key) == 0)
-                    });
-                    self.share_with_group(job.uid(), &mut job.options);
-                    if let Some(group) = job.group_name() {
-                        self.journal.books.reopened_groups.insert(group, id);
-                    }
-                    self.enlist(job);
-                }
+                Change::Rerun => {}
             }
         }
         Ok(chosen)
+    }
+
+    /// Queues all of them again, or none if `submit` would refuse one.
+    fn rerun(&mut self, caller: Option<&Identity>, ids: &[JobId]) -> Result<(), String> {
+        let most = self.config.current.queue.max_jobs;
+        if self.jobs.len() + ids.len() > most {
+            return Err(format!(
+                "the queue holds {most} jobs at most; wait, cancel some, or raise queue.max_jobs"
+            ));
+        }
+        let mut jobs = Vec::new();
+        let mut counts: BTreeMap<u32, usize> = BTreeMap::new();
+        for id in ids {
+            let mut job = afresh(self.find(*id)?.into_owned());
+            self.readmit(caller, &mut job)
+                .map_err(|reason| format!("job {id} can't be rerun, so none was: {reason}"))?;
+            if let Some(uid) = job.uid() {
+                *counts.entry(uid).or_default() += 1;
+            }
+            jobs.push(job);
+        }
+        for (uid, more) in counts {
+            self.check_room(uid, more)?;
+        }
+        for mut job in jobs {
+            self.journal.changed(job.id);
+            self.log_keeper.let_go(job.id);
+            job.options.max_running = job
+                .options
+                .max_running
+                .filter(|_| job.group_key().is_some_and(|key| self.scheduler.members_left(&key) == 0));
+            self.share_with_group(job.uid(), &mut job.options);
+            if let Some(group) = job.group_name() {
+                self.journal.books.reopened_groups.insert(group, job.id);
+            }
+            self.enlist(job);
+        }
+        Ok(())
+    }
+
+    /// The limits and the machine may have changed since it was submitted.
+    fn readmit(&self, caller: Option<&Identity>, job: &mut Job) -> Result<(), String> {
+        if let Some((caller, owner)) = caller.zip(job.uid()) {
+            self.check_terms(caller, owner, &mut job.request, &job.options)?;
+        }
+        // Without a reading, it is judged when one comes.
+        if self.sensor.knows_the_machine() || job.request.gpus == Some(0) {
+            job.needs = self.admit(job.owner.as_ref(), &job.request, job.options.means, job.grace)?;
+        } else {
+            job.needs = None;
+        }
+        Ok(())
     }
 
     /// When a request is sent again, the first try may have changed a job, so then no obstacle is an error.

@@ -42,6 +42,7 @@ impl Daemon {
             let began = (connection.caller.is_some() && !is_waiting).then(work_clock);
             match self.reply_to(&mut pending, connection, &positions, ticked).transpose() {
                 Some(reply) => {
+                    self.audit_decision(connection, reply.as_ref().err());
                     let mut reply = reply.unwrap_or_else(Reply::Refused);
                     self.censor(connection.caller.as_ref(), &mut reply);
                     connection.send(&reply);

@@ -13,7 +13,6 @@ use super::{Daemon, log};
 use crate::attempt::Order;
 use crate::claims::{Folder, Published};
 use crate::error::{Doing, Result};
-use crate::home::give_folder;
 use crate::hook::Mode;
 use crate::identity::Handover;
 use crate::job::{Attempt, Job};
@@ -95,6 +94,7 @@ impl Daemon {
                 .iter()
                 .map(|device| device.uuid.clone().unwrap_or_else(|| device.index.to_string()))
                 .collect(),
+            minors: devices.iter().filter_map(|device| device.minor).collect(),
             visible_devices,
             vendor: inventory.map(|inventory| inventory.vendor).unwrap_or_default(),
             outer: Viewpoint { minors: None, ..job.request.viewpoint.clone() },
@@ -130,11 +130,8 @@ impl Daemon {
             Watch::new(&self.home, job, &token, grant, cgroup.clone(), Link::Prepared(Box::new(order)));
         let created = watch.files.create();
         self.watches.insert(id, watch);
-        if let Some(uid) = job.uid().filter(|_| self.config.current.jobs.hook && self.users.admins.is_some())
-        {
-            // Left to the hook, the folder would be closed to the admins.
-            let rings = gpuyard_probe::rings::folder_for(&token);
-            _ = std::fs::create_dir(&rings).and_then(|()| give_folder(&rings, uid, self.users.admins));
+        if let Some(uid) = job.uid().filter(|_| self.config.current.jobs.hook) {
+            _ = crate::logout::make_rings_folder(&token, uid, self.users.admins);
         }
         job.devices = placed;
         job.placement = (!devices.is_empty()).then_some(reason);

@@ -1,40 +1,57 @@
-//! Making bookings hold: against a job that takes what a neighbour has booked, and one that holds GPUs for nothing.
+//! Making bookings hold: stopping a job that takes what a neighbour has booked, and telling the neighbour who did it.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use gpuyard_core::job::{JobId, JobState};
-use gpuyard_core::ledger::{Account, Holder, Owner};
+use gpuyard_core::ledger::{Holder, Owner};
 use gpuyard_core::rebalance::Purpose;
+use gpuyard_core::shortfall::{Shortfall, Shortfalls};
 use gpuyard_core::text::list;
-use gpuyard_core::units::{Bytes, Millis};
+use gpuyard_core::units::Millis;
 
 use super::{Daemon, log};
 use crate::config::Overuse;
+use crate::flight::Flight;
+use crate::job::Job;
 
-/// The neighbour may be about to allocate, so under the service no `--grace` counts for longer.
-const LONGEST_GRACE: Millis = Millis::seconds(10);
+/// The neighbour may allocate at any moment, so an offender has this long to save, whatever its `--grace`.
+pub const OFFENDERS_GRACE: Millis = Millis::seconds(2);
+/// A trainer that has run out of memory can take this long to exit.
+const HARM_LASTS: Duration = Duration::from_secs(30);
+/// How long a failure waits for a reading that shows whether somebody had the job's memory.
+const READING_PATIENCE: Duration = Duration::from_secs(1);
 
-fn excess(holder: &Holder) -> Bytes {
-    holder.used.filter(|_| !holder.whole).unwrap_or_default() - holder.booked.unwrap_or_default()
+#[derive(Default)]
+pub struct Enforcement {
+    detector: Shortfalls,
+    /// As of the last reading.
+    shortfalls: Vec<Shortfall>,
 }
 
-/// The job of ours that is furthest over its booking, if the others could no longer have theirs.
-fn offender(account: &Account) -> Option<(JobId, String)> {
-    let ours = account.holders.iter().filter(|holder| matches!(holder.owner, Owner::Job(_)));
-    let worst = ours.filter(|holder| excess(holder) > Bytes::ZERO).max_by_key(|holder| excess(holder))?;
-    let Owner::Job(id) = worst.owner else { return None };
-    let booked = account.holders.iter().filter(|holder| holder.booked.is_some());
-    let neighbours: Vec<_> = booked.clone().filter(|holder| holder.owner != worst.owner).collect();
-    let is_short = account.outside + booked.map(Holder::charge).sum() > account.device.memory?.capacity();
-    let booking =
-        worst.booked.map_or("which it was not given".to_owned(), |booked| format!("having booked {booked}"));
-    let reason = format!(
-        "it used {} of GPU {}, {booking}, and so endangered {}",
-        worst.used?,
-        account.device.label(),
-        list(&neighbours, 3)
-    );
-    (is_short && !neighbours.is_empty()).then_some((id, reason))
+/// An attempt's part in shortfalls.
+#[derive(Default)]
+pub struct Involvement {
+    /// It is being stopped as an offender.
+    pub must_hurry: bool,
+    /// When somebody last had memory that it had booked, and a sentence that says who.
+    harm: Option<(Instant, String)>,
+    /// When it failed, until a later reading has been examined.
+    failed_at: Option<Instant>,
+}
+
+impl Involvement {
+    pub fn grace(&self, job: &Job) -> Millis {
+        if self.must_hurry { job.grace.min(OFFENDERS_GRACE) } else { job.grace }
+    }
+
+    pub fn note_failure(&mut self) {
+        self.failed_at = Some(Instant::now());
+    }
+
+    pub fn awaits_reading(&self) -> bool {
+        self.failed_at.is_some_and(|then| then.elapsed() < READING_PATIENCE)
+    }
 }
 
 impl Daemon {
@@ -46,61 +63,121 @@ impl Daemon {
         })
     }
 
-    fn runs_on(&self, id: JobId) -> bool {
+    pub(super) fn runs_on(&self, id: JobId) -> bool {
         self.jobs.get(&id).is_some_and(|job| job.state == JobState::Running && job.cancelling.is_none())
     }
 
-    /// The jobs beside an offender that is being dealt with. They are not to be moved for its sake.
+    /// Whenever the accounts have been settled.
+    pub(super) fn find_shortfalls(&mut self) {
+        let idle_memory = self.config.current.gpus.idle_memory;
+        let shortfalls = self.placement.enforcement.detector.find(self.scheduler.accounts(), idle_memory);
+        for shortfall in &shortfalls {
+            self.tell_neighbours(shortfall);
+        }
+        self.placement.enforcement.shortfalls = shortfalls;
+        for watch in self.watches.values_mut() {
+            watch.involvement.failed_at.take_if(|then| self.sensor.has_answered_since(*then));
+        }
+    }
+
+    fn tell_neighbours(&mut self, shortfall: &Shortfall) {
+        let gpu = shortfall.gpu;
+        let culprits = shortfall.offenders.iter().chain(&shortfall.outsiders);
+        let culprits = list(culprits.map(|holder| self.name_culprit(holder)), 3);
+        let outsiders = list(shortfall.outsiders.iter().map(|holder| self.name_culprit(holder)), 3);
+        for id in shortfall.neighbours.iter().filter_map(Holder::job) {
+            let (Some(job), Some(watch)) = (self.jobs.get_mut(&id), self.watches.get_mut(&id)) else {
+                continue;
+            };
+            watch.involvement.harm =
+                Some((Instant::now(), format!("{culprits} took memory that it had booked on GPU {gpu}")));
+            let warning = format!("{outsiders}, outside this queue, took booked memory of GPU {gpu}");
+            if !shortfall.outsiders.is_empty() && job.warn_if_few(warning.clone()) {
+                self.journal.changed(id);
+                self.report_act(id, "warn", &warning);
+            }
+        }
+    }
+
+    /// Without its size, so that one that grows is not a new warning each second.
+    fn name_culprit(&self, holder: &Holder) -> String {
+        match holder.owner {
+            Owner::Job(id) if let Some(uid) = self.jobs.get(&id).and_then(Job::uid) => {
+                format!("{}'s job {id}", self.users.name(uid))
+            }
+            _ => Holder { booked: None, used: None, ..holder.clone() }.to_string(),
+        }
+    }
+
+    /// Who took the memory of an attempt that has failed, unless it had had all that it booked.
+    pub(super) fn harm_to(&self, id: JobId) -> Option<String> {
+        let (job, (when, harm)) = (self.jobs.get(&id)?, self.watches.get(&id)?.involvement.harm.as_ref()?);
+        let booked = job.attempt.as_ref()?.grant.bookings.iter().map(|booking| booking.bytes).max();
+        (when.elapsed() < HARM_LASTS && job.totals.gpu_memory_peak_bytes < booked).then(|| harm.clone())
+    }
+
+    fn punishable(&self) -> impl Iterator<Item = &Shortfall> {
+        let shortfalls = self.placement.enforcement.shortfalls.iter();
+        shortfalls.filter(|shortfall| self.overuse() != Overuse::Warn && !shortfall.offenders.is_empty())
+    }
+
+    /// The jobs on a GPU whose offender is being dealt with. They are not to be moved for its sake.
     pub(super) fn endangered(&self) -> BTreeSet<JobId> {
-        let troubled = self
-            .scheduler
-            .accounts()
-            .filter(|account| self.overuse() != Overuse::Warn && offender(account).is_some());
-        let holders = troubled.flat_map(|account| &account.holders);
-        holders.filter_map(|holder| if let Owner::Job(id) = holder.owner { Some(id) } else { None }).collect()
+        let holders =
+            self.punishable().flat_map(|shortfall| shortfall.neighbours.iter().chain(&shortfall.offenders));
+        holders.filter_map(Holder::job).collect()
     }
 
     /// On a current reading. If any job can be moved, the claims must be locked.
     pub(super) fn uphold_bookings(&mut self) {
-        let (overuse, accounts) =
-            (self.overuse(), self.scheduler.accounts().filter(|account| !account.device.stale));
-        for (id, reason) in
-            accounts.filter(|_| overuse != Overuse::Warn).filter_map(offender).collect::<Vec<_>>()
-        {
-            if !self.runs_on(id) {
-                continue;
-            }
-            // One that a move didn't help isn't moved again at once.
-            let has_failed = self
-                .jobs
-                .get(&id)
-                .and_then(|job| job.moves.last())
-                .is_some_and(|(_, last)| last.purpose == Purpose::Memory && last.problem.is_some());
-            if overuse == Overuse::Move && !has_failed && self.move_to_more_room(id, &reason).is_ok() {
-                self.report_act(id, "move", &reason);
-            } else {
-                self.watches.entry(id).and_modify(|watch| watch.ward.stop_within(LONGEST_GRACE));
-                self.stop_for(id, &format!("{reason}; give it a larger --mem"));
+        for shortfall in self.punishable().cloned().collect::<Vec<_>>() {
+            for offender in &shortfall.offenders {
+                let Some(id) = offender.job() else { continue };
+                if self.runs_on(id) {
+                    self.remove_offender(id, &describe_offence(offender, &shortfall));
+                }
+                self.hurry(id);
             }
         }
+        self.reclaim_idle_gpus();
+    }
 
-        let Some(most) = self.config.current.bookings.reclaim_idle else { return };
-        let is_idle = |id: &JobId| {
-            self.watches.get(id).and_then(|watch| watch.usage.as_ref()?.totals.idle_ms) >= Some(most)
-        };
-        for id in
-            self.watches.keys().copied().filter(|id| is_idle(id) && self.runs_on(*id)).collect::<Vec<_>>()
+    fn remove_offender(&mut self, id: JobId, reason: &str) {
+        // One that a move didn't help isn't moved again at once.
+        let last_move = self.jobs.get(&id).and_then(|job| job.moves.last());
+        let has_failed =
+            last_move.is_some_and(|(_, last)| last.purpose == Purpose::Memory && last.problem.is_some());
+        if self.overuse() == Overuse::Move
+            && !has_failed
+            && let Ok(action) = self.move_to_more_room(id, reason)
         {
-            let reason = format!("it held its GPU for {most} without using it (bookings.reclaim_idle)");
-
-            match self.suspend_for(id, Purpose::Request, &reason) {
-                Ok(()) => self.report_act(id, "suspend", &reason),
-                Err(_) => self.stop_for(id, &reason),
-            }
+            self.report_act(id, action, reason);
+        } else {
+            self.stop_for(id, &format!("{reason}; give it a larger --mem"));
         }
     }
 
-    fn stop_for(&mut self, id: JobId, reason: &str) {
+    /// Cuts short the grace of an offender that is stopping, for whatever reason it was told to.
+    fn hurry(&mut self, id: JobId) {
+        let (Some(job), Some(watch)) = (self.jobs.get(&id), self.watches.get_mut(&id)) else { return };
+        let is_stopping =
+            job.cancelling.is_some() || job.flight.as_deref().is_some_and(Flight::ends_its_processes);
+        if is_stopping && !watch.involvement.must_hurry {
+            watch.involvement.must_hurry = true;
+            self.brief_shim(id);
+        }
+    }
+
+    /// The end of a sentence that says that a job was killed before it had saved.
+    pub(super) fn describe_short_grace(&self, id: JobId) -> Option<String> {
+        let (job, involvement) = (self.jobs.get(&id)?, &self.watches.get(&id)?.involvement);
+        let (grace, sent) =
+            (involvement.grace(job), job.options.signal.unwrap_or(crate::signal::Signal::TERM));
+        let why = if grace < job.grace { "it had a neighbour's memory" } else { "give it a longer --grace" };
+        Some(format!("{grace} after {sent}, perhaps before it had saved; {why}"))
+    }
+
+    pub(super) fn stop_for(&mut self, id: JobId, reason: &str) {
         self.report_act(id, "cancel", reason);
         self.cancel(id, reason);
     }
@@ -109,4 +186,17 @@ impl Daemon {
         log(format_args!("{action} job {id}: {reason}"));
         self.audit(None, action, &format!("job {id}: {reason}"), None);
     }
+}
+
+fn describe_offence(offender: &Holder, shortfall: &Shortfall) -> String {
+    let booking = match offender.booked {
+        Some(booked) => format!("having booked {booked}"),
+        None => "which it was not given".to_owned(),
+    };
+    format!(
+        "it used {} of GPU {}, {booking}, and so endangered {}",
+        offender.charge(),
+        shortfall.gpu,
+        list(&shortfall.neighbours, 3)
+    )
 }

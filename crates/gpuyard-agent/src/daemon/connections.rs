@@ -95,6 +95,8 @@ pub struct Connection {
     pub pending: Option<Pending>,
     /// The foreground job that ends with this connection.
     pub owns: Option<JobId>,
+    /// What the audit trail is to say of its request, once that has been granted or refused.
+    pub undecided: Option<(&'static str, String)>,
 }
 
 #[derive(Default)]
@@ -139,6 +141,7 @@ impl Connections {
                         awaits_room: false,
                         last_notice: None,
                         pending: None,
+                        undecided: None,
                         owns: None,
                     };
                     self.open.insert(self.last_id, connection);

@@ -5,6 +5,7 @@
 
 mod access;
 mod accounting;
+mod admission;
 mod adoption;
 mod allocation;
 mod amendments;
@@ -21,6 +22,7 @@ mod housekeeping;
 mod input_limits;
 mod journal;
 pub(crate) mod launch;
+mod layout;
 mod log_keeper;
 mod maintenance;
 mod moves;
@@ -32,6 +34,7 @@ mod outcomes;
 mod overview;
 mod placement;
 mod poller;
+mod reclaim;
 mod requests;
 mod shortages;
 mod startup;
@@ -48,7 +51,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use gpuyard_core::inventory::DeviceKey;
 use gpuyard_core::job::JobId;
 use gpuyard_core::request::Host;
 use gpuyard_core::scheduler::Scheduler;
@@ -128,8 +130,8 @@ struct Daemon {
     unadmitted: BTreeSet<JobId>,
     /// Foreground jobs whose `run` has not come back since this daemon started.
     unattended: BTreeSet<JobId>,
-    /// The GPUs whose faults are on disk.
-    faulty: Vec<DeviceKey>,
+    /// The faults that are on disk.
+    faulty: faults::Stored,
     host: Host,
     last_id: JobId,
     /// The last job to be enlisted that has dependencies.

@@ -121,6 +121,7 @@ impl Daemon {
     /// At each tick. A sample that the driver has kept waiting since the last goes ahead without it.
     pub(super) fn begin_sample(&mut self) {
         self.post_sample();
+        self.retry_storing_faults();
         self.observer.configure_exporter(&self.config.current.exporter);
         if !self.jobs.is_empty()
             || self.observer.has_audience()
@@ -158,6 +159,7 @@ impl Daemon {
         self.take_snapshot();
         if self.stopping.is_some() || self.observer.stored_at.elapsed() >= STORE_TOTALS_EVERY {
             self.observer.stored_at = Instant::now();
+            self.retry_storing_faults();
             self.charge_running();
             self.journal.hurry_books();
         }
@@ -201,9 +203,15 @@ impl Daemon {
             if let Some((job, watch)) =
                 found.filter(|(job, _)| job.attempt.as_ref().is_some_and(|attempt| attempt.token == *token))
             {
+                watch.host_work.record(&job.totals, usage);
                 (*job.totals, watch.usage) = (usage.totals.clone(), Some(Box::new(usage.clone())));
                 if usage.totals.gpu_memory_peak_bytes > Some(Bytes::ZERO) {
                     watch.tell_of_gpu_use();
+                }
+                if let Some(warning) = watch.shims_warning()
+                    && job.warn_for_shim(&warning)
+                {
+                    self.journal.changed(job.id);
                 }
                 // One that is moving or suspended is meant to stand still.
                 if job.state == JobState::Running {
@@ -281,7 +289,7 @@ impl Daemon {
             jobs,
             queue,
             moves: self.moves.tallies(),
-            drained: self.moves.drained.clone(),
+            drained: self.drained(),
             out_of_memory: self.observer.out_of_memory.clone(),
         }
     }

@@ -88,8 +88,10 @@ impl Orphans {
 
 impl Daemon {
     pub(super) fn check_orphans(&mut self, id: JobId) {
-        let (Some(Watch { link: Link::Orphaned(orphans), whereabouts, confinement, .. }), Some(job)) =
-            (self.watches.get_mut(&id), self.jobs.get_mut(&id))
+        let (
+            Some(Watch { link: Link::Orphaned(orphans), whereabouts, confinement, involvement, .. }),
+            Some(job),
+        ) = (self.watches.get_mut(&id), self.jobs.get_mut(&id))
         else {
             return;
         };
@@ -120,6 +122,8 @@ impl Daemon {
                 .processes
                 .retain(|process| job.uid().is_none_or(|uid| inspect::owner(process.pid) == Some(uid)));
         }
+        let grace_ends = Instant::now() + involvement.grace(job).as_duration();
+        orphans.kill_at = orphans.kill_at.map(|kill_at| kill_at.min(grace_ends));
         let signalled = orphans.kill_at.is_some() && !is_moves_end;
         match orphans.kill_at {
             _ if let Some(adopted) = job.adopted.filter(|_| orphans.processes.is_empty()) => {
@@ -143,7 +147,7 @@ impl Daemon {
             }
             None if must_stop => {
                 orphans.ask_to_save(job.options.signal.unwrap_or(Signal::TERM));
-                orphans.kill_at = Some(Instant::now() + job.grace.as_duration());
+                orphans.kill_at = Some(grace_ends);
             }
             Some(kill_at) if Instant::now() >= kill_at => {
                 confinement.iter().for_each(crate::cgroup::purge);

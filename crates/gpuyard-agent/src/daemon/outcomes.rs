@@ -12,7 +12,6 @@ use crate::clock;
 use crate::job::Job;
 use crate::signal;
 
-const LONGEST_WARNING: usize = 500;
 const CLIENT_GONE: &str = "its `gpuyard run` was interrupted or killed";
 /// How long a `run` in another pid namespace, which can't be looked up, has to find a new daemon.
 const RETURN_WITHIN: Millis = Millis::seconds(60);
@@ -98,6 +97,7 @@ impl Daemon {
         if self.take_stop(id, &outcome, &failure) {
             return;
         }
+        let harm = self.harm_to(id).filter(|_| outcome.deserves_retry() && short_of_ram.is_none());
         let lost = self.ground(id, outcome.cause == Cause::Exited && outcome.exit_code == 0);
         let Some(job) = self.retire_attempt(id) else { return };
         (job.log_bytes, job.out_of_memory) = (outcome.log_bytes, outcome.out_of_memory);
@@ -109,6 +109,14 @@ impl Daemon {
         let failure = lost.clone().map_or(failure.clone(), |lost| {
             if outcome.cause == Cause::Lost { lost } else { format!("{lost} ({failure})") }
         });
+        let failure = match &harm {
+            Some(harm) => format!("{failure}; {harm}"),
+            None => failure,
+        };
+        if harm.is_some() && job.may_retry_freely() {
+            job.free_restarts += 1;
+            return self.retry(id, &format!("{failure}, so this uses no retry"));
+        }
         if (outcome.deserves_retry() || outcome.cause == Cause::Lost) && job.has_retries_left() {
             let larger = outcome.out_of_memory.then(|| self.enlarge_booking(id)).flatten();
             let remedy = larger.map(|mem| format!("; the next books {mem}")).unwrap_or_default();
@@ -147,10 +155,11 @@ impl Daemon {
     }
 
     fn note_losses(&mut self, id: JobId, outcome: &Outcome) {
+        let short_grace = self.describe_short_grace(id);
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.unwritten_bytes = Some(outcome.unwritten_bytes).filter(|bytes| *bytes > Bytes::ZERO);
         for warning in &outcome.warnings {
-            job.warn(warning.chars().take(LONGEST_WARNING).collect());
+            job.warn_for_shim(warning);
         }
         if outcome.left_behind > 0 {
             let processes = if outcome.left_behind == 1 { "process" } else { "processes" };
@@ -161,27 +170,26 @@ impl Daemon {
         }
         if outcome.stop == Some(Stop::Overstayed)
             && matches!(outcome.cause, Cause::Cancelled | Cause::TimeLimit)
+            && let Some(when) = short_grace
         {
-            let sent = job.options.signal.unwrap_or(signal::Signal::TERM);
-            job.warn(format!(
-                "it was killed {} after {sent}, perhaps before it had saved; --grace gives it longer",
-                job.grace
-            ));
+            job.warn(format!("it was killed {when}"));
         }
     }
 
-    /// `None` if it has all that a GPU has, or wasn't sharing one.
+    /// `None` if it has all that a GPU has or its quota allows, or wasn't sharing one.
     fn enlarge_booking(&mut self, id: JobId) -> Option<Bytes> {
-        let (withheld, job) = (self.withheld(), self.jobs.get_mut(&id)?);
-        let needs = job.needs.as_mut()?;
-        let larger = needs.larger_share(
-            job.totals.gpu_memory_peak_bytes,
-            &self.host,
-            self.sensor.inventory.as_ref()?,
-            &withheld,
-        )?;
-        (needs.mem, job.request.mem) = (Some(larger), Some(larger));
-        self.scheduler.admit(id, needs.clone());
+        let job = self.jobs.get(&id)?;
+        let needs = job.needs.as_ref()?;
+        let (peak, inventory) = (job.totals.gpu_memory_peak_bytes, self.sensor.inventory.as_ref()?);
+        let wanted = needs.larger_share(peak, &self.host, inventory, &self.withheld())?;
+        let quotas = job.owner.as_ref().map(|owner| self.users.quotas(owner)).unwrap_or_default();
+        let larger =
+            self.scheduler.largest_share(&quotas, needs.gpus).map_or(wanted, |most| most.min(wanted));
+        if Some(larger) <= needs.mem {
+            return None;
+        }
+        let needs = self.readmit_with(job, larger).ok()?;
+        self.rebook(id, needs);
         Some(larger)
     }
 

@@ -13,6 +13,7 @@ use gpuyard_core::units::{Bytes, MilliCpus};
 use gpuyard_probe::counters::Counters;
 use gpuyard_probe::{DriverFault, host};
 
+use super::bookings::Enforcement;
 use super::{Daemon, TICK, log};
 use crate::claims::Folder;
 
@@ -30,6 +31,7 @@ pub const NODE: usize = 0;
 #[derive(Default)]
 pub struct Placement {
     ledger: Ledger,
+    pub enforcement: Enforcement,
     counters: Counters,
     /// When it was last checked that every running job's claim is still there.
     claims_checked: Option<Instant>,
@@ -128,6 +130,7 @@ impl Daemon {
             self.log_driver_news();
             self.remember_library_path();
             self.store_faults();
+            self.follow_layout();
             self.admit_waiting();
         }
         self.release_leavers();
@@ -274,13 +277,15 @@ impl Daemon {
         let accounts = self.placement.ledger.settle(self.sensor.read_at, inventory, &tenants, tolerance);
         self.show_accounts(accounts);
         self.warn_of_trouble();
+        self.find_shortfalls();
+        self.count_use();
     }
 
     pub(super) fn show_accounts(&mut self, mut accounts: Vec<Account>) {
-        let withheld = self.withheld();
+        let (drained, withheld) = (self.drained(), self.withheld());
         for account in &mut accounts {
             (account.drained, account.withheld) =
-                (self.moves.drained.contains(&account.key), withheld.contains(&account.key));
+                (drained.contains(&account.key), withheld.contains(&account.key));
         }
         self.scheduler.observe(NODE, accounts);
     }
@@ -291,7 +296,7 @@ impl Daemon {
         self.sensor
             .inventory
             .as_ref()
-            .map(|inventory| selector::selected(excluded, inventory))
+            .map(|inventory| selector::configured(excluded, inventory))
             .unwrap_or_default()
     }
 

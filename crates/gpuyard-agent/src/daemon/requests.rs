@@ -66,12 +66,18 @@ impl Daemon {
         {
             self.sensor.offer_library_path(path.clone().if_it_has_the_driver());
         }
-        let deed = deed(&envelope.request);
+        connection.undecided = deed(&envelope.request);
         let result = self
             .permit(connection.caller.as_ref(), &envelope.request)
             .and_then(|()| self.handle(connection, envelope));
-        if let Some((action, detail)) = deed {
-            self.audit(connection.caller.as_ref(), action, &detail, result.as_ref().err());
+        let awaits_reading = matches!(
+            connection.pending,
+            Some(Pending::Petition(
+                Petition::Move { .. } | Petition::Drain { .. } | Petition::Rebalance { .. }
+            ))
+        );
+        if result.is_err() || !awaits_reading {
+            self.audit_decision(connection, result.as_ref().err());
         }
         result
     }
@@ -123,9 +129,13 @@ impl Daemon {
             Request::Close(within) => Pending::Amended(self.close(within)?),
             Request::List { all, after, group } => Pending::List { all, after, group },
             Request::Members { group, all } => Pending::Members { group, all },
-            Request::Amend { jobs, change, strict } => {
-                Pending::Amended(self.amend(jobs, change, strict, envelope.again)?)
-            }
+            Request::Amend { jobs, change, strict } => Pending::Amended(self.amend(
+                connection.caller.as_ref(),
+                jobs,
+                change,
+                strict,
+                envelope.again,
+            )?),
             Request::Show(job) => Pending::Show(job),
             Request::Wait(jobs) => Pending::Ends(self.await_named(jobs, Purpose::End)?),
             Request::Watch(jobs) => Pending::Ends(self.await_named(jobs, Purpose::Results(Scope::Named))?),

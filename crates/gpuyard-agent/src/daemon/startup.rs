@@ -199,6 +199,9 @@ impl Daemon {
         if config.current.jobs.cgroups || home.is_service {
             crate::cgroup::prepare_for_jobs(home.is_service);
         }
+        if home.is_service {
+            crate::logout::keep_shared_memory().unwrap_or_else(log);
+        }
         let store = Store::open(&home.database())?;
         let (jobs, last_id) = (store.live_jobs()?, store.last_id()?);
         let poller = Poller::new()?;

@@ -3,18 +3,18 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use gpuyard_core::job::{JobId, JobState, Means};
+use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::placement::spread::affinity_key;
-use gpuyard_core::request::{Needs, Refusal, Request};
+
 use gpuyard_core::scheduler;
-use gpuyard_core::units::{Bytes, Millis};
+use gpuyard_core::units::Bytes;
 
 use super::connections::{Connection, Pending};
 use super::input_limits::check_limits;
 use super::terms::Footprint;
 use super::users::work_clock;
 use super::{Daemon, capacity};
-use crate::OWN_FAILURE;
+
 use crate::home::SPACE_TO_KEEP;
 use crate::invocation::{Command, Context};
 use crate::job::Job;
@@ -157,19 +157,11 @@ impl Daemon {
         let (needs, adoption) = match mode {
             Mode::Adopted(process, _) => {
                 let (needs, grant) = self.plan_adoption(process, owner.as_ref(), &mut request, grace)?;
+                self.check_means(options.means, &request, Some(&needs))?;
                 (Some(needs), Some((process, grant)))
             }
-            _ => (self.admit(&request, grace).map_err(|refusal| refusal.to_string())?, None),
+            _ => (self.admit(owner.as_ref(), &request, options.means, grace)?, None),
         };
-        if adoption.is_none() {
-            self.check_quotas(owner.as_ref(), needs.as_ref())?;
-        }
-        if options.means == Means::Live && needs.as_ref().is_none_or(|needs| needs.gpus > 0) {
-            if request.gpus > Some(1) {
-                return Err("--move live is for jobs with one GPU, since the driver hangs on NCCL; use --move restart".to_owned());
-            }
-            self.proof()?;
-        }
 
         let (client, context) = match mode {
             Mode::Foreground(client, context) => (Some((client, self.boot_id.clone())), context),
@@ -193,6 +185,9 @@ impl Daemon {
         let parent = options.parent.as_deref().and_then(|token| self.job_with_attempt(token));
         let mut model =
             Job { owner, dependencies, parent, ..Job::new(first, request, options, client, needs, grace) };
+        if let Some(notice) = self.renumbering_notice(&model.request) {
+            connection.send(&Reply::Notice(notice));
+        }
         if let Some(notice) = model.cpu_notice() {
             connection.send(&Reply::Notice(notice.to_owned()));
         } else if let (Some(fault), None, true) =
@@ -251,19 +246,11 @@ impl Daemon {
         job.attempt.as_ref().filter(|attempt| attempt.token == token).map(|_| job.id)
     }
 
-    fn admit(&self, request: &Request, grace: Millis) -> Result<Option<Needs>, Refusal> {
-        let inventory = self.sensor.for_admission();
-        let needs = request.admit(&self.host, inventory, grace)?;
-        if let Some((needs, inventory)) =
-            needs.as_ref().zip(inventory).filter(|_| !self.config.current.gpus.exclude.is_empty())
-        {
-            needs.check_pool(&self.host, inventory, &self.withheld())?;
-        }
-        Ok(needs)
-    }
-
     /// Makes a new or restored job known to the scheduler.
-    pub(super) fn enlist(&mut self, job: Job) {
+    pub(super) fn enlist(&mut self, mut job: Job) {
+        if let Some(needs) = super::layout::repartitioned_needs(&job, self.sensor.inventory.as_ref()) {
+            job.needs = Some(needs);
+        }
         if let Some(parent) = job.options.parent.as_deref().and_then(|token| self.job_with_attempt(token)) {
             self.scheduler.note_parent(parent);
         }
@@ -292,29 +279,6 @@ impl Daemon {
         }
         self.unadmitted.extend(job.needs.is_none().then_some(job.id));
         self.jobs.insert(job.id, job);
-    }
-
-    /// Judges the jobs that were accepted while the driver was silent.
-    pub(super) fn admit_waiting(&mut self) {
-        if self.sensor.for_admission().is_none() {
-            return;
-        }
-        while let Some(id) = self.unadmitted.pop_first() {
-            let verdict = self.jobs.get(&id).map(|job| self.admit(&job.request, job.grace));
-            let Some((job, verdict)) = self.jobs.get_mut(&id).zip(verdict) else { continue };
-            match verdict {
-                Ok(needs) => {
-                    job.needs = needs.clone();
-                    job.cpu_notice().map(|notice| job.warn(notice.to_owned()));
-                    needs.into_iter().for_each(|needs| self.scheduler.admit(id, needs));
-                    self.journal.changed(id);
-                }
-                Err(refusal) => {
-                    job.exit_code = Some(OWN_FAILURE.into());
-                    self.finish(id, JobState::Failed, Some(refusal.to_string()));
-                }
-            }
-        }
     }
 
     /// A job, live or finished.

@@ -1,7 +1,7 @@
 //! Holding a submission to what the service allows its user.
 
 use gpuyard_core::job::Means;
-use gpuyard_core::request::Needs;
+use gpuyard_core::request::Request;
 use gpuyard_core::units::Bytes;
 use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::inspect;
@@ -10,7 +10,7 @@ use super::Daemon;
 use crate::identity::Identity;
 use crate::invocation::{Context, Raw};
 use crate::job::Dependencies;
-use crate::protocol::{Mode, Submission};
+use crate::protocol::{Mode, Options, Submission};
 use crate::{lines, os};
 
 /// What one user's commands and environments may take of the database.
@@ -69,27 +69,10 @@ impl Daemon {
         submission: &mut Submission,
         size: Bytes,
     ) -> Result<(), String> {
-        let (allowed, count) = (self.users.allowed(caller.uid), submission.more.len() + 1);
-        self.check_room(caller.uid, count)?;
+        self.check_room(caller.uid, submission.more.len() + 1)?;
         self.check_space(caller.uid, size)?;
         let Submission { request, options, mode, .. } = submission;
-        self.check_priority(caller, options.priority)?;
-        request.time = request.time.or(allowed.default_time);
-        if !self.users.is_admin(caller) {
-            if let Some(most) = allowed.time.filter(|most| request.time > Some(*most)) {
-                return Err(format!(
-                    "your --time is limited to {most} (max_time); save and resume in parts, or ask an admin"
-                ));
-            }
-            if options.grace > Some(allowed.grace) {
-                return Err(format!("your --grace is limited to {} (max_grace)", allowed.grace));
-            }
-        }
-        if options.means == Means::Live && !self.config.current.service.live_moves {
-            return Err(
-                "this server doesn't offer --move live (service.live_moves); use --move restart".to_owned()
-            );
-        }
+        self.check_terms(caller, caller.uid, request, options)?;
         if let Mode::Detached(context)
         | Mode::Foreground(_, Some(context))
         | Mode::Adopted(_, Some(context)) = mode
@@ -111,6 +94,35 @@ impl Daemon {
         }
         if !self.home.of_user(Some(caller.uid)).attempts().exists() {
             self.home.furnish(caller.uid, self.users.admins).map_err(|error| error.to_string())?;
+        }
+        Ok(())
+    }
+
+    /// Holds a job that `caller` submits or reruns to its owner's limits, and gives it their default time.
+    pub(super) fn check_terms(
+        &self,
+        caller: &Identity,
+        owner: u32,
+        request: &mut Request,
+        options: &Options,
+    ) -> Result<(), String> {
+        let allowed = self.users.allowed(owner);
+        self.check_priority(caller, options.priority)?;
+        request.time = request.time.or(allowed.default_time);
+        if !self.users.is_admin(caller) {
+            if let Some(most) = allowed.time.filter(|most| request.time > Some(*most)) {
+                return Err(format!(
+                    "your --time is limited to {most} (max_time); save and resume in parts, or ask an admin"
+                ));
+            }
+            if options.grace > Some(allowed.grace) {
+                return Err(format!("your --grace is limited to {} (max_grace)", allowed.grace));
+            }
+        }
+        if options.means == Means::Live && !self.config.current.service.live_moves {
+            return Err(
+                "this server doesn't offer --move live (service.live_moves); use --move restart".to_owned()
+            );
         }
         Ok(())
     }
@@ -155,13 +167,5 @@ impl Daemon {
             ));
         }
         Ok(())
-    }
-
-    pub(super) fn check_quotas(&self, owner: Option<&Identity>, needs: Option<&Needs>) -> Result<(), String> {
-        let Some((owner, needs)) = owner.zip(needs) else { return Ok(()) };
-        let quotas = self.users.quotas(owner);
-        self.scheduler
-            .unmeetable_quota(&quotas, needs)
-            .map_or(Ok(()), |quota| Err(format!("the job could never start, since {quota}")))
     }
 }

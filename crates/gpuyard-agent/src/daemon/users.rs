@@ -17,7 +17,7 @@ const STRETCH: Duration = Duration::from_millis(250);
 
 pub struct User {
     pub name: String,
-    /// As of their latest job.
+    /// As of their latest job, or else from the system's list of users.
     pub identity: Option<Identity>,
     /// Their jobs that have not ended.
     pub jobs: usize,
@@ -79,6 +79,13 @@ impl Users {
             postponed: None,
             busy_until: Instant::now(),
         })
+    }
+
+    /// For somebody who is seen on a GPU, and may never have sent a request.
+    pub fn identify(&mut self, name: &str) -> Option<Identity> {
+        let known = self.known.iter().find(|(_, user)| user.name == name).map(|(uid, _)| *uid);
+        let uid = known.or_else(|| user_id(name))?;
+        Some(self.meet(uid).identity.get_or_insert_with(|| Identity::look_up(uid)).clone())
     }
 
     pub fn name(&self, uid: u32) -> String {

@@ -62,7 +62,7 @@ impl Daemon {
         let watch =
             self.watches.get(&job.id).filter(|_| job.adopted.is_none() && job.cancelling.is_none())?;
         let reason = "its command has exited; waiting for the work that it left in the background";
-        watch.files.awaits_background_work().then(|| reason.to_owned())
+        watch.awaits_background_work().then(|| reason.to_owned())
     }
 
     pub(super) fn job_view(&self, id: JobId, positions: &Positions) -> Result<JobView, String> {
@@ -243,6 +243,7 @@ impl Daemon {
         });
         let idle = sampled.and_then(|gpu| gpu.idle_ms).filter(|_| is_in_use).map(Millis);
         let driver_problem = self.sensor.fault.as_ref().map(|_| "the driver isn't working".to_owned());
+        let mig_problem = self.sensor.inventory.as_ref().and_then(|inventory| inventory.mig_problem(device));
         GpuView {
             index: device.index,
             mig_slot: device.label().mig,
@@ -250,14 +251,10 @@ impl Daemon {
             name: device.name.clone(),
             vendor: self.sensor.inventory.as_ref().map(|inventory| inventory.vendor).unwrap_or_default(),
             healthy: device.ailment().is_none() && driver_problem.is_none(),
-            problem: account.problem().or(driver_problem),
+            problem: account.problem().or(driver_problem).or(mig_problem.map(str::to_owned)),
             drained: account.drained,
             excluded: account.withheld,
-            concerns: gpuyard_core::sensors::concerns(
-                &device.sensors,
-                device.xids.as_deref().unwrap_or_default(),
-                crate::now().0,
-            ),
+            concerns: device.concerns(crate::now().0),
             idle_ms: idle,
             held_idle: idle.is_some_and(|idle| idle >= self.config.current.metrics.idle_after),
             stale: stale || device.stale,
@@ -332,6 +329,8 @@ impl Daemon {
         let problems = [
             self.config.problem.clone(),
             self.exclusion_problem(),
+            self.renumbering(),
+            self.faulty.problem.clone(),
             self.users.problem.clone(),
             self.home_problem.clone(),
             self.warden.problem.clone(),

@@ -43,7 +43,7 @@ pub struct Ward {
 }
 
 impl Ward {
-    pub fn stop_within(&mut self, grace: Millis) {
+    fn stop_within(&mut self, grace: Millis) {
         self.stop_by = self
             .stop_by
             .into_iter()
@@ -127,7 +127,7 @@ impl Daemon {
             let (Some(cgroup), ward) = (&attempt.cgroup, &mut watch.ward) else { continue };
             let is_leaving = job.flight.as_deref().is_some_and(Flight::ends_its_processes);
             if job.cancelling.is_some() || is_leaving {
-                ward.stop_within(job.grace);
+                ward.stop_within(watch.involvement.grace(job));
             }
             if ward.limit.map(|(until, _)| until) != attempt.grant.until {
                 let left =

@@ -12,9 +12,11 @@ use gpuyard_probe::cgroup::JobCgroup;
 use gpuyard_probe::inspect;
 use gpuyard_probe::process::ProcessId;
 
+use super::bookings::Involvement;
 use super::notifications::Vigil;
 use super::orphans::Orphans;
 use super::poller::Source;
+use super::reclaim::HostWork;
 use super::warden::Ward;
 use super::{Daemon, log};
 use crate::attempt::{Control, Files, Order, Status, Whereabouts};
@@ -36,6 +38,8 @@ pub struct Watch {
     pub usage: Option<Box<Consumer>>,
     pub vigil: Vigil,
     pub ward: Ward,
+    pub involvement: Involvement,
+    pub host_work: HostWork,
     /// The cgroup that the service made for it.
     pub confinement: Option<JobCgroup>,
     /// Under the service, whose it is, and whether they can have a container's processes run as others.
@@ -43,6 +47,8 @@ pub struct Watch {
     /// Its job's, once that has been looked up.
     name: Option<Option<String>>,
     has_told_of_gpu_use: bool,
+    /// How many samples it has been in.
+    samples: u32,
 }
 
 /// How the daemon will learn of an attempt's end.
@@ -57,7 +63,7 @@ pub enum Link {
     Pipe(File),
     /// Looked at on every tick.
     Polled,
-    /// Its end is recorded, and its cgroup has yet to be empty.
+    /// Its end is recorded. Its cgroup has yet to be empty, or a reading has yet to show why it failed.
     Emptying(Instant),
     Orphaned(Orphans),
     /// It has stopped for a move: when we heard, and when by its shim.
@@ -85,6 +91,8 @@ impl Watch {
         Self {
             files: Files::in_home(home, token, job.uid()),
             ward: Ward::default(),
+            involvement: Involvement::default(),
+            host_work: HostWork::default(),
             confinement,
             owner: job.owner.as_ref().map(|owner| (owner.uid, runs_as_others(owner))),
             claim: None,
@@ -95,6 +103,7 @@ impl Watch {
             vigil: Vigil::default(),
             name: None,
             has_told_of_gpu_use: false,
+            samples: 0,
         }
     }
 
@@ -123,6 +132,20 @@ impl Watch {
         }
     }
 
+    /// `top` asks this of every job each second, so the record is read only if the last sample lacked its command.
+    pub fn awaits_background_work(&self) -> bool {
+        let seen = self.whereabouts.first.zip(self.usage.as_ref());
+        !seen.is_some_and(|(first, usage)| usage.pids.contains(&first.pid))
+            && self.files.awaits_background_work()
+    }
+
+    /// At each sample. A warning comes early if at all, so the record is read ever less often.
+    pub fn shims_warning(&mut self) -> Option<String> {
+        self.samples = self.samples.wrapping_add(1);
+        let is_due = self.samples.is_power_of_two() || self.samples.is_multiple_of(32);
+        if is_due { self.files.warning() } else { None }
+    }
+
     pub fn locate(&mut self) -> &Whereabouts {
         if !self.whereabouts.is_complete {
             self.whereabouts = self.verified(self.files.whereabouts());
@@ -147,11 +170,24 @@ impl Daemon {
             return self.check_orphans(id);
         }
         let occupied = watch.confinement.clone().filter(|cgroup| !cgroup.members().is_empty());
-        match (watch.files.settle(), std::mem::replace(&mut watch.link, Link::Polled)) {
-            (Ok(Status::Ended(_)), link) if let Some(cgroup) = occupied => {
+        let status = watch.files.settle();
+        // A `run` with no retries has returned by now, and its job must be seen to have ended.
+        let has_returned =
+            self.jobs.get(&id).is_some_and(|job| job.client.is_some() && !job.has_retries_left());
+        if let (Ok(Status::Ended(outcome)), Link::Pipe(_)) = (&status, &watch.link)
+            && outcome.deserves_retry()
+            && watch.has_gpus
+            && !has_returned
+            && self.sensor.fault.is_none()
+        {
+            watch.involvement.note_failure();
+            self.sensor.want();
+        }
+        match (status, std::mem::replace(&mut watch.link, Link::Polled)) {
+            (Ok(Status::Ended(_)), link) if occupied.is_some() || watch.involvement.awaits_reading() => {
                 let since = if let Link::Emptying(since) = link { since } else { Instant::now() };
                 watch.link = Link::Emptying(since);
-                if since.elapsed() > EXIT_WITHIN {
+                if let Some(cgroup) = occupied.filter(|_| since.elapsed() > EXIT_WITHIN) {
                     crate::cgroup::purge(&cgroup);
                 }
             }

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::process::Child;
 use std::time::{Duration, Instant};
 
-use gpuyard_core::inventory::{Inventory, XidTallies};
+use gpuyard_core::inventory::{DeviceLabel, Inventory, XidTallies};
 use gpuyard_core::units::Millis;
 use gpuyard_probe::{Depth, DriverFault};
 
@@ -45,8 +45,13 @@ pub struct Sensor {
     abandoned: Option<Child>,
     missed_deadlines: usize,
     libraries: LibrarySearch,
-    /// What was known before the first reading.
+    has_new_layout: bool,
+    /// What was known before the first reading, of GPUs that have not been seen since.
     pub inherited_xids: XidTallies,
+}
+
+fn layout(inventory: &Inventory) -> impl Iterator<Item = (DeviceLabel, &Option<String>)> {
+    inventory.devices.iter().map(|device| (device.label(), &device.uuid))
 }
 
 impl Sensor {
@@ -151,6 +156,11 @@ impl Sensor {
         std::mem::take(&mut self.unprocessed)
     }
 
+    /// Whether devices have come, gone or been renumbered since the last call.
+    pub fn take_new_layout(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_layout)
+    }
+
     fn retry_at(&self) -> Option<Instant> {
         self.answered.filter(|_| self.fault.is_some()).map(|(_, came)| came + RETRY_AFTER)
     }
@@ -232,8 +242,10 @@ impl Sensor {
             Ok(mut now) => {
                 now.remember(earlier.unwrap_or(&Inventory::default()));
                 if !self.inherited_xids.is_empty() {
-                    now.adopt_xids(&std::mem::take(&mut self.inherited_xids));
+                    now.adopt_xids(&self.inherited_xids);
+                    self.inherited_xids.retain(|gpu, _| now.device(gpu).is_none());
                 }
+                self.has_new_layout |= earlier.is_none_or(|earlier| !layout(earlier).eq(layout(&now)));
                 (self.inventory, self.read_at) = (Some(now), crate::now());
                 None
             }

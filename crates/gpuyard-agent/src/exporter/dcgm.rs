@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use gpuyard_core::inventory::DeviceLabel;
 use gpuyard_core::metrics::GpuMetrics;
-use gpuyard_core::sensors::{is_recent, xid_meaning};
+use gpuyard_core::sensors::is_recent;
+use gpuyard_core::xids;
 
 use super::HostLabel;
 use super::page::{Labels, Metric, Page, flag, from_megabytes, ratio};
@@ -130,7 +131,7 @@ pub fn write(page: &mut Page, snapshot: &Snapshot, host_label: &HostLabel) {
         let labels = labels
             .clone()
             .with("err_code", code.unwrap_or(0))
-            .with("err_msg", code.map_or("No Error", xid_meaning));
+            .with("err_msg", code.map_or("No Error", xids::meaning));
         Some((labels, f64::from(code.unwrap_or(0)))).filter(|_| code.is_some() || !gpu.stale)
     });
     page.family(

@@ -14,7 +14,7 @@ use gpuyard_core::units::Bytes;
 use gpuyard_probe::host;
 use gpuyard_probe::slurm::Allocation;
 
-pub(crate) use self::service::give_folder;
+pub(crate) use self::service::{give_folder, make_public};
 use crate::error::{Doing, Error, Result};
 
 /// New jobs are refused a little before the disk is full, which leaves room to record the ones that run.

@@ -21,7 +21,7 @@ fn set_mode(path: &Path, mode: u32) -> Result<()> {
 }
 
 /// Makes a folder of root's that all may enter.
-fn make_public(folder: &Path) -> Result<()> {
+pub(crate) fn make_public(folder: &Path) -> Result<()> {
     if !folder.exists() {
         folder.parent().into_iter().try_for_each(make_public)?;
         fs::create_dir(folder).doing_to("create", folder)?;

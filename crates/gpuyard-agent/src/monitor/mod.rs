@@ -176,13 +176,15 @@ impl Monitor {
             out_of_memory: roster.map(|roster| &roster.out_of_memory),
         });
 
-        let is_drained = |uuid: &Option<String>| {
-            roster.is_some_and(|roster| roster.drained.iter().any(|key| Some(&key.0) == uuid.as_ref()))
+        let is_drained = |index| {
+            let mut devices = input.inventory.iter().flat_map(|inventory| &inventory.devices);
+            let gpu = devices.find(|device| device.index == index);
+            roster.zip(gpu).is_some_and(|(roster, gpu)| roster.drained.contains(&gpu.key()))
         };
         metrics
             .gpus
             .iter_mut()
-            .filter(|gpu| is_drained(&gpu.uuid))
+            .filter(|gpu| is_drained(gpu.index))
             .for_each(|gpu| gpu.concerns.push("drained".to_owned()));
 
         let seconds = (now - std::mem::replace(&mut self.sampled, now)).as_secs_f64();

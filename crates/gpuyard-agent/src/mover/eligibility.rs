@@ -66,7 +66,7 @@ pub fn find(inventory: &Inventory, root: ProcessId, source: &DeviceKey) -> Resul
     };
     let process = ProcessId::of(listed.pid).filter(|_| root.is_alive()).ok_or("it has ended")?;
     let (bytes, memory) =
-        listed.memory.zip(gpu.memory).ok_or("the driver doesn't say how much GPU memory it has")?;
+        listed.memory.zip(gpu.usable_memory()).ok_or("the driver doesn't say how much GPU memory it has")?;
     if listed.graphics {
         return Err("it draws rather than computes".to_owned());
     }
@@ -108,7 +108,7 @@ pub fn check_awake(process: ProcessId) -> Result<(), String> {
 /// The map that restores it on `target`, if it is sure to fit there.
 pub fn route(inventory: &Inventory, image: &Image, target: &DeviceKey) -> Result<Vec<[Uuid; 2]>, String> {
     let to = usable(inventory, target)?;
-    let free = to.memory.map(|memory| memory.free).unwrap_or_default();
+    let free = to.usable_memory().map(|memory| memory.free).unwrap_or_default();
     if free < image.room {
         return Err(format!("GPU {} has {free} free, and it needs {}", to.label(), image.room));
     }

@@ -136,11 +136,11 @@ fn quietest<'a>(inventory: &'a Inventory, config: &Config) -> Vec<&'a Device> {
         gpu.kind == DeviceKind::Gpu
             && gpu.problem().is_none()
             && gpu.persistence_mode == Some(true)
-            && gpu.memory.is_some_and(|memory| memory.free >= ROOM_FOR_TEST && !memory.unified)
+            && gpu.usable_memory().is_some_and(|memory| memory.free >= ROOM_FOR_TEST && !memory.unified)
             && !(gpu.compute_mode == Some(ComputeMode::Exclusive) && is_in_use(gpu))
     };
     let mut gpus: Vec<_> = inventory.devices.iter().filter(suits).collect();
-    gpus.sort_by_key(|gpu| (is_in_use(gpu), Reverse(gpu.memory.map(|memory| memory.free))));
+    gpus.sort_by_key(|gpu| (is_in_use(gpu), Reverse(gpu.usable_memory().map(|memory| memory.free))));
     gpus
 }
 

@@ -9,15 +9,19 @@ use crate::invocation::Raw;
 
 const BYTES: &str = "GPUYARD_MEM_BYTES";
 const FRACTION: &str = "GPUYARD_MEM_FRACTION";
+/// What the hook lets PyTorch's allocator take on each GPU.
+const POOL: &str = "GPUYARD_MEM_POOL_BYTES";
 /// The frameworks' variables that gpuyard set, as `NAME=value` between spaces. It is there only under a limit.
 const OURS: &str = "GPUYARD_MEM_SETTINGS";
 const SWITCH: &str = "GPUYARD_MEM_LIMIT";
 /// Every JAX reads the older name, and fails if both are set.
 const JAX: [&str; 2] = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"];
 const TENSORFLOW: &str = "TF_FORCE_GPU_ALLOW_GROWTH";
-pub const VARIABLES: [&str; 5] = [BYTES, FRACTION, OURS, JAX[0], TENSORFLOW];
-/// JAX takes its fraction at once, and its context and libraries come on top.
-const OUTSIDE_THE_POOL: Bytes = Bytes::gib(1);
+pub const VARIABLES: [&str; 6] = [BYTES, FRACTION, POOL, OURS, JAX[0], TENSORFLOW];
+/// A process's context and libraries come on top of its framework's pool: about 700M in training.
+const MARGIN: Bytes = Bytes::gib(1);
+/// NCCL's buffers bring that to about 1.5G.
+const MARGIN_WITH_SEVERAL_GPUS: Bytes = Bytes::gib(2);
 
 /// A job's `--mem`.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -34,11 +38,19 @@ fn fraction(part: Bytes, of: Bytes) -> String {
     format!("{:.4}", ten_thousandths / 1e4)
 }
 
+/// A context doesn't shrink with the booking, so the margin gives way only to leave the pool a quarter.
+fn pool(booked: Bytes, gpus: usize) -> Bytes {
+    let margin = if gpus > 1 { MARGIN_WITH_SEVERAL_GPUS } else { MARGIN };
+    (booked - margin).max(Bytes(booked.0 / 4))
+}
+
+/// Returns whether the job is kept to its booking.
 pub fn apply(
     allowance: Option<Allowance>,
+    gpus: usize,
     job: &mut std::process::Command,
     submitters: impl Fn(&str) -> Option<Raw>,
-) {
+) -> bool {
     // What an outer job was given is not the user's choice.
     let outer = submitters(OURS).map(|settings| settings.lossy()).unwrap_or_default();
     let is_inherited = |name: &str| {
@@ -48,12 +60,12 @@ pub fn apply(
     for name in VARIABLES.into_iter().filter(|name| name.starts_with("GPUYARD_") || is_inherited(name)) {
         job.env_remove(name);
     }
-    let Some(Allowance { bytes, of, whole }) = allowance else { return };
+    let Some(Allowance { bytes, of, whole }) = allowance else { return false };
     job.env(BYTES, bytes.0.to_string()).env(FRACTION, fraction(bytes, of));
     if whole || submitters(SWITCH).is_some_and(|value| value.as_os_str() == "0") {
-        return;
+        return false;
     }
-    let pool = bytes - OUTSIDE_THE_POOL.min(Bytes(bytes.0 / 2));
+    let pool = pool(bytes, gpus);
     let mut ours = Vec::new();
     for (names, value) in [(&JAX[..], fraction(pool, of)), (&[TENSORFLOW], "true".to_owned())] {
         if names.iter().all(|name| submitters(name).is_none() || is_inherited(name)) {
@@ -61,5 +73,6 @@ pub fn apply(
             ours.push(format!("{}={value}", names[0]));
         }
     }
-    job.env(OURS, ours.join(" "));
+    job.env(POOL, pool.0.to_string()).env(OURS, ours.join(" "));
+    true
 }

@@ -11,6 +11,7 @@ pub mod carrier;
 mod containers;
 mod ending;
 mod gpu_users;
+mod hook_watch;
 mod last_words;
 mod output;
 mod relay;

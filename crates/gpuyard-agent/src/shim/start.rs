@@ -12,11 +12,12 @@ use gpuyard_core::units::MilliCpus;
 use gpuyard_probe::process::ProcessId;
 
 use super::allowance;
+use super::hook_watch::HookWatch;
 use super::output::Output;
 use crate::attempt::{Cause, Files, MARKER, Order};
 use crate::container::{self, BERTH, Berth};
 use crate::error::{Error, is_shortage};
-use crate::hook::Hook;
+use crate::hook::{self, Hook};
 use crate::invocation::{
     BOUND_CPUS, Command, Context, GIVEN_MASK, OUTER_MASK, Raw, allowed_cpus, is_on_path,
 };
@@ -30,6 +31,7 @@ const JOB_UUID: &str = "GPUYARD_JOB_UUID";
 const GIVEN_PORT: &str = "GPUYARD_PORT";
 /// The file in which the hook notes the exception that a Python dies of.
 const LAST_ERROR: &str = "GPUYARD_LAST_ERROR";
+const NCCL_NAMES: &str = "NCCL_SET_THREAD_NAME";
 
 pub struct Started {
     pub pid: u32,
@@ -37,6 +39,7 @@ pub struct Started {
     pub is_confined: bool,
     /// Its command starts a container.
     pub is_container: bool,
+    pub hook_watch: HookWatch,
     _port: Option<UnixDatagram>,
 }
 
@@ -123,10 +126,12 @@ pub fn start(
         None => std::env::var_os(wanted).map(Raw::from),
     };
     let path = submitters("PATH");
-    hook.inspect(|hook| {
-        hook.apply(&mut job, |name| submitters(name).map(|value| value.as_os_str().to_owned()))
-    });
-    allowance::apply(order.allowance, &mut job, submitters);
+    if let Some(hook) = &hook {
+        hook.apply(&mut job, |name| submitters(name).map(|value| value.as_os_str().to_owned()));
+    }
+    let wants_hook = order.hook != hook::Mode::Off && submitters(hook::SWITCH) != Some("0".into());
+    let has_memory_limit = allowance::apply(order.allowance, order.uuids.len(), &mut job, submitters);
+    name_nccl_threads(&mut job, submitters);
     job.env_remove(LAST_ERROR).envs(
         context.is_none().then(|| (LAST_ERROR, Files::new(attempts.as_path(), &order.token).last_error())),
     );
@@ -134,6 +139,8 @@ pub fn start(
         attempts: Some(attempts.clone()),
         vendor: order.vendor,
         uuids: order.uuids.clone(),
+        minors: order.minors.clone(),
+        is_fenced: false,
         prefers_uuids: order.visible_devices.as_ref().is_some_and(|mask| mask.contains('-')),
         cpus: order.cpu_limit,
         ram: order.ram_limit,
@@ -172,6 +179,12 @@ pub fn start(
             pid: child.id(),
             is_confined,
             is_container: wrapped.is_some(),
+            hook_watch: HookWatch::new(
+                &command.argv,
+                wants_hook,
+                hook.map(|hook| hook.rings),
+                has_memory_limit,
+            ),
             _port: port.map(|(_, hold)| hold),
         }),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !is_found(program, path) => {
@@ -180,6 +193,16 @@ pub fn start(
         }
         Err(error) if is_shortage(&error) => Err(failure_to("start the job", error)),
         Err(error) => Err(unstartable(program, &error)),
+    }
+}
+
+/// By their names the hook gives them the CPU promptly, and a live move knows to leave the process alone.
+fn name_nccl_threads(job: &mut std::process::Command, submitters: impl Fn(&str) -> Option<Raw>) {
+    // At these levels NCCL would print a line about the variable.
+    let level = submitters("NCCL_DEBUG").map(|level| level.lossy().to_ascii_uppercase());
+    let is_verbose = matches!(level.as_deref(), Some("INFO" | "ABORT" | "TRACE"));
+    if !is_verbose && submitters(NCCL_NAMES).is_none() {
+        job.env(NCCL_NAMES, "1");
     }
 }
 
@@ -231,7 +254,7 @@ fn reserve_port() -> Option<(u16, UnixDatagram)> {
                 &SocketAddr::from_abstract_name(format!("gpuyard-port-{port}")).ok()?,
             )
             .ok()?;
-            TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok().map(|_| (port, hold))
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).ok().map(|_| (port, hold))
         },
     )
 }

@@ -66,6 +66,7 @@ pub struct Supervisor<'a> {
     time_limit: Option<Instant>,
     /// What is left of its time limit, while it is suspended.
     time_left: Option<Duration>,
+    grace: Duration,
     cause: Cause,
     /// How the first process ended.
     status: Option<Status>,
@@ -99,6 +100,7 @@ impl<'a> Supervisor<'a> {
             phase: Phase::Running,
             time_limit,
             time_left: None,
+            grace: order.grace.as_duration(),
             cause: Cause::Exited,
             status: None,
             background: Background::new(own.pid, order),
@@ -146,6 +148,10 @@ impl<'a> Supervisor<'a> {
             if self.links.containers.look_at.is_some_and(|due| due <= Instant::now()) {
                 self.links.containers.look(false);
             }
+            if self.job.hook_watch.look_at.is_some_and(|due| due <= Instant::now()) {
+                self.look_for_hook();
+            }
+            self.job.hook_watch.tend_rings();
             if has_children && self.savers.take_if(Savers::have_finished).is_some() {
                 Signal::TERM.send_to(&self.processes());
             }
@@ -186,6 +192,8 @@ impl<'a> Supervisor<'a> {
             bounds.weigh_at,
             self.savers.as_ref().map(|_| Instant::now() + SAVERS_INTERVAL),
             self.links.containers.look_at,
+            self.job.hook_watch.look_at,
+            self.job.hook_watch.tend_at,
             self.links.output.as_ref().and_then(|output| output.next_wake()),
             self.links.claim.as_ref().map(|claim| claim.check_at),
         ];
@@ -201,10 +209,12 @@ impl<'a> Supervisor<'a> {
             stopped_status: self.stopped_status,
             was_told_to_stop: self.stop.is_some(),
         };
+        let mut outcome = ending.outcome();
+        outcome.warnings.extend(self.job.hook_watch.warning);
         Outcome {
             stop: self.stop,
             told_to_end: self.told_to_end.is_some_and(|then| then.elapsed() < SHUTDOWN_TAKES),
-            ..ending.outcome()
+            ..outcome
         }
     }
 
@@ -262,6 +272,7 @@ impl<'a> Supervisor<'a> {
         while let Some(order) = self.orders.next() {
             match (order, self.phase) {
                 (Ok(Control::Stop), _) => self.stop(Cause::Cancelled),
+                (Ok(Control::Hurry(grace)), _) => self.hurry(grace.as_duration()),
                 (Ok(Control::Contain(registration)), _) => self.links.containers.expect(registration),
                 (Ok(Control::UsedGpu), _) => self.background.has_worked = true,
                 (Ok(Control::Move), Phase::Running) => self.stop(Cause::Moved),
@@ -278,6 +289,13 @@ impl<'a> Supervisor<'a> {
                 }
                 _ => {}
             }
+        }
+    }
+
+    fn hurry(&mut self, grace: Duration) {
+        self.grace = self.grace.min(grace);
+        if let Phase::Stopping(due) = &mut self.phase {
+            *due = Instant::min(*due, Instant::now() + grace);
         }
     }
 
@@ -366,6 +384,17 @@ impl<'a> Supervisor<'a> {
         }
     }
 
+    fn look_for_hook(&mut self) {
+        let (guests, _) = self.links.containers.first_processes();
+        if let Some(warning) = self.job.hook_watch.look(self.own.pid, &guests).map(str::to_owned) {
+            if self.links.relay.is_some() {
+                self.tell(warning);
+            } else {
+                self.links.record.warn(warning);
+            }
+        }
+    }
+
     fn tell(&self, text: String) {
         if let Some(relay) = &self.links.relay {
             relay.report(&Report::Notice(text));
@@ -407,7 +436,7 @@ impl<'a> Supervisor<'a> {
             Savers { held_a_shell: true, .. } => Stop::HandledBelow,
             _ => Stop::Handled,
         });
-        self.phase = Phase::Stopping(Instant::now() + self.order.grace.as_duration());
+        self.phase = Phase::Stopping(Instant::now() + self.grace);
     }
 
     /// For a job that is over by itself.
@@ -433,7 +462,7 @@ impl<'a> Supervisor<'a> {
             processes.retain(|process| *process != client && !family.contains(process));
         }
         Signal::TERM.send_to(&processes);
-        self.phase = Phase::Stopping(Instant::now() + self.order.grace.as_duration());
+        self.phase = Phase::Stopping(Instant::now() + self.grace);
     }
 
     /// Returns the processes that it found.

@@ -1,9 +1,10 @@
-//! What is carried from one reading to the next: lost GPUs' identities, and Xids.
+//! What is carried from one reading to the next: GPUs' identities, and Xids.
 
 use std::collections::BTreeMap;
 
 use super::{Device, DeviceKey, Health, Inventory};
-use crate::sensors::{OFF_THE_BUS, Sensors, Xid, count_xids};
+use crate::sensors::{Xid, count_xids};
+use crate::xids::{self, Class, OFF_THE_BUS};
 
 /// Each GPU's Xids, with its energy count, which shows a later reset by falling.
 pub type XidTallies = BTreeMap<DeviceKey, (Vec<Xid>, Option<f64>)>;
@@ -25,9 +26,11 @@ impl Device {
 impl Inventory {
     /// Carries over from `earlier` what one reading can't know. Every reading must go through this, once.
     pub fn remember(&mut self, earlier: &Inventory) {
-        self.remember_identities(earlier);
+        self.keep_keys(earlier);
+        self.keep_lost_gpus(earlier);
         self.remember_xids(earlier);
         self.devices.iter_mut().for_each(|device| device.stale |= matches!(device.health, Health::Lost(_)));
+        self.close_nameless_twins();
     }
 
     pub fn xid_tallies(&self) -> XidTallies {
@@ -47,33 +50,6 @@ impl Inventory {
         self.remember_xids(&theirs);
     }
 
-    /// A GPU that is lost or silent keeps its jobs and its name.
-    fn remember_identities(&mut self, earlier: &Inventory) {
-        for old in earlier.devices.iter().filter(|old| old.uuid.is_some()) {
-            if self.devices.iter().any(|new| new.uuid == old.uuid) {
-                continue;
-            }
-            let lost = |health, xids| Device {
-                health,
-                xids,
-                stale: true,
-                memory: None,
-                utilization_percent: None,
-                processes: None,
-                sensors: Sensors::default(),
-                ..old.clone()
-            };
-            let nameless = |new: &&mut Device| new.uuid.is_none() && new.label() == old.label();
-            if let Some(new) = self.devices.iter_mut().find(nameless) {
-                *new = lost(new.health.clone(), new.xids.take());
-            } else if !old.is_mig_instance() {
-                // Instances come and go as an administrator repartitions; whole GPUs don't.
-                self.devices.push(lost(Health::Lost("the driver no longer lists it".to_owned()), None));
-            }
-        }
-        self.devices.sort_by_key(Device::label);
-    }
-
     /// A reading has only the Xids since the last. They are added up here, and one of the hardware's keeps its GPU faulty.
     fn remember_xids(&mut self, earlier: &Inventory) {
         let mut fault = None;
@@ -90,6 +66,11 @@ impl Inventory {
                 if let Some(new) = device.xids.take() {
                     count_xids(tally.get_or_insert_default(), new);
                 }
+                for xid in tally.iter_mut().flatten() {
+                    if xids::class(xid.code) == Class::Mixed && device.sensors.needs_recovery == Some(false) {
+                        xid.outstanding = false;
+                    }
+                }
                 fault = tally.iter().flatten().find(|xid| xid.outstanding).map(Xid::to_string);
                 device.xids = tally;
             }
@@ -103,6 +84,7 @@ impl Inventory {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sensors::Sensors;
 
     fn gpu(index: u32) -> Device {
         Device { index, uuid: Some(format!("GPU-{index}")), ..Device::default() }
@@ -116,6 +98,27 @@ mod tests {
         now.remember(&earlier);
         let found: Vec<_> = now.devices.iter().map(|d| (d.key().0, d.problem().is_some())).collect();
         assert_eq!(found, [("GPU-0".into(), false), ("GPU-1".into(), true), ("GPU-2".into(), true)]);
+    }
+
+    #[test]
+    fn the_catalogue_decides_which_xids_are_faults_and_the_driver_decides_for_nvlinks() {
+        let faults = |needs_recovery| {
+            let is_fault = |code: &u32| {
+                let sensors = Sensors { needs_recovery, ..Sensors::default() };
+                let xids = Some(vec![crate::sensors::xid(*code, 0)]);
+                let mut now =
+                    Inventory { devices: vec![Device { xids, sensors, ..gpu(0) }], ..Inventory::default() };
+                now.remember(&Inventory::default());
+                now.devices[0].problem().is_some()
+            };
+            (0..1000).filter(is_fault).collect::<Vec<_>>()
+        };
+        let mut expected =
+            vec![46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 150, 151, 155, 156, 158];
+        assert_eq!(faults(Some(false)), expected);
+        expected.extend([144, 145, 146, 149]);
+        expected.sort();
+        assert_eq!((faults(Some(true)), faults(None)), (expected.clone(), expected));
     }
 
     #[test]

@@ -2,15 +2,23 @@
 
 mod continuity;
 pub mod features;
+mod identity;
+#[doc(hidden)]
+pub mod possible;
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::continuity::XidTallies;
 use self::features::Features;
-use crate::sensors::{Sensors, Xid};
+use crate::metrics::IDLE_PERCENT;
+use crate::sensors::{self, Sensors, Xid};
 use crate::units::Bytes;
+
+/// Less than this is not worth a word.
+pub const NOTABLY_RETAINED: Bytes = Bytes::gib(1);
 
 /// What a device is known by across readings, daemons and reboots: its UUID, where the driver gives one.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -23,7 +31,11 @@ pub struct Device {
     /// The GPU's number in `nvidia-smi`. A MIG instance has its GPU's.
     pub index: u32,
     pub kind: DeviceKind,
+    /// `None` too if another device reports the same.
     pub uuid: Option<String>,
+    /// The UUID that it reports, if another device does too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared_uuid: Option<String>,
     pub name: Option<String>,
     /// As the driver writes it: `00000000:1A:00.0`.
     pub bus_id: Option<String>,
@@ -52,6 +64,21 @@ pub struct Device {
     pub stale: bool,
     /// When it last answered, since 1970.
     pub read_ms: Option<u64>,
+    /// The operating system manages its memory, as on GH200 and GB200, and keeps pages that processes have left.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_numa_node: bool,
+    /// Its index before a GPU dropped off the driver's list, if that was another.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub former_index: Option<u32>,
+    /// It has dropped off the driver's list, so CUDA doesn't count it, and its index is ours alone.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub is_unlisted: bool,
+    /// Neither a UUID nor a number is sure to lead a job to it.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub is_nameless: bool,
     /// Stands in for `#[non_exhaustive]`, which would also forbid `..Device::default()` in the crates that read GPUs.
     #[doc(hidden)]
     #[serde(skip)]
@@ -259,8 +286,47 @@ impl Device {
 
     /// Why no job may start on it now.
     pub fn problem(&self) -> Option<String> {
-        let prohibited = self.compute_mode == Some(ComputeMode::Prohibited);
-        self.ailment().or_else(|| prohibited.then(|| "its compute mode is prohibited".to_owned()))
+        let closed = if self.compute_mode == Some(ComputeMode::Prohibited) {
+            Some("its compute mode is prohibited")
+        } else if self.is_nameless {
+            Some("another GPU has the same UUID, and MIG or a lost GPU leaves its number in doubt")
+        } else {
+            None
+        };
+        self.ailment().or_else(|| closed.map(str::to_owned))
+    }
+
+    /// What is worth knowing, and no reason to keep jobs away.
+    #[doc(hidden)]
+    pub fn concerns(&self, now_ms: u64) -> Vec<String> {
+        let mut concerns = sensors::concerns(&self.sensors, self.xids.as_deref().unwrap_or_default(), now_ms);
+        if let Some(former) = self.former_index.filter(|_| !self.is_mig_instance()) {
+            concerns.push(format!("renumbered from GPU {former}"));
+        }
+        if self.retained() >= NOTABLY_RETAINED {
+            concerns.push(format!("{} is only kept by the system, and counts as free", self.retained()));
+        }
+        concerns
+    }
+
+    /// The memory that shows as used though no process holds it, where the operating system is known to keep some.
+    #[doc(hidden)]
+    pub fn retained(&self) -> Bytes {
+        let (true, Some(memory), Some(listed)) = (self.is_numa_node, self.memory, &self.processes) else {
+            return Bytes::ZERO;
+        };
+        // A container may not list its neighbours' processes, but their work shows.
+        if listed.is_empty() && self.utilization_percent > Some(IDLE_PERCENT) {
+            return Bytes::ZERO;
+        }
+        let held: Option<Bytes> = listed.iter().map(|process| process.memory).sum();
+        held.map_or(Bytes::ZERO, |held| memory.used() - held)
+    }
+
+    /// Its memory as a new process would find it: what is only retained is free.
+    #[doc(hidden)]
+    pub fn usable_memory(&self) -> Option<Memory> {
+        self.memory.map(|memory| Memory { free: memory.free + self.retained(), ..memory })
     }
 
     /// What is wrong with it, as opposed to how it is set up.
@@ -307,6 +373,42 @@ pub struct Inventory {
 }
 
 impl Inventory {
+    /// Takes out of a driver's reading what can't be true, and judges each GPU's health by the rest.
+    pub fn vet(&mut self) {
+        self.set_aside_shared_uuids();
+        let mut fault = None;
+        for device in &mut self.devices {
+            device.drop_impossible();
+            if !device.is_mig_instance() {
+                fault = sensors::fault(&device.sensors);
+            }
+            if let (Health::Healthy, Some(fault)) = (&device.health, &fault) {
+                device.health = Health::Faulty(fault.clone());
+            }
+        }
+    }
+
+    /// The GPUs among `keys`, with the MIG instances that they have now.
+    pub fn with_instances(&self, keys: &BTreeSet<DeviceKey>) -> BTreeSet<DeviceKey> {
+        let families = self.devices.chunk_by(|one, other| one.index == other.index);
+        let chosen = families.filter(|family| family.first().is_some_and(|gpu| keys.contains(&gpu.key())));
+        chosen.flatten().map(Device::key).collect()
+    }
+
+    /// Why a device takes no jobs, however well and free it is, unless its instances take them in its stead.
+    pub fn mig_problem(&self, device: &Device) -> Option<&'static str> {
+        let is_its_instance = |other: &Device| other.index == device.index && other.is_mig_instance();
+        match device.kind {
+            DeviceKind::MigParent if !self.devices.iter().any(is_its_instance) => {
+                Some("in MIG mode with no instances")
+            }
+            DeviceKind::MigInstance { shares_memory: true, .. } => {
+                Some("shares its memory with another instance")
+            }
+            _ => None,
+        }
+    }
+
     pub fn device(&self, key: &DeviceKey) -> Option<&Device> {
         self.devices.iter().find(|device| device.key() == *key)
     }

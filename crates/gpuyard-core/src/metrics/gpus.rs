@@ -2,7 +2,6 @@
 
 use super::{GpuMetrics, IDLE_PERCENT, Meter, NodeMemoryStats, Sample};
 use crate::inventory::Device;
-use crate::sensors::concerns;
 use crate::units::{Bytes, Millis};
 
 /// A GPU in MIG mode tells its total only to root.
@@ -68,7 +67,7 @@ impl Meter {
                 memory.used(),
             );
             NodeMemoryStats {
-                fragmentation: fragmentation(device, memory.free, sizes),
+                fragmentation: fragmentation(device, memory.free + device.retained(), sizes),
                 allocation_failures: sample
                     .out_of_memory
                     .map(|counts| counts.get(&key).copied().unwrap_or(0)),
@@ -97,11 +96,7 @@ impl Meter {
             bus_id: device.bus_id.clone(),
             minor: device.minor,
             problem: device.ailment(),
-            concerns: concerns(
-                &device.sensors,
-                device.xids.as_deref().unwrap_or_default(),
-                sample.timestamp.0,
-            ),
+            concerns: device.concerns(sample.timestamp.0),
             stale,
             read_ms: device.read_ms,
             utilization_percent: device.utilization_percent.map(|percent| percent as f32),

@@ -15,7 +15,7 @@ pub use self::counters::{Cpu, Energy, HostCounters, HostMemory, PerDevice, TaskC
 use self::levels::Levels;
 pub use self::levels::pressure;
 pub use self::types::{GpuMetrics, Metrics, NodeMemoryStats, SystemMetrics};
-use crate::inventory::{DeviceKey, Inventory};
+use crate::inventory::{DeviceKey, Inventory, possible};
 use crate::ledger::Account;
 use crate::units::{Bytes, Millis};
 
@@ -100,7 +100,7 @@ impl Meter {
             host.energy.iter().filter_map(|(zone, energy)| energy.since(*before.energy.get(zone)?));
         let host_watts = microjoules
             .filter(|_| !time.is_zero())
-            .map(|spent| (spent as f64 / 1e6 / time.as_secs_f64()) as f32);
+            .filter_map(|spent| possible::watts((spent as f64 / 1e6 / time.as_secs_f64()) as f32));
         let system = SystemMetrics {
             cpu_utilization: host
                 .cpu

@@ -3,8 +3,9 @@
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::WorkloadPhase::{DataLoading, OptimizerStep};
 use super::ring::{Flag, Ring, Tally};
-use super::verdict::{self, Finding, Observed, Verdict};
+use super::verdict::{self, Finding, Loading, Observed, Verdict};
 use super::{ByPhase, WorkloadPhase};
 use crate::units::Bytes;
 
@@ -43,6 +44,8 @@ pub struct Rank {
     pub phases: ByPhase,
     /// The GPU's seconds. Those under `DataLoading` are its idle time for lack of data.
     pub gpu_phases: Option<ByPhase>,
+    /// The part of `phases` that went to evaluation, if any did.
+    pub evaluation_phases: Option<ByPhase>,
     pub waited_for_gpu_seconds: Option<f64>,
     pub allocator: Option<Allocator>,
 }
@@ -56,6 +59,7 @@ pub struct Report {
     /// Means over the ranks.
     pub phases: ByPhase,
     pub gpu_phases: Option<ByPhase>,
+    pub evaluation_phases: Option<ByPhase>,
     pub verdict: Verdict,
     pub evidence: String,
     pub advice: Option<String>,
@@ -95,15 +99,45 @@ fn sum(rings: &[&Ring], part: fn(&Ring) -> Tally) -> Tally {
     rings.iter().map(|ring| part(ring)).fold(Tally::default(), Tally::plus)
 }
 
+/// The hook takes batches for evaluation's until the job trains on one, which it may never be seen to do.
+fn has_trained(rings: &[&Ring]) -> bool {
+    rings.iter().any(|ring| ring.total().steps > 0 || ring.has(Flag::HasTrained))
+}
+
+fn loading(last: &Ring, tally: &Tally, evaluating: ByPhase) -> Loading {
+    // Sums of seconds aren't exact.
+    let has_loaded = tally.host[DataLoading] - evaluating[DataLoading] > 1e-7;
+    // With no optimizer to be seen, the phases are the program's own marks, or JAX's, and hide nothing.
+    let has_optimizer = tally.host[OptimizerStep] > 0.0;
+    if last.has(Flag::IsJax) {
+        Loading::Jax
+    } else if has_loaded {
+        Loading::Seen
+    } else if last.has(Flag::LoadsElsewhere) {
+        Loading::OnAnotherThread
+    } else if has_optimizer {
+        Loading::Unseen
+    } else {
+        Loading::Seen
+    }
+}
+
 fn observe(rings: &[&Ring], window: fn(&Ring) -> Tally) -> Option<Observed> {
     let (last, tally) = (rings.last()?, sum(rings, window));
     let steps = sum(rings, Ring::total).steps;
+    let [host_evaluating, device_evaluating] = if has_trained(rings) {
+        [tally.host_evaluating, tally.device_evaluating]
+    } else {
+        Default::default()
+    };
     Some(Observed {
         rank: last.rank(),
         is_distributed: last.world() > 1,
         has_enough: steps >= verdict::LEAST_STEPS || last.batches() >= 4 * verdict::LEAST_STEPS,
         uses_gpu: rings.iter().any(|ring| ring.has(Flag::UsesGpu)),
-        loads_unseen: last.has(Flag::LoadsElsewhere) && last.batches() == 0,
+        loading: loading(last, &tally, host_evaluating),
+        host_evaluating,
+        device_evaluating,
         host: tally.host,
         device: Some(tally.device).filter(|device| device.total() > 0.0),
         steps_per_second: (tally.steps > 0 && tally.host.total() > 0.0)
@@ -112,6 +146,7 @@ fn observe(rings: &[&Ring], window: fn(&Ring) -> Tally) -> Option<Observed> {
             event: last.current(),
             dwell: last.dwell(),
             steps,
+            exchanges: last.exchanges(),
             has_ended: last.is_gone(),
         }),
     })
@@ -134,6 +169,8 @@ impl Report {
                 steps: Some(total.steps),
                 phases: total.host,
                 gpu_phases: Some(total.device).filter(|device| device.total() > 0.0),
+                evaluation_phases: Some(total.host_evaluating)
+                    .filter(|times| times.total() > 0.0 && has_trained(rings)),
                 waited_for_gpu_seconds: (waited > 0.0 || last.has(Flag::UsesGpu)).then_some(waited),
                 allocator: last.allocator(),
             })
@@ -161,6 +198,10 @@ impl Report {
             steps_per_second: slowest(observed),
             phases: ByPhase::mean(ranks.iter().map(|rank| rank.phases)).unwrap_or_default(),
             gpu_phases: ByPhase::mean(ranks.iter().filter_map(|rank| rank.gpu_phases)),
+            evaluation_phases: ByPhase::mean(
+                ranks.iter().map(|rank| rank.evaluation_phases.unwrap_or_default()),
+            )
+            .filter(|times| times.total() > 0.0),
             verdict,
             evidence,
             advice,
@@ -205,7 +246,7 @@ impl Training {
     }
 }
 
-const NOTES: [(Flag, &str); 9] = [
+const NOTES: [(Flag, &str); 10] = [
     (Flag::Failed, "the hook met an error and switched itself off, so the rest of the run is missing"),
     (Flag::NoLoaderHook, "this PyTorch's DataLoader couldn't be hooked, so loading counts as computing"),
     (
@@ -215,6 +256,10 @@ const NOTES: [(Flag, &str); 9] = [
     (Flag::NoOptimizerHook, "this PyTorch has no optimizer hooks (2.0 added them), so steps aren't counted"),
     (Flag::NoCollectiveHook, "some of this PyTorch's collectives couldn't be hooked"),
     (Flag::NoWaitHook, "this PyTorch's waits for the GPU couldn't be hooked"),
+    (
+        Flag::IsJax,
+        "under JAX, data is the device's idle time before each new batch, with whatever else the script does at every step",
+    ),
     (Flag::DeviceFailed, "timing on the GPU failed, so the GPU's side is incomplete"),
     (
         Flag::MayNotBoost,
@@ -227,7 +272,7 @@ fn notes(rings: &[Ring], ranks: usize) -> Vec<String> {
     let flagged = NOTES.iter().filter(|(flag, _)| rings.iter().any(|ring| ring.has(*flag)));
     let mut notes = flagged.map(|(_, note)| (*note).to_owned()).collect_vec();
     let (total, world) = (sum(&rings.iter().collect_vec(), Ring::total), rings.iter().map(Ring::world).max());
-    if total.steps > 0 && total.host[WorkloadPhase::DataLoading] == 0.0 {
+    if total.steps > 0 && total.host[DataLoading] == 0.0 && !rings.iter().any(|ring| ring.has(Flag::IsJax)) {
         notes.push("no DataLoader was seen, so any time spent making batches counts as computing".to_owned());
     }
     if total.steps == 0 && !rings.is_empty() {

@@ -4,32 +4,40 @@
 //!
 //! | Words | Hold |
 //! |---|---|
-//! | 0 to 13 | `gyring01`, pid, rank, ranks, flags, start, end, the current event, batches, time waited for the GPU, how many events, recent tallies and overview tallies have been written, and when it last showed that it lives |
-//! | 16 to 20 | the allocator's figures |
-//! | 24, 36 | the tally now, and after the first step |
-//! | 48 | 12 recent tallies, a second apart, in a circle |
-//! | 192 | 128 tallies over the whole run |
+//! | 0 to 13 | `gyring02`, pid, rank, ranks, flags, start, end, the current event, batches, time waited for the GPU, how many events, recent tallies and overview tallies have been written, and when it was last seen alive |
+//! | 14, 15 | the thread that it boosts, and whether the current event is part of evaluation |
+//! | 16 to 21 | the allocator's figures, and the exchanges begun since the last step |
+//! | 24, 46 | the tally now, and after the first step |
+//! | 68 | 12 recent tallies, a second apart, in a circle |
+//! | 332 | 128 tallies over the whole run, with only the host's times |
 //! | 1728 | the last 4,096 events, in a circle |
 //!
-//! A tally is a time, the steps, and the time in each phase for the host and then the GPU. An event is a time above five
-//! bits: the phase, whether it waits for the GPU, and whether it is yet to be told from a forward pass.
+//! A tally is a time, the steps, the time in each phase for the host and then the GPU, and evaluation's part of those
+//! ten. An event is a time above five bits: the phase, whether it waits for the GPU, and whether it is yet to be told
+//! from a forward pass. In `gyring01` every tally has 12 words, with nothing of evaluation.
 //!
 //! Finished jobs' rings are stored as they are, so a change of layout needs a new name in the first word.
+
+use std::ops::Range;
 
 use super::{Allocator, ByPhase, WorkloadPhase};
 use crate::units::Bytes;
 
-const FORMAT: u64 = u64::from_le_bytes(*b"gyring01");
 const ENDED: usize = 6;
-/// It shows that it lives twice in this many seconds.
+/// Whoever started the job writes this word, twice in [`SILENCE`] seconds.
+pub const SEEN_ALIVE: usize = 13;
 const SILENCE: f64 = 1.0;
-const TALLY: usize = 12;
-const RECENT: (usize, usize) = (48, 12);
-const OVERVIEW: (usize, usize) = (192, 128);
+const TOTALS: usize = 24;
+const RECENT_SLOTS: usize = 12;
+const OVERVIEW_SLOTS: usize = 128;
 const EVENTS: (usize, usize) = (1728, 4096);
 pub const SIZE: usize = (EVENTS.0 + EVENTS.1) * 8;
 /// Enough for all but the timeline.
-pub const HEAD_SIZE: usize = OVERVIEW.0 * 8;
+pub const HEAD_SIZE: usize = LAYOUTS[0].overview(0).start * 8;
+const LAYOUTS: [Layout; 2] = [
+    Layout { name: *b"gyring02", tally: 22, overview_tally: 7 },
+    Layout { name: *b"gyring01", tally: 12, overview_tally: 12 },
+];
 /// By their numbers in the ring.
 const PHASES: [WorkloadPhase; 5] = [
     WorkloadPhase::Unknown,
@@ -38,6 +46,27 @@ const PHASES: [WorkloadPhase; 5] = [
     WorkloadPhase::NcclCollective,
     WorkloadPhase::OptimizerStep,
 ];
+
+/// Where the tallies are, given how many words they have.
+#[derive(Debug, Clone, Copy)]
+struct Layout {
+    name: [u8; 8],
+    tally: usize,
+    overview_tally: usize,
+}
+
+impl Layout {
+    /// The totals, the first step's, and then the recent ones.
+    const fn head(self, slot: usize) -> Range<usize> {
+        let start = TOTALS + slot * self.tally;
+        start..start + self.tally
+    }
+
+    const fn overview(self, slot: usize) -> Range<usize> {
+        let start = self.head(2 + RECENT_SLOTS).start + slot * self.overview_tally;
+        start..start + self.overview_tally
+    }
+}
 
 /// In the order of their bits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,6 +84,8 @@ pub enum Flag {
     MayNotBoost,
     HasOwnPriority,
     LoadsElsewhere,
+    IsJax,
+    HasTrained,
 }
 
 /// Counts since the process's first phase. Times are seconds.
@@ -64,6 +95,9 @@ pub struct Tally {
     pub steps: u64,
     pub host: ByPhase,
     pub device: ByPhase,
+    /// The parts of those two that went to evaluation.
+    pub host_evaluating: ByPhase,
+    pub device_evaluating: ByPhase,
 }
 
 impl Tally {
@@ -74,6 +108,8 @@ impl Tally {
             steps,
             host: self.host.since(earlier.host),
             device: self.device.since(earlier.device),
+            host_evaluating: self.host_evaluating.since(earlier.host_evaluating),
+            device_evaluating: self.device_evaluating.since(earlier.device_evaluating),
         }
     }
 
@@ -84,6 +120,8 @@ impl Tally {
             steps,
             host: self.host.plus(other.host),
             device: self.device.plus(other.device),
+            host_evaluating: self.host_evaluating.plus(other.host_evaluating),
+            device_evaluating: self.device_evaluating.plus(other.device_evaluating),
         }
     }
 }
@@ -99,6 +137,7 @@ pub struct Event {
 #[derive(Debug, Clone)]
 pub struct Ring {
     words: Vec<u64>,
+    layout: Layout,
     /// When it was read.
     now: f64,
 }
@@ -112,7 +151,8 @@ impl Ring {
     pub fn parse(bytes: &[u8], now_ns: u64) -> Option<Self> {
         let words: Vec<_> =
             bytes.as_chunks().0.iter().take(SIZE / 8).copied().map(u64::from_le_bytes).collect();
-        (bytes.len() >= HEAD_SIZE && words[0] == FORMAT).then(|| Self { words, now: seconds(now_ns) })
+        let layout = LAYOUTS.into_iter().find(|layout| bytes.starts_with(&layout.name))?;
+        (words.len() >= layout.overview(0).start).then(|| Self { words, layout, now: seconds(now_ns) })
     }
 
     /// For a process that is known to be gone, and may have been killed before it could say so.
@@ -125,8 +165,10 @@ impl Ring {
 
     /// As it would be on a clock that is this far ahead, such as another machine's.
     pub fn later_by(mut self, nanoseconds: u64) -> Self {
-        let tallies = [24, 36].into_iter().chain((RECENT.0..EVENTS.0).step_by(TALLY));
-        let times = [5, ENDED, 13].into_iter().chain(tallies).map(|index| (index, nanoseconds));
+        let layout = self.layout;
+        let head = (0..2 + RECENT_SLOTS).map(|slot| layout.head(slot).start);
+        let tallies = head.chain((0..OVERVIEW_SLOTS).map(|slot| layout.overview(slot).start));
+        let times = [5, ENDED, SEEN_ALIVE].into_iter().chain(tallies).map(|index| (index, nanoseconds));
         let events =
             [7].into_iter().chain(EVENTS.0..EVENTS.0 + EVENTS.1).map(|index| (index, nanoseconds << 5));
         for (index, shift) in times.chain(events) {
@@ -178,7 +220,7 @@ impl Ring {
     }
 
     fn last_sign(&self) -> f64 {
-        seconds(self.word(13)).max(self.current().at)
+        seconds(self.word(SEEN_ALIVE)).max(self.current().at)
     }
 
     /// It has ended, or has long shown no sign of life.
@@ -195,8 +237,19 @@ impl Ring {
         (self.end() - self.current().at).max(0.0)
     }
 
+    /// The thread that trains, once its phase has lasted longer than any that feeds a GPU.
+    pub fn thread_to_unboost(&self) -> Option<u32> {
+        let is_long = self.now - self.current().at >= SILENCE / 2.0;
+        Some(self.word(14) as u32).filter(|thread| *thread != 0 && is_long && !self.has(Flag::HasOwnPriority))
+    }
+
     pub fn batches(&self) -> u64 {
         self.word(8)
+    }
+
+    /// Those that it has begun since its last step.
+    pub fn exchanges(&self) -> u64 {
+        self.word(21)
     }
 
     pub fn waited_for_gpu(&self) -> f64 {
@@ -215,34 +268,45 @@ impl Ring {
     }
 
     fn event(&self, word: u64) -> Event {
-        let is_forward_pass = word & 16 != 0 && self.batches() == 0;
+        let is_forward_pass = word & 31 == 16 && self.batches() == 0;
         let phase = PHASES.get(word as usize & 7).copied().unwrap_or_default();
         let phase = if is_forward_pass { WorkloadPhase::GpuCompute } else { phase };
         Event { at: seconds(word >> 5), phase, waits_for_gpu: word & 8 != 0 }
     }
 
-    fn tally(&self, start: usize) -> Tally {
-        let times = |start: usize| {
+    fn tally(&self, place: Range<usize>) -> Tally {
+        let word = |offset: usize| if offset < place.len() { self.word(place.start + offset) } else { 0 };
+        let times = |offset: usize| {
             ByPhase::from_fn(|phase| {
-                seconds(self.word(start + PHASES.iter().position(|known| *known == phase).unwrap_or(0)))
+                seconds(word(offset + PHASES.iter().position(|known| *known == phase).unwrap_or(0)))
             })
         };
         Tally {
-            at: seconds(self.word(start)),
-            steps: self.word(start + 1),
-            host: times(start + 2),
-            device: times(start + 7),
+            at: seconds(word(0)),
+            steps: word(1),
+            host: times(2),
+            device: times(7),
+            host_evaluating: times(12),
+            device_evaluating: times(17),
+        }
+    }
+
+    fn add_current_phase(&self, tally: &mut Tally) {
+        let phase = self.current().phase;
+        tally.host[phase] += self.dwell();
+        if self.word(15) != 0 {
+            tally.host_evaluating[phase] += self.dwell();
         }
     }
 
     /// With the phase that it is in, unless that may just be whatever the script does after training.
     pub fn total(&self) -> Tally {
-        let (mut total, current) = (self.tally(24), self.current());
+        let (mut total, current) = (self.tally(self.layout.head(0)), self.current());
         total.at = current.at;
         let is_left_over =
             self.has_ended() && current.phase == WorkloadPhase::GpuCompute && !current.waits_for_gpu;
         if self.word(7) & 7 != 0 && !is_left_over {
-            total.host[current.phase] += self.dwell();
+            self.add_current_phase(&mut total);
             total.at += self.dwell();
         }
         total
@@ -250,25 +314,27 @@ impl Ring {
 
     /// Without the first step, which starts workers, loads libraries and compiles.
     pub fn steady(&self) -> Tally {
-        Some(self.total().since(self.tally(36))).filter(|rest| rest.steps > 0).unwrap_or_else(|| self.total())
+        Some(self.total().since(self.tally(self.layout.head(1))))
+            .filter(|rest| rest.steps > 0)
+            .unwrap_or_else(|| self.total())
     }
 
     /// The last ten seconds or so, and at least the last step.
     pub fn recent(&self) -> Tally {
-        let (count, warm) = (self.word(11), self.tally(36));
-        let oldest = if count <= RECENT.1 as u64 { 0 } else { (count % RECENT.1 as u64) as usize };
-        let oldest = self.tally(RECENT.0 + oldest * TALLY);
+        let (count, warm) = (self.word(11), self.tally(self.layout.head(1)));
+        let oldest = if count <= RECENT_SLOTS as u64 { 0 } else { (count % RECENT_SLOTS as u64) as usize };
+        let oldest = self.tally(self.layout.head(2 + oldest));
         let mut recent = if oldest.at > warm.at { self.total().since(oldest) } else { self.steady() };
         if self.word(7) & 7 == 0 && !self.has_ended() {
-            recent.host[self.current().phase] += self.dwell();
+            self.add_current_phase(&mut recent);
         }
         recent
     }
 
     /// Over the whole run, ending with [`Ring::total`].
     pub fn overview(&self) -> Vec<Tally> {
-        let slots = 0..self.word(12).min(OVERVIEW.1 as u64) as usize;
-        slots.map(|slot| self.tally(OVERVIEW.0 + slot * TALLY)).chain([self.total()]).collect()
+        let slots = 0..self.word(12).min(OVERVIEW_SLOTS as u64) as usize;
+        slots.map(|slot| self.tally(self.layout.overview(slot))).chain([self.total()]).collect()
     }
 
     /// Oldest first. Those that the job wrote over while they were being read are left out.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::WorkloadPhase::{DataLoading, GpuCompute, NcclCollective, OptimizerStep, Unknown};
-use super::verdict::Observed;
+use super::verdict::{Loading, Observed};
 use super::{ByPhase, Rank, Report, Source, WorkloadPhase};
 
 const LEAST_SAMPLES: f64 = 50.0;
@@ -124,7 +124,13 @@ pub fn report(processes: &[Sampled], seconds: f64, mut notes: Vec<String>) -> Re
             has_enough: counts.total() - counts[Unknown] >= LEAST_SAMPLES,
             uses_gpu: process.signs.uses_gpu,
             host,
-            loads_unseen: false,
+            loading: if source == Source::Proc && !process.signs.has_loader_workers {
+                Loading::Unseen
+            } else {
+                Loading::Seen
+            },
+            host_evaluating: ByPhase::default(),
+            device_evaluating: ByPhase::default(),
             device: None,
             steps_per_second: None,
             standing: None,

@@ -13,10 +13,14 @@ const SECOND: u64 = 1_000_000_000;
 struct Run {
     host: [u64; 5],
     device: Option<[u64; 5]>,
+    /// Evaluation's part of the host's times, and of the GPU's.
+    evaluating: [[u64; 5]; 2],
     /// An event's low bits, and how long it has lasted.
     current: (u64, u64),
     /// For how long it has shown no sign of life.
     silent: u64,
+    /// Those that it has begun since its last step.
+    exchanges: u64,
 }
 
 fn rings(runs: &[Run]) -> Vec<Ring> {
@@ -25,7 +29,7 @@ fn rings(runs: &[Run]) -> Vec<Ring> {
         let (flags, current) =
             (if run.device.is_some() { 1 << 6 } else { 0 }, (101 * SECOND) << 5 | run.current.0);
         words[..9].copy_from_slice(&[
-            u64::from_le_bytes(*b"gyring01"),
+            u64::from_le_bytes(*b"gyring02"),
             7,
             rank,
             runs.len() as u64,
@@ -36,8 +40,12 @@ fn rings(runs: &[Run]) -> Vec<Ring> {
             100,
         ]);
         (words[13], words[25]) = ((101 + run.current.1 - run.silent) * SECOND, 100);
+        words[21] = run.exchanges;
         words[26..31].copy_from_slice(&run.host.map(|time| time * SECOND));
         words[31..36].copy_from_slice(&run.device.unwrap_or_default().map(|time| time * SECOND));
+        for (word, time) in words[36..46].iter_mut().zip(run.evaluating.as_flattened()) {
+            *word = time * SECOND;
+        }
         let bytes: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
         Ring::parse(&bytes, (101 + run.current.1) * SECOND).unwrap()
     };
@@ -82,7 +90,91 @@ fn ranks_that_wait_for_one_differ_from_ranks_that_all_wait() {
     );
     assert_verdict(&[waiting, waiting], Verdict::CommunicationBound, "at least 50%");
     assert_verdict(&[fine, fine], Verdict::Healthy, "more than 10%");
-    assert_verdict(&[on_cpu([70, 0, 25, 0, 5])], Verdict::Unknown, "70%");
+    assert_verdict(&[on_cpu([70, 1, 24, 0, 5])], Verdict::Unknown, "70%");
+}
+
+#[test]
+fn starving_in_evaluation_is_told_from_starving_in_training() {
+    let run = |host, evaluating| Run { evaluating: [evaluating, [0; 5]], ..on_cpu(host) };
+    let slow_validation = run([0, 50, 45, 0, 5], [0, 48, 12, 0, 0]);
+    assert_verdict(
+        &[slow_validation],
+        Verdict::StarvedForData,
+        "validation's loader: 80% of evaluation's time",
+    );
+    assert_eq!(
+        Report::of(&rings(&[slow_validation])).evaluation_phases.map(|times| times.total()),
+        Some(60.0)
+    );
+    assert_verdict(
+        &[run([0, 15, 80, 0, 5], [0, 0, 70, 0, 0])],
+        Verdict::StarvedForData,
+        "50% of training's own",
+    );
+    assert_verdict(&[run([0, 6, 90, 0, 4], [0, 5, 1, 0, 0])], Verdict::Healthy, "6%");
+    let on_gpu =
+        Run { device: Some([0, 30, 65, 0, 5]), evaluating: [[0; 5], [0, 29, 29, 0, 0]], ..slow_validation };
+    assert_verdict(&[on_gpu], Verdict::StarvedForData, "validation's loader: 50%");
+}
+
+#[test]
+fn time_that_cannot_be_told_apart_is_never_healthy() {
+    let no_loader = on_cpu([0, 0, 95, 0, 5]);
+    assert_verdict(&[no_loader], Verdict::Unknown, "no DataLoader");
+    assert_verdict(&[Run { device: Some([0, 0, 95, 0, 5]), ..no_loader }], Verdict::Unknown, "no DataLoader");
+    assert_verdict(&[no_loader, on_cpu([0, 2, 93, 0, 5])], Verdict::Unknown, "no DataLoader");
+    let loader_only_validates = Run { evaluating: [[0, 2, 9, 0, 0], [0; 5]], ..on_cpu([0, 2, 93, 0, 5]) };
+    assert_verdict(&[loader_only_validates], Verdict::Unknown, "no DataLoader");
+    assert_verdict(&[on_cpu([25, 2, 68, 0, 5])], Verdict::Unknown, "25% of its time");
+
+    let signs = Signs { has_collective_threads: true, ..Signs::default() };
+    let states = ByPhase::from_fn(|phase| if phase == GpuCompute { 100.0 } else { 0.0 });
+    let sampled = samples::report(&[Sampled { signs, states, ..Sampled::default() }], 30.0, Vec::new());
+    assert_eq!(sampled.verdict, Verdict::Unknown);
+}
+
+#[test]
+fn a_ring_of_the_first_format_opens_whole() {
+    let mut words = vec![0; ring::SIZE / 8];
+    words[..8].copy_from_slice(&[
+        u64::from_le_bytes(*b"gyring01"),
+        7,
+        0,
+        1,
+        0,
+        SECOND,
+        0,
+        (101 * SECOND) << 5,
+    ]);
+    (words[11], words[12]) = (13, 2);
+    // The totals, the first step's, the oldest of the recent ones, and the overview's second.
+    for (start, [at, steps, data, compute]) in
+        [(24, [101, 100, 50, 50]), (36, [21, 1, 20, 0]), (60, [91, 80, 49, 41]), (204, [51, 40, 30, 20])]
+    {
+        words[start..start + 5].copy_from_slice(&[at * SECOND, steps, 0, data * SECOND, compute * SECOND]);
+    }
+    let bytes: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
+    let ring = Ring::parse(&bytes, 0).unwrap();
+    let found = [ring.total(), ring.steady(), ring.recent(), ring.overview()[1]];
+    assert_eq!(
+        found.map(|it| (it.steps, it.host[DataLoading])),
+        [(100, 50.0), (99, 30.0), (20, 1.0), (40, 30.0)]
+    );
+    assert_eq!(ring.total().host_evaluating.total(), 0.0);
+    assert_eq!(ring.into_bytes(), bytes);
+}
+
+#[test]
+fn a_gpu_rank_that_has_begun_an_exchange_alone_is_stalled_though_no_wait_is_seen() {
+    let times = [0, 2, 83, 10, 5];
+    let after = |exchanges| Run { current: (2, 12), device: Some(times), exchanges, ..on_cpu(times) };
+    assert_verdict(&[after(1), after(0)], Verdict::StalledCollective, "rank 1 has been in GpuCompute");
+    assert_verdict(&[after(1), after(1)], Verdict::Healthy, "");
+    assert_verdict(
+        &[Run { device: None, ..after(1) }, Run { device: None, ..after(0) }],
+        Verdict::Healthy,
+        "",
+    );
 }
 
 #[test]
@@ -142,11 +234,12 @@ proptest! {
     #[test]
     fn any_rings_give_a_report_that_survives_json(
         files in prop::collection::vec((prop::collection::vec(prop_oneof![0..4_u64, Just(u64::MAX), any::<u64>()], 1..97), 0..ring::SIZE * 2), 1..4),
+        name in prop_oneof![Just(b"gyring01"), Just(b"gyring02")],
         now: u64,
     ) {
         let parse = |(words, size): &(Vec<u64>, usize)| {
             let rest = words.iter().cycle().flat_map(|word| word.to_le_bytes());
-            Ring::parse(&b"gyring01".iter().copied().chain(rest).take(*size).collect::<Vec<_>>(), now)
+            Ring::parse(&name.iter().copied().chain(rest).take(*size).collect::<Vec<_>>(), now)
         };
         let rings: Vec<_> = files.iter().filter_map(parse).collect();
         prop_assert!(timeline::lanes(&rings).iter().all(|lane| lane.spans.len() <= 4096));

@@ -89,7 +89,7 @@ impl<'a> Planner<'a> {
                 label,
                 closed: failed
                     .or_else(|| account.drained.then(|| (Purpose::Drain, format!("GPU {label} is drained")))),
-                free: device.memory.map(|memory| memory.free),
+                free: device.usable_memory().map(|memory| memory.free),
                 holders: account.holders.len(),
                 speed: device.core_mhz,
             }

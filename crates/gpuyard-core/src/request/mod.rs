@@ -116,6 +116,25 @@ impl Request {
         Ok(Some(needs))
     }
 
+    /// The needs that it was admitted with, if its GPUs have gained MIG instances since. `None` if nothing changes.
+    pub fn follow_partitions(&self, needs: &Needs, inventory: &Inventory) -> Option<Needs> {
+        let allowed =
+            needs.allowed.as_ref().filter(|_| inventory.devices.iter().any(Device::is_mig_instance))?;
+        // A GPU that is excluded is not among the allowed, so only instances that were named are left to bar.
+        let named = self.exclude.iter().filter(|selector| matches!(selector, Selector::Uuid(_)));
+        let barred = named.flat_map(|selector| selector.devices(inventory)).map(Device::key).collect();
+        let wider = allowed | &(&inventory.with_instances(allowed) - &barred);
+        (wider != *allowed).then(|| Needs { allowed: Some(wider), ..needs.clone() })
+    }
+
+    /// Whether it names any GPU by a number, which the driver can change.
+    pub fn uses_numbers(&self, inventory: &Inventory) -> bool {
+        let masks = self.viewpoint.masks(inventory.vendor);
+        let mut entries = masks.iter().flat_map(|(_, mask)| mask.split(','));
+        self.pin.iter().chain(&self.exclude).any(|selector| matches!(selector, Selector::Index(_)))
+            || entries.any(|entry| entry.trim().parse::<u32>().is_ok())
+    }
+
     fn narrow(
         &self,
         allowed: Option<BTreeSet<DeviceKey>>,
@@ -173,7 +192,7 @@ fn describe_offer(inventory: &Inventory, needs: &Needs, is_narrowed: bool) -> St
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::inventory::Memory;
+    use crate::inventory::{DeviceKind, Memory};
 
     const HOST: Host = Host {
         under_pressure: false,
@@ -233,6 +252,38 @@ mod tests {
         };
         assert_eq!([after(20, Some(3)), after(20, Some(30))], [30, 45].map(|gib| Some(Bytes::gib(gib))));
         assert_eq!([after(60, None), after(80, None)], [Some(Bytes::mib(81_059)), None]);
+    }
+
+    #[test]
+    fn a_choice_of_gpus_follows_them_through_a_repartition_but_one_of_instances_is_not_widened() {
+        let partitioned = |uuids: &[&str]| {
+            let mut node = h100s(2);
+            for (slot, uuid) in (0..).zip(uuids) {
+                node.devices[1].kind = DeviceKind::MigParent;
+                let kind = DeviceKind::MigInstance { slot, shares_memory: false };
+                node.devices.push(Device { kind, uuid: Some(uuid.to_string()), ..node.devices[1].clone() });
+            }
+            node
+        };
+        let after = partitioned(&["MIG-b", "MIG-c"]);
+        let usable = |request: Request, before: &[&str]| {
+            let needs = admit(request.clone(), &partitioned(before)).unwrap();
+            let needs = request.follow_partitions(&needs, &after).unwrap_or(needs);
+            let devices = after.devices.iter().filter(|device| needs.could_use(device, &HOST));
+            devices.map(|device| device.label().to_string()).collect::<Vec<_>>()
+        };
+        let pin = |text: &str| Request { pin: vec![text.parse().unwrap()], ..mem(1) };
+        let exclude = |text: &str| Request { exclude: vec![text.parse().unwrap()], ..mem(1) };
+        let masked =
+            Request { viewpoint: Viewpoint { mask: Some("1".into()), ..Viewpoint::default() }, ..mem(1) };
+        for before in [&[][..], &["MIG-a"]] {
+            for request in [pin("1"), exclude("0"), masked.clone()] {
+                assert_eq!(usable(request, before), ["1:0", "1:1"]);
+            }
+            assert_eq!(usable(exclude("1"), before), ["0"]);
+        }
+        assert_eq!(usable(pin("MIG-b"), &["MIG-a", "MIG-b"]), ["1:0"]);
+        assert_eq!(usable(exclude("MIG-b"), &["MIG-a", "MIG-b"]), ["0", "1:1"]);
     }
 
     #[test]

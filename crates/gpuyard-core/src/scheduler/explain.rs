@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use super::owners::Quota;
 use super::pool::{Pool, Shortage};
 use super::queue::Rank;
+use super::quotas::{Filled, Quota};
 use super::seat::{Counts, Seat, in_the_way, is_running};
 use crate::inventory::DeviceLabel;
 use crate::job::JobId;
@@ -23,7 +23,7 @@ pub enum Wait {
     Parked,
     /// This many of its group may run at once, and as many run or are ahead of it.
     Group(usize),
-    Quota(Quota),
+    Quota(Quota, Filled),
     /// It may not be gone in this time, when the server is to be empty.
     Closing(Millis),
     /// The queue is strict, and this job, which is ahead, can't start.
@@ -162,7 +162,7 @@ impl fmt::Display for Wait {
                 "job {job} is ahead of it and can't start yet, and no job may pass another (queue.policy is fifo)"
             ),
             Self::Group(most) => write!(out, "{most} of its group may run at once (--max-running)"),
-            Self::Quota(quota) => write!(out, "it is over a quota: {quota}"),
+            Self::Quota(quota, filled) => write!(out, "it is over a quota: {quota}{filled}"),
             Self::Closing(left) if *left < Millis::seconds(1) => {
                 out.write_str("the server is drained for maintenance")
             }

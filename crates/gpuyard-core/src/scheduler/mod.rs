@@ -19,6 +19,7 @@ mod owners;
 mod pass;
 mod pool;
 mod queue;
+mod quotas;
 mod relocation;
 mod reserve;
 mod seat;
@@ -34,9 +35,10 @@ pub use self::grant::Grant;
 use self::groups::Group;
 pub use self::moves::Moves;
 use self::owners::Owners;
-pub use self::owners::{Limit, OwnerId, Quota, Terms, decayed};
+pub use self::owners::{Measured, OwnerId, Terms, decayed};
 pub use self::pool::Shortage;
 use self::queue::{Queue, Rank};
+pub use self::quotas::{Filled, Limit, Quota};
 pub use self::relocation::{Blocked, Displaceable, Room};
 use self::seat::{Presence, Seat};
 pub use self::settings::{QueuePolicy, Settings};
@@ -302,11 +304,11 @@ impl Scheduler {
         self.cluster.set_host(node, host);
     }
 
-    fn seats(&self) -> impl Iterator<Item = &Seat> {
+    fn seats(&self) -> impl Iterator<Item = &Seat> + Clone {
         self.cluster.pools().iter().flat_map(|pool| &pool.seats)
     }
 
-    pub fn accounts(&self) -> impl Iterator<Item = &Account> {
+    pub fn accounts(&self) -> impl Iterator<Item = &Account> + Clone {
         self.seats().map(|seat| &seat.account)
     }
 
@@ -353,8 +355,16 @@ impl Scheduler {
             Some(needs) if needs.gpus == 0 || !self.driver_down => match barrier {
                 Some(barrier) => Wait::Behind(barrier.job),
                 None => {
-                    let waits = self.cluster.pools().iter().map(|pool| pool.explain(rank, needs, now));
-                    waits.min_by_key(Wait::distance).unwrap_or(Wait::Driver)
+                    let explain = |needs: &Needs| {
+                        let waits = self.cluster.pools().iter().map(|pool| pool.explain(rank, needs, now));
+                        waits.min_by_key(Wait::distance).unwrap_or(Wait::Driver)
+                    };
+                    match (explain(needs), self.narrowed(entry, needs)) {
+                        (Wait::Starting, Some((narrowed, wait))) if explain(&narrowed) != Wait::Starting => {
+                            wait
+                        }
+                        (wait, _) => wait,
+                    }
                 }
             },
             _ => Wait::Driver,

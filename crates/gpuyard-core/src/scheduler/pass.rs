@@ -47,11 +47,11 @@ impl Scheduler {
                     self.restart_pass();
                 }
             }
-            let helped = patient.drain(..).find_map(|(rank, needs)| {
-                Some((rank, self.make_room(rank, &needs, now, &mut actions)?, needs))
-            });
-            let Some((rank, place, needs)) = helped else { return actions };
-            actions.push(self.start_queued(rank, &needs, place, now));
+            let helped = patient
+                .drain(..)
+                .find_map(|(rank, needs)| Some((rank, self.make_room(rank, &needs, now, &mut actions)?)));
+            let Some((rank, place)) = helped else { return actions };
+            actions.push(self.start_queued(rank, place, now));
             self.restart_pass();
         }
     }
@@ -76,6 +76,9 @@ impl Scheduler {
         }
         let entry = self.entries.get(&rank.job)?;
         let needs = entry.needs.clone().filter(|needs| needs.gpus == 0 || !self.driver_down)?;
+        let narrowed = self.narrowed(entry, &needs).map(|(needs, _)| needs);
+        let is_narrowed = narrowed.is_some();
+        let needs = narrowed.unwrap_or(needs);
         // A job that differs from one that failed only by running longer is in line behind that one.
         let (general, duration) =
             (Needs { duration: None, ..needs.clone() }, needs.duration.unwrap_or(Millis(u64::MAX)));
@@ -92,17 +95,22 @@ impl Scheduler {
         let place = place.or_else(|| insists.then(|| self.make_room(rank, &needs, now, actions))?);
         if place.is_none() {
             self.unplaced.insert(general, duration);
+            if is_narrowed {
+                self.keep_quota_if_passed(rank, now);
+            }
         }
         match place {
             Some((_, grant)) if needs.gpus > 0 && trust == Trust::Aging => {
                 (self.awaits_reading, self.barrier) = (true, strict.then_some(rank));
                 self.cluster.keep_for(rank, &grant);
             }
-            Some(place) => actions.push(self.start_queued(rank, &needs, place, now)),
+            Some(place) => actions.push(self.start_queued(rank, place, now)),
             None if let Some(grant) = kept => {
                 self.barrier = strict.then_some(rank);
                 self.cluster.keep_for(rank, &grant);
             }
+            // A quota keeps nobody else waiting.
+            None if strict && is_narrowed => {}
             None if strict => self.barrier = (!self.cluster.waits_for_a_parent(&needs)).then_some(rank),
             None if insists => {
                 let reserved = self.cluster.reserve(rank, &needs, true)?;
@@ -114,8 +122,10 @@ impl Scheduler {
         None
     }
 
-    fn start_queued(&mut self, rank: Rank, needs: &Needs, place: (Offer, Grant), now: Millis) -> Action {
-        self.queue.remove(needs, Rank::new(rank.priority(), rank.job));
+    fn start_queued(&mut self, rank: Rank, place: (Offer, Grant), now: Millis) -> Action {
+        if let Some(needs) = self.entries.get(&rank.job).and_then(|entry| entry.needs.as_ref()) {
+            self.queue.remove(needs, Rank::new(rank.priority(), rank.job));
+        }
         self.kept.take_if(|(job, _)| *job == rank.job);
         // It isn't moved before it has had time to start.
         self.unsettle(rank.job, now);

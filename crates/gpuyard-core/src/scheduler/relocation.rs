@@ -1,6 +1,7 @@
 //! What the rebalancer asks of the scheduler, where a move takes time and may fail. A job stays on its node.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use itertools::Itertools;
 
@@ -72,7 +73,7 @@ impl Scheduler {
 
     /// The best GPUs for a running job if it left its own, which they may be. It keeps its CPUs and RAM.
     pub fn seat_for(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Grant> {
-        let needs = gpus_alone(needs);
+        let needs = gpus_alone(&self.within_quota(job, needs));
         let old = self.cluster.move_out(job)?;
         let found = self
             .cluster
@@ -86,10 +87,17 @@ impl Scheduler {
     /// Why [`Scheduler::seat_for`] finds none.
     pub fn obstacles(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Wait> {
         let needs = gpus_alone(needs);
-        self.imagine(|scheduler| {
+        let quota = self.narrowed(self.entries.get(&job)?, &needs).map(|(_, wait)| wait);
+        let wait = self.imagine(|scheduler| {
             let node = scheduler.cluster.move_out(job)?.grant.node;
             Some(scheduler.cluster.pools()[node].explain(Rank::new(i32::MIN, JobId(u64::MAX)), &needs, now))
-        })
+        })?;
+        Some(quota.filter(|_| wait == Wait::Starting).unwrap_or(wait))
+    }
+
+    fn within_quota(&self, job: JobId, needs: &Needs) -> Needs {
+        let narrowed = self.entries.get(&job).and_then(|entry| self.narrowed(entry, needs));
+        narrowed.map_or_else(|| needs.clone(), |(needs, _)| needs)
     }
 
     /// Whether the other running jobs and outside use leave room for `grant`'s bookings.
@@ -129,7 +137,8 @@ impl Scheduler {
     /// The place that disturbs the least important of `candidates`. If the job fits as things are, nobody is displaced.
     pub fn room_for(&mut self, job: JobId, mut candidates: Vec<Displaceable>, now: Millis) -> Option<Room> {
         let entry = self.entries.get(&job)?;
-        let (rank, needs) = (self.queue.standing(entry.owner, entry.rank), entry.needs.clone()?);
+        let rank = self.queue.standing(entry.owner, entry.rank);
+        let needs = self.within_quota(job, entry.needs.as_ref()?);
         // One that has submitted jobs may be waiting for this very one.
         candidates.retain(|other| !self.cluster.parents.contains(&other.job));
         candidates.sort_by_key(|other| Reverse((other.priority, other.cost)));
@@ -153,6 +162,36 @@ impl Scheduler {
             }
             None
         })
+    }
+
+    /// The first waiting job that could start without some of the `idle` jobs, and those. The jobs that are `going`
+    /// count as gone.
+    pub fn idle_in_the_way(
+        &mut self,
+        idle: &[JobId],
+        going: &[JobId],
+        now: Millis,
+    ) -> Option<(JobId, Vec<JobId>)> {
+        let candidate = |job: &JobId| Displaceable {
+            job: *job,
+            priority: self.entries.get(job).map_or(0, |entry| entry.rank.priority()),
+            cost: Millis::seconds(1),
+            // It has no use for another GPU.
+            needs: Needs { gpus: 1, allowed: Some(BTreeSet::new()), ..Needs::default() },
+            yields: true,
+            parked_ram: None,
+        };
+        let candidates: Vec<_> = idle.iter().map(candidate).collect();
+        let blocked: Vec<_> = self.blocked(now).take(MOST_TRIES).collect();
+        let (job, room) = self.imagine(|scheduler| {
+            for job in going {
+                scheduler.cluster.move_out(*job);
+            }
+            blocked.iter().find_map(|Blocked { job, .. }| {
+                Some((*job, scheduler.room_for(*job, candidates.clone(), now)?))
+            })
+        })?;
+        Some((job, room.displaced.into_iter().map(|(job, _)| job).collect()))
     }
 
     fn least_crowded_seat(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Grant> {

@@ -161,7 +161,7 @@ impl Seat {
             blemish: self.blemish,
             pressed: account
                 .device
-                .memory
+                .usable_memory()
                 .is_some_and(|memory| pressure(memory.used(), memory.capacity()) > PRESSED),
             load: Load {
                 jobs,

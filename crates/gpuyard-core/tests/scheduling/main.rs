@@ -2,10 +2,13 @@
 #![allow(clippy::unwrap_used, clippy::panic)]
 
 mod accounting;
+mod blame;
+mod charges;
 mod cluster;
 mod machine;
 mod order;
 mod policies;
 mod properties;
+mod quotas;
 mod rebalancing;
 mod sharing;

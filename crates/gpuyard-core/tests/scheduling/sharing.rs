@@ -104,7 +104,7 @@ fn a_quota_is_shared_keeps_no_gpu_idle_and_starves_no_large_job() {
     assert_eq!(machine.step().len(), 3);
     assert!(machine.runs(first) && machine.runs(small) && machine.runs(other));
     let later = machine.enqueue_as(1, whole(1));
-    assert!(matches!(machine.scheduler.explain(JobId(later), machine.now), Some(Wait::Quota(_))));
+    assert!(matches!(machine.scheduler.explain(JobId(later), machine.now), Some(Wait::Quota(..))));
     assert_eq!(machine.finish(first), [0_u64; 0]);
     assert_eq!(machine.finish(small), [large]);
     machine.enqueue_as(2, share(1));

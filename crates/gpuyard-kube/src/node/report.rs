@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuyard_core::inventory::Device;
+use gpuyard_core::inventory::{Device, Health};
 use gpuyard_core::metrics::usage::PodUse;
 use gpuyard_core::units::Bytes;
 
@@ -50,12 +50,24 @@ fn use_by_pod(sample: &Sample, gpu: &Device) -> Option<BTreeMap<Uid, (Bytes, Opt
     Some(pods)
 }
 
+/// The container runtime is told a pod's GPUs by their UUIDs.
+fn health_for_pods(gpu: &Device) -> Health {
+    match (&gpu.health, &gpu.shared_uuid) {
+        (Health::Healthy, Some(_)) => {
+            Health::Faulty("another GPU has the same UUID, so no pod can be pointed at it".to_owned())
+        }
+        (health, _) => health.clone(),
+    }
+}
+
 pub fn of(sample: &Sample, residents: &[Resident]) -> Report {
     let gpu = |device: &Device| Gpu {
         pods: use_by_pod(sample, device)
             .map(|pods| pods.into_iter().map(|(uid, (memory, _))| (uid, memory)).collect()),
         lent_to: borrower(device, residents).map(|(pod, _)| pod.pod()),
         device: Device {
+            health: health_for_pods(device),
+            memory: device.usable_memory(),
             processes: None,
             features: None,
             sensors: Default::default(),
@@ -68,7 +80,7 @@ pub fn of(sample: &Sample, residents: &[Resident]) -> Report {
     let gpus = sample
         .devices
         .iter()
-        .filter(|device| device.takes_jobs() && device.uuid.is_some())
+        .filter(|device| device.takes_jobs() && (device.uuid.is_some() || device.shared_uuid.is_some()))
         .map(gpu)
         .collect();
     Report { time_ms: now(), problem: sample.problem.clone(), gpus }

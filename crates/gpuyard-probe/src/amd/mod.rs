@@ -7,7 +7,7 @@ mod topology;
 
 use std::path::{Path, PathBuf};
 
-use gpuyard_core::inventory::{Device, GpuProcess, Health, Inventory, Memory, Vendor};
+use gpuyard_core::inventory::{Device, GpuProcess, Health, Inventory, Vendor, possible};
 use gpuyard_core::units::Bytes;
 use rustix::fs::Access;
 use rustix::io::Errno;
@@ -86,16 +86,13 @@ fn read(root: &Path, node: &Node, watch: &mut Watch, depth: Depth) -> Device {
         }
         false => number(node.folder.join("mem_info_vram_used")).map(Bytes),
     };
-    device.memory = node.memory.zip(used).map(|(total, used)| Memory::own(total, None, total - used));
+    device.memory = node.memory.zip(used).and_then(|(total, used)| possible::memory(total, used));
     if !node.is_partition {
         (device.utilization_percent, device.health) = load(&node.folder, try_text);
     }
     // A card's sensors go with its first partition, so that no sum counts them twice.
     if node.has_sensors {
         device.sensors = watch.read(&node.folder, depth);
-    }
-    if let (Health::Healthy, Some(fault)) = (&device.health, gpuyard_core::sensors::fault(&device.sensors)) {
-        device.health = Health::Faulty(fault);
     }
     if node.is_integrated {
         device.compute_mode = Some(gpuyard_core::inventory::ComputeMode::Prohibited);
@@ -112,7 +109,7 @@ fn load(folder: &Path, read: impl FnOnce(PathBuf) -> Result<String, Errno>) -> (
     // It may fall asleep or wake up during the reading.
     let was_asleep = is_asleep();
     match read(folder.join("gpu_busy_percent")) {
-        Ok(text) => (text.trim().parse().ok().filter(|percent| *percent <= 100), Health::Healthy),
+        Ok(text) => (text.trim().parse().ok(), Health::Healthy),
         Err(Errno::PERM | Errno::BUSY) if was_asleep || is_asleep() => (Some(0), Health::Healthy),
         Err(Errno::PERM | Errno::BUSY) => (None, Health::Faulty("it is being reset".to_owned())),
         Err(_) => (None, Health::Healthy),

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Instant;
 
+use gpuyard_core::inventory::possible;
 use gpuyard_core::sensors::Sensors;
 
 use crate::Depth;
@@ -20,8 +21,10 @@ impl Watch {
         if depth.wants_sensors(self.read_at) {
             let mut now = read(folder);
             // The count can't be read while the card deals with an error, which is no sign of health.
-            now.ecc_uncorrected =
-                now.ecc_uncorrected.or(self.last.ecc_uncorrected.filter(|errors| *errors > 0));
+            now.ecc_uncorrected = now
+                .ecc_uncorrected
+                .and_then(possible::count)
+                .or(self.last.ecc_uncorrected.filter(|errors| *errors > 0));
             (self.last, self.read_at) = (now, Some(Instant::now()));
         }
         self.last.clone()
@@ -33,9 +36,11 @@ fn read(folder: &Path) -> Sensors {
     let value = |file: &str, unit: f64| {
         Some(number::<f64>(chip.as_ref()?.join(file))? / unit).filter(|value| value.is_finite())
     };
-    let celsius = |file| value(file, 1e3).map(|celsius| celsius as f32);
-    let watts = |file| value(file, 1e6).map(|watts| watts as f32);
-    let megahertz = |file| value(file, 1e6).map(|megahertz| megahertz as u32);
+    // These are judged at once, so that another sensor can stand in.
+    let celsius = |file| possible::celsius(value(file, 1e3)? as f32);
+    let watts = |file| possible::watts(value(file, 1e6)? as f32);
+    let whole = |file, unit| u32::try_from(value(file, unit)?.round() as i64).ok();
+    let megahertz = |file| whole(file, 1e6);
     let errors = record(folder.join("ras/umc_err_count"));
 
     let mut sensors = Sensors::default();
@@ -45,8 +50,8 @@ fn read(folder: &Path) -> Sensors {
     sensors.power_watts = watts("power1_average").or_else(|| watts("power1_input"));
     sensors.power_limit_watts = watts("power1_cap");
     (sensors.core_clock_mhz, sensors.memory_clock_mhz) = (megahertz("freq1_input"), megahertz("freq2_input"));
-    sensors.fan_percent = value("pwm1", 2.55).map(|percent| percent.round() as u32);
-    sensors.memory_busy_percent = number(folder.join("mem_busy_percent")).filter(|percent| *percent <= 100);
+    sensors.fan_percent = whole("pwm1", 2.55);
+    sensors.memory_busy_percent = number(folder.join("mem_busy_percent"));
     sensors.pcie_replays = number(folder.join("pcie_replay_count"));
     (sensors.ecc_corrected, sensors.ecc_uncorrected) = (field(&errors, "ce:"), field(&errors, "ue:"));
     sensors

@@ -118,6 +118,39 @@ fn a_card_that_fails_goes_or_is_closed_gets_no_jobs() {
 }
 
 #[test]
+fn impossible_figures_are_absent_and_no_fault() {
+    let machine = Machine::new();
+    machine.add_card(1, 64);
+    let files = [
+        ("mem_info_vram_used", "18446744073709547520"),
+        ("gpu_busy_percent", "65535"),
+        ("hwmon/hwmon0/temp1_input", "511000"),
+        ("hwmon/hwmon0/temp3_input", "-273000"),
+        ("hwmon/hwmon0/power1_average", "65535000000"),
+        ("hwmon/hwmon0/freq1_input", "65535000000"),
+        ("hwmon/hwmon0/freq2_input", "-1000000"),
+        ("hwmon/hwmon0/pwm1", "65535"),
+        ("ras/umc_err_count", "ue: 4294967295\nce: 18446744073709551615"),
+    ];
+    files.into_iter().for_each(|(file, value)| machine.card(1, file, value));
+    machine.write("sys/class/kfd/kfd/proc/77/vram_1001", u64::MAX - 4095);
+    let gpu = machine.reader()().remove(0);
+    assert_eq!((gpu.memory, gpu.utilization_percent, gpu.problem()), (None, None, None));
+    assert_eq!((gpu.processes.unwrap()[0].memory, gpu.sensors), (None, Default::default()));
+}
+
+#[test]
+fn cards_with_one_id_go_by_their_numbers() {
+    let machine = Machine::new();
+    for node in 1..=2 {
+        machine.add_card(node, 64);
+        machine.node(node, "properties", format!("simd_count 416\ndrm_render_minor {}", 128 + node));
+        machine.card(node, "unique_id", "abc");
+    }
+    assert_eq!(machine.reader()().iter().map(|gpu| gpu.key().0).collect::<Vec<_>>(), ["index-0", "index-1"]);
+}
+
+#[test]
 fn a_card_that_sleeps_is_idle_and_one_that_is_being_reset_is_faulty() {
     let refused =
         |status, error| load(crate::files::tree(&[("power/runtime_status", status)]).path(), |_| Err(error));

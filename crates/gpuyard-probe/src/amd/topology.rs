@@ -86,7 +86,7 @@ fn describe(root: &Path, index: u32, gpu: &Entry, gpus: &[Entry]) -> Node {
     });
     let device = Device {
         index,
-        uuid: unique_id(gpu, gpus, &folder),
+        uuid: unique_id(gpu, &folder),
         name: name(gpu, &folder),
         bus_id,
         minor: gpu.get("drm_render_minor").and_then(|minor| minor.try_into().ok()),
@@ -108,13 +108,9 @@ fn describe(root: &Path, index: u32, gpu: &Entry, gpus: &[Entry]) -> Node {
 }
 
 /// As `ROCR_VISIBLE_DEVICES` takes it. Older cards have none, and on older kernels partitions share one.
-fn unique_id(gpu: &Entry, gpus: &[Entry], folder: &Path) -> Option<String> {
-    let id = match gpu.get("unique_id") {
-        Some(id) => {
-            Some(id).filter(|id| gpus.iter().filter(|other| other.get("unique_id") == Some(*id)).count() == 1)
-        }
-        None => u64::from_str_radix(text(folder.join("unique_id")).trim(), 16).ok(),
-    };
+fn unique_id(gpu: &Entry, folder: &Path) -> Option<String> {
+    let id =
+        gpu.get("unique_id").or_else(|| u64::from_str_radix(text(folder.join("unique_id")).trim(), 16).ok());
     id.filter(|id| *id != 0).map(|id| format!("GPU-{id:016x}"))
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use gpuyard_core::inventory::possible;
 use gpuyard_core::metrics::{Energy, PerDevice};
 
 use crate::files::{entries, number, text};
@@ -85,8 +86,6 @@ impl Devices {
     }
 
     pub fn hottest(&mut self, root: &Path) -> Option<f32> {
-        // An input with nothing wired to it reads -128, 127 or 255.
-        const BELIEVABLE: std::ops::Range<f32> = -60.0..127.0;
         let inputs = self.thermometers.get_or_insert_with(|| {
             // A GPU's sensors are read with that GPU, since they can hang. Asking a disk for its own keeps it awake.
             let is_safe = |chip: &Path| !matches!(text(chip.join("name")).trim(), "amdgpu" | "drivetemp");
@@ -98,7 +97,7 @@ impl Devices {
                 .collect()
         });
         let celsius = inputs.iter().filter_map(number::<f32>).map(|thousandths| thousandths / 1000.0);
-        celsius.filter(|celsius| BELIEVABLE.contains(celsius)).reduce(f32::max)
+        celsius.filter_map(possible::celsius).reduce(f32::max)
     }
 }
 

@@ -56,7 +56,7 @@ impl Sample {
         (unsafe { compare((&raw mut query).cast()) } == 0).then_some(())?;
         let value = |position: usize| {
             let metric = &query.0.metrics[position];
-            (metric.nvmlReturn == 0 && metric.value.is_finite()).then_some(metric.value as f32)
+            (metric.nvmlReturn == 0).then_some(metric.value as f32)
         };
         let mut activity = Activity::default();
         (activity.engine_percent, activity.tensor_percent, activity.memory_bandwidth_percent) =

@@ -52,7 +52,7 @@ fn read_state(handle: &Handle, gpu: &mut Device, watch: &mut Watch, depth: Depth
     let rates = handle.utilization_rates().ok();
     gpu.minor = handle.minor_number().ok();
     gpu.persistence_mode = handle.is_in_persistent_mode().ok();
-    gpu.utilization_percent = rates.as_ref().map(|rates| rates.gpu).filter(|percent| *percent <= 100);
+    gpu.utilization_percent = rates.as_ref().map(|rates| rates.gpu);
     gpu.compute_mode = handle.compute_mode().ok().map(|mode| match mode {
         NvmlComputeMode::Default => ComputeMode::Shared,
         NvmlComputeMode::Prohibited => ComputeMode::Prohibited,
@@ -60,10 +60,7 @@ fn read_state(handle: &Handle, gpu: &mut Device, watch: &mut Watch, depth: Depth
     });
     read_contents(handle, gpu)?;
     watch.add_to(gpu, handle, depth);
-    gpu.sensors.memory_busy_percent = rates.map(|rates| rates.memory).filter(|percent| *percent <= 100);
-    if let (Health::Healthy, Some(fault)) = (&gpu.health, gpuyard_core::sensors::fault(&gpu.sensors)) {
-        gpu.health = Health::Faulty(fault);
-    }
+    gpu.sensors.memory_busy_percent = rates.map(|rates| rates.memory);
     Ok(())
 }
 
@@ -101,6 +98,7 @@ fn read_instances(parent: &Handle, gpu: &mut Device, depth: Depth) -> Result<Vec
             index: gpu.index,
             kind,
             minor: gpu.minor,
+            is_numa_node: gpu.is_numa_node,
             gpu_instance,
             health: gpu.health.clone(),
             ..Device::default()

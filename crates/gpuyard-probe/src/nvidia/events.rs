@@ -20,8 +20,15 @@ pub struct Events {
     nvml: Session,
     /// The driver's handles are kept as addresses: its calls are thread-safe, and nothing here looks behind them.
     set: Option<usize>,
-    /// Each GPU that has been tried, with its handle if it has joined.
-    members: Mutex<BTreeMap<u32, Option<usize>>>,
+    members: Mutex<Members>,
+}
+
+/// A GPU's index changes when another drops off the list, and its handle doesn't.
+#[derive(Default)]
+struct Members {
+    handles: BTreeMap<u32, usize>,
+    /// Each handle that has been tried, and whether it has joined.
+    joined: BTreeMap<usize, bool>,
 }
 
 impl Events {
@@ -38,7 +45,7 @@ impl Events {
         self.set.map(std::ptr::with_exposed_provenance_mut)
     }
 
-    fn members(&self) -> std::sync::MutexGuard<'_, BTreeMap<u32, Option<usize>>> {
+    fn members(&self) -> std::sync::MutexGuard<'_, Members> {
         self.members.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -47,12 +54,13 @@ impl Events {
         let (Some(set), Ok(register)) = (self.set(), &self.nvml.lib().nvmlDeviceRegisterEvents) else {
             return;
         };
-        let is_new = !self.members().contains_key(&index);
+        let handle = raw::handle(gpu);
+        self.members().handles.insert(index, handle.addr());
+        let is_new = !self.members().joined.contains_key(&handle.addr());
         if is_new {
-            let handle = raw::handle(gpu);
             // SAFETY: both handles are the library's own.
             let joined = unsafe { register(handle, XID_EVENT, set) } == 0;
-            self.members().insert(index, joined.then(|| handle.addr()));
+            self.members().joined.insert(handle.addr(), joined);
         }
     }
 
@@ -72,7 +80,8 @@ impl Events {
             .collect();
         let (members, now) = (self.members(), host::now().0);
         for gpu in devices.iter_mut().filter(|device| !device.is_mig_instance()) {
-            gpu.xids = members.get(&gpu.index).copied().flatten().map(|handle| {
+            let handle = members.handles.get(&gpu.index).copied();
+            gpu.xids = handle.filter(|handle| members.joined.get(handle) == Some(&true)).map(|handle| {
                 let own = events.iter().filter(|event| event.device.addr() == handle);
                 own.map(|event| xid(event.eventData.try_into().unwrap_or(u32::MAX), now)).collect()
             });

@@ -6,9 +6,12 @@ use std::ffi::{CStr, c_uint};
 use gpuyard_core::inventory::Memory;
 use gpuyard_core::sensors::RemappedRows;
 use gpuyard_core::units::Bytes;
+use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
-use nvml_wrapper_sys::bindings::{NvmlLib, nvmlDevice_t, nvmlFieldValue_t, nvmlMemory_t, nvmlReturn_t};
+use nvml_wrapper_sys::bindings::{
+    NvmlLib, nvmlDevice_t, nvmlFieldValue_t, nvmlMemory_t, nvmlReturn_t, nvmlTemperature_v1_t,
+};
 
 use super::install::{LIBRARY, LoadedLibrary};
 
@@ -42,6 +45,33 @@ pub fn memory_v1(device: &Device) -> Result<Memory, NvmlError> {
     // SAFETY: `memory` is the struct that the call fills.
     nvml_try(unsafe { call(handle(device), &mut memory) })?;
     Ok(Memory::own(Bytes(memory.total), None, Bytes(memory.free)))
+}
+
+/// Of its die. The call that older drivers have is deprecated since CUDA 13.
+pub fn temperature(device: &Device) -> Result<f32, NvmlError> {
+    let newer = nvml_sym(device.nvml().lib().nvmlDeviceGetTemperatureV.as_ref()).and_then(|call| {
+        let version = size_of::<nvmlTemperature_v1_t>() as u32 | 1 << 24;
+        let mut answer =
+            nvmlTemperature_v1_t { version, sensorType: TemperatureSensor::Gpu.as_c(), temperature: 0 };
+        // SAFETY: the struct begins with its size and version, and the driver writes that form of it.
+        nvml_try(unsafe { call(handle(device), &mut answer) }).map(|()| answer.temperature as f32)
+    });
+    newer.or_else(|_| Ok(device.temperature(TemperatureSensor::Gpu)? as f32))
+}
+
+/// Why its clocks are lowered. The call's older name is deprecated since CUDA 13.
+pub fn clock_reasons(device: &Device) -> Result<u64, NvmlError> {
+    let library = device.nvml().lib();
+    let ask = |call: &unsafe extern "C" fn(nvmlDevice_t, *mut u64) -> nvmlReturn_t| {
+        let mut bits = 0;
+        // SAFETY: the call writes one integer.
+        nvml_try(unsafe { call(handle(device), &mut bits) })?;
+        // All ones is NVML's "not available".
+        if bits == u64::MAX { Err(NvmlError::NotSupported) } else { Ok(bits) }
+    };
+    nvml_sym(library.nvmlDeviceGetCurrentClocksEventReasons.as_ref())
+        .and_then(ask)
+        .or_else(|_| nvml_sym(library.nvmlDeviceGetCurrentClocksThrottleReasons.as_ref()).and_then(ask))
 }
 
 pub fn remapped_rows(device: &Device) -> Result<RemappedRows, NvmlError> {

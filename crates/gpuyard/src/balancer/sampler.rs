@@ -64,7 +64,7 @@ fn publish(inventory: &Inventory, watched: &Watched) {
             utilization: found
                 .and_then(|found| found.utilization_percent)
                 .map(|percent| percent as f32 / 100.0),
-            memory_used: found.and_then(|found| found.memory).map(|memory| memory.used().0),
+            memory_used: found.and_then(|found| found.usable_memory()).map(|memory| memory.used().0),
         };
         device.upgrade().inspect(|device| device.feed.push(reading, found.map(|_| GOOD_FOR)));
     }

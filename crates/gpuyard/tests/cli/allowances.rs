@@ -27,6 +27,44 @@ fn a_job_is_told_its_booking_and_the_users_settings_win() {
 }
 
 #[test]
+fn the_pool_leaves_room_for_a_real_context() {
+    let rig = Rig::new(2);
+    let pool = |options: &str| -> u64 {
+        rig.ok(&format!("run {options} -- printenv GPUYARD_MEM_POOL_BYTES")).trim().parse().unwrap()
+    };
+    let pools = ["--mem 20G", "--mem 20G --gpus 2", "--mem 2G", "--mem 1G"].map(pool);
+    assert_eq!(pools, [19 * GIB, 18 * GIB, GIB, GIB / 4]);
+
+    let job = rig.submit(&format!("--mem 2G -- testjob --alloc {}M --hold 600s", pools[2] >> 20));
+    until("it is measured", || rig.job(job)["gpu_memory_used_bytes"].as_u64() > Some(pools[2]));
+    assert!(rig.job(job)["gpu_memory_used_bytes"].as_u64() <= Some(2 * GIB));
+}
+
+#[test]
+fn a_python_that_is_told_to_ignore_the_hook_is_named_however_short_its_job() {
+    let rig = Rig::new(1);
+    std::os::unix::fs::symlink("/bin/true", rig.path("python3")).unwrap();
+    let job = rig.submit("--mem 10G -- ./python3 -I train.py");
+    assert_has(
+        rig.ends(job)["warnings"][0].as_str().unwrap(),
+        "with -I, so it has no phases and PyTorch isn't kept",
+    );
+    assert_has(rig.json(&format!("report {job}"))["notes"].to_string(), "with -I, so");
+
+    succeed(rig.command("submit -- ./python3 -I train.py").env("GPUYARD_HOOK", "0"));
+    assert_eq!(rig.ends(job + 1)["warnings"], json!([]));
+}
+
+#[test]
+fn nccl_names_its_threads_unless_the_user_says_otherwise_or_it_would_print_that() {
+    let rig = Rig::new(1);
+    rig.write("show", "printf %s $NCCL_SET_THREAD_NAME''");
+    let told = |name, value| succeed(rig.command("run -- sh show").env(name, value));
+    let seen = [told("NCCL_DEBUG", "WARN"), told("NCCL_DEBUG", "info"), told("NCCL_SET_THREAD_NAME", "0")];
+    assert_eq!(seen, ["1", "", "0"]);
+}
+
+#[test]
 fn a_job_that_outgrows_its_booking_is_flagged() {
     let rig = Rig::new(1);
     let job = rig.submit("--mem 5G -- testjob --alloc 20G --hold 600s");

@@ -111,6 +111,86 @@ fn mig_instances_are_scheduled_and_their_parent_is_not() {
 }
 
 #[test]
+fn a_gpu_in_mig_mode_with_no_instances_has_no_room() {
+    let rig = Rig::new(1);
+    rig.partition(0, &[]);
+    let gpu = &rig.json("gpus")[0];
+    assert_eq!((&gpu["memory"]["available_bytes"], &gpu["healthy"]), (&json!(0), &json!(true)));
+    let table = rig.ok("gpus");
+    assert!(table.contains("no instances") && !table.contains("79.5G"), "{table}");
+}
+
+#[test]
+fn gpus_that_report_one_uuid_get_a_job_each() {
+    let rig = Rig::new(3);
+    rig.edit_node(|node| node["gpus"][1]["uuid"] = node["gpus"][0]["uuid"].clone());
+    let jobs =
+        ["", "--uuids", ""].map(|words| rig.submit(&format!("{words} -- testjob --alloc 70G --hold 600s")));
+    until("each has a GPU's memory", || jobs.iter().all(|job| rig.log(*job).starts_with("on ")));
+    let gpus = rig.json("gpus");
+    for gpu in gpus.as_array().unwrap() {
+        let [owner] = &gpu["owners"].as_array().unwrap()[..] else { panic!("{gpus:#}") };
+        assert!(owner["whole"] == true && owner["used_bytes"].as_u64() > Some(70 * GIB), "{gpus:#}");
+    }
+    assert_has(text(&rig.output("doctor").stdout), "GPU 1 has the same UUID as another");
+}
+
+#[test]
+fn mig_instances_that_report_one_uuid_get_no_jobs() {
+    let rig = Rig::new(1);
+    let lines = rig.partition(0, &[20, 20, 10]);
+    rig.edit_node(|node| {
+        let instances = &mut node["gpus"][0]["mig"]["devices"];
+        instances[1]["uuid"] = instances[0]["uuid"].clone();
+    });
+    assert_eq!(rig.ok("run -- testjob"), lines[2]);
+    assert_eq!(rig.ok("gpus").matches("same UUID").count(), 2);
+}
+
+#[test]
+fn memory_that_the_system_retains_is_free_only_on_a_gpu_that_is_a_numa_node() {
+    let rig = Rig::new(2);
+    rig.edit_node(|node| {
+        [0, 1].iter().for_each(|gpu| node["gpus"][gpu]["retained_bytes"] = (30 * GIB).into());
+        node["gpus"][1]["own_numa_node"] = 2.into();
+    });
+    let gpus = rig.json("gpus");
+    let figures =
+        |gpu: usize| ["used_bytes", "available_bytes"].map(|name| gpus[gpu]["memory"][name].clone());
+    assert_eq!([figures(0), figures(1)], [[30 * GIB, 99 * GIB / 2], [30 * GIB, 159 * GIB / 2]]);
+    let findings = text(&rig.output("doctor").stdout);
+    assert_has(&findings, "GPU 0 has 30G in use by no process");
+    assert_has(&findings, "GPU 1 is a NUMA node, and the 30G");
+    assert_eq!(rig.ok("run -- testjob"), rig.on(1));
+    assert_eq!(rig.ok("run --mem 70G -- testjob --alloc 69G"), rig.on(1));
+
+    let _outsider = rig.outsider(1, "--alloc 20G");
+    until("it is seen", || rig.json("gpus")[1]["owners"][0]["kind"] == "process");
+    rig.waits_for(rig.hold("--mem 70G"), "GPU 1 has 58.8G free");
+}
+
+#[test]
+fn heat_and_throttling_are_read_with_only_the_newer_calls_or_only_the_deprecated_ones() {
+    let least = "nvmlInit_v2,nvmlDeviceGetCount_v2,nvmlDeviceGetHandleByIndex_v2,nvmlDeviceGetMemoryInfo";
+    let (older, newer) = (
+        "nvmlDeviceGetTemperature,nvmlDeviceGetCurrentClocksThrottleReasons",
+        "nvmlDeviceGetTemperatureV,nvmlDeviceGetCurrentClocksEventReasons",
+    );
+    let (both, retired) = (format!("{older},{newer}"), json!({"deprecated": "DEPRECATED"}));
+    for (calls, errors) in [(older, json!({})), (newer, json!({})), (&both, retired)] {
+        let rig = Rig::without_gpus();
+        rig.install(&["--gpus", "1", "--only", &format!("{least},{calls}")]);
+        rig.edit_node(|node| (node["gpus"][0]["throttle_reasons"], node["errors"]) = (0x40.into(), errors));
+        let gpu = &rig.json("metrics --interval 100ms")["gpus"][0];
+        assert_eq!(
+            json!([gpu["temperature_celsius"], gpu["throttling"]]),
+            json!([34.0, ["thermal"]]),
+            "{calls}"
+        );
+    }
+}
+
+#[test]
 fn pitfall_per_process_memory_is_unavailable() {
     let rig = Rig::new(1);
     rig.edit_node(|node| node["hide_process_memory"] = true.into());

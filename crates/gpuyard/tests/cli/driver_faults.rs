@@ -26,6 +26,69 @@ fn pitfall_one_gpu_falls_off_the_bus() {
 }
 
 #[test]
+fn when_a_gpu_drops_off_the_list_a_number_means_one_gpu_and_the_change_is_said() {
+    let rig = Rig::new(4);
+    rig.configure("exclude = [3]");
+    let running = rig.hold("--pin 1");
+    rig.reaches(running, "running");
+    rig.edit_node(|node| node["gpus"][0]["unlisted"] = true.into());
+    until("it is seen", || rig.json("gpus")[3]["healthy"] == false);
+    assert_eq!(rig.job(running)["gpus"], json!([0]));
+
+    let pinned = rig.output("run --pin 1 -- testjob");
+    let masked = rig.command("run -- testjob").env("CUDA_VISIBLE_DEVICES", "1").output().unwrap();
+    for output in [pinned, masked] {
+        assert_eq!(text(&output.stdout), rig.on(2));
+        assert_has(
+            text(&output.stderr),
+            "no longer lists what was GPU 0, so the others are renumbered: 1 is now 0",
+        );
+    }
+    assert_eq!(text(&rig.output("run -- true").stderr), "");
+    assert_has(rig.ok("daemon status"), "renumbered");
+    let gpus = rig.json("gpus");
+    assert_eq!([0, 1, 2, 3].map(|gpu| gpus[gpu]["excluded"] == true), [false, false, true, false]);
+
+    rig.edit_node(|node| node["gpus"][2]["xids"] = json!([48]));
+    until("the Xid is its own GPU's", || rig.json("gpus")[1]["healthy"] == false);
+    assert_eq!(rig.json("gpus")[2]["healthy"], true);
+    rig.edit_node(|node| node["gpus"][0]["unlisted"] = false.into());
+    until("it is back", || rig.job(running)["gpus"] == json!([1]));
+    assert!(!rig.ok("gpus").contains("renumbered"));
+}
+
+#[test]
+fn impossible_readings_are_absent_and_in_no_sum() {
+    let rig = Rig::new(2);
+    rig.edit_node(|node| {
+        let gpu = &mut node["gpus"][0];
+        (gpu["celsius"], gpu["memory_celsius"]) = (644_245_923.into(), 511.into());
+        (gpu["milliwatts"], gpu["limit_milliwatts"]) = (u32::MAX.into(), u32::MAX.into());
+        (gpu["clocks_mhz"], gpu["ecc_errors"]) = (json!([u32::MAX, 65_535]), json!([u64::MAX, u64::MAX]));
+        (gpu["throttle_reasons"], gpu["recovery_action"]) = (u64::MAX.into(), u32::MAX.into());
+        gpu["processes"] = json!([{"pid": 5_000_000, "bytes": 1, "utilization": 50}]);
+        gpu["lies"] = json!({
+            "utilization": 4000, "free_bytes": 1u64 << 60, "millijoules": u64::MAX,
+            "process_bytes": u64::MAX - 4095, "process_utilization": 4000,
+        });
+    });
+    let metrics = rig.json("metrics --interval 100ms");
+    let absent = "temperature_celsius memory_temperature_celsius power_watts power_limit_watts energy_joules \
+        core_clock_mhz memory_clock_mhz ecc_corrected ecc_uncorrected throttling needs_recovery utilization_percent \
+        memory_busy_percent memory memory_bytes problem";
+    for field in absent.split(' ') {
+        assert_eq!(metrics["gpus"][0].get(field), Some(&json!(null)), "{field}");
+    }
+    for field in ["gpu_memory_bytes", "gpu_utilization_percent", "gpu_power_watts"] {
+        assert_eq!(metrics["processes"][0].get(field), Some(&json!(null)), "{field}");
+    }
+    let system = |field: &str| metrics["system"][field].as_f64().unwrap();
+    assert!(system("temperature_celsius") < 127.0 && system("power_watts") < 10_000.0, "{metrics:#}");
+    assert_eq!([system("gpu_utilization"), system("gpu_memory_mb")], [0.0, 0.0]);
+    assert_eq!(rig.ok("run --mem 70G -- testjob"), rig.on(1));
+}
+
+#[test]
 fn a_gpu_with_bad_memory_gets_no_jobs() {
     let rig = Rig::new(3);
     rig.edit_node(|node| {

@@ -53,6 +53,65 @@ fn a_fault_outlasts_a_gpu_that_comes_and_goes_but_not_its_owners_word() {
 }
 
 #[test]
+fn an_xid_that_needs_a_reset_is_a_fault_and_the_driver_judges_nvlink_errors() {
+    let rig = Rig::new(4);
+    rig.edit_node(|node| [0, 2, 3].iter().for_each(|gpu| node["gpus"][gpu]["recovery_action"] = 0.into()));
+    rig.ok("gpus");
+    rig.edit_node(|node| {
+        for (gpu, code) in [140, 145, 145, 149].into_iter().enumerate() {
+            node["gpus"][gpu]["xids"] = json!([code]);
+        }
+        node["gpus"][3]["recovery_action"] = 4.into();
+    });
+    until("all are seen", || rig.json("gpus")[3]["problem"].to_string().contains("asks for a reset"));
+    let gpus = rig.json("gpus");
+    assert_eq!([0, 1, 2, 3].map(|gpu| gpus[gpu]["healthy"] == true), [false, false, true, false]);
+    assert_has(gpus[2]["concerns"].to_string(), "Xid 145");
+}
+
+#[test]
+fn an_imex_domain_that_needs_recovery_is_only_a_concern() {
+    let rig = Rig::new(1);
+    rig.edit_node(|node| node["gpus"][0]["recovery_action"] = 5.into());
+    let gpu = &rig.json("gpus")[0];
+    assert_eq!(gpu["healthy"], true);
+    assert_has(gpu["concerns"].to_string(), "IMEX");
+}
+
+#[test]
+fn a_fault_that_the_disk_refused_is_written_later() {
+    let rig = Rig::new(1);
+    rig.ok("gpus");
+    // No file can be renamed over a folder, not even by root.
+    let file = rig.state_dir().join("faults.json");
+    std::fs::create_dir(&file).unwrap();
+    rig.edit_node(|node| node["gpus"][0]["xids"] = json!([48]));
+    until("it is seen", || rig.ok("gpus").contains("Xid 48"));
+    assert_has(rig.ok("daemon status"), "faults.json");
+    std::fs::remove_dir(&file).unwrap();
+    until("it is written", || file.exists());
+    rig.kill_daemon();
+    assert_has(rig.ok("gpus"), "Xid 48");
+}
+
+#[test]
+fn a_fault_outlasts_a_daemon_that_never_saw_its_gpu_and_an_impossible_energy_count() {
+    let rig = Rig::new(2);
+    rig.edit_node(|node| node["gpus"][0]["loaded_ms"] = (gpuyard_agent::now().0 - 1000).into());
+    rig.ok("gpus");
+    rig.edit_node(|node| {
+        (node["gpus"][0]["xids"], node["gpus"][0]["lies"]) = (json!([48]), json!({"millijoules": u64::MAX}))
+    });
+    until("it is seen", || rig.ok("gpus").contains("Xid 48"));
+    rig.ok("daemon stop");
+    rig.edit_node(|node| node["gpus"][0]["errors"] = json!({"handle": "GPU_IS_LOST"}));
+    assert_has(rig.ok("gpus"), "lost");
+    rig.ok("daemon stop");
+    rig.edit_node(|node| (node["gpus"][0]["errors"], node["gpus"][0]["lies"]) = (json!({}), json!({})));
+    assert_has(rig.ok("gpus"), "Xid 48");
+}
+
+#[test]
 fn errors_and_throttling_are_faults_or_only_concerns() {
     let rig = Rig::new(5);
     rig.edit_node(|node| {

@@ -100,7 +100,7 @@ fn pitfall_wrong_environment_or_directory() {
     succeed(rig.program("sh").args(["-c", "umask 0; trap '' INT HUP; exec 7> held; SECRET=1 gpuyard ps"]));
     let folder = rig.path("").join(OsStr::from_bytes(b"my \xfe folder"));
     std::fs::create_dir(&folder).unwrap();
-    let facts = "pwd -P; umask; ulimit -n; nice; ls /proc/self/fd; grep -E 'Sig(Ign|Blk)' /proc/self/status; env | grep -av -e ^GPUYARD_ -e ^PYTHONPATH= -e ^PYTHONUNBUFFERED= -e MASTER_PORT= -e ^_= | sort";
+    let facts = "pwd -P; umask; ulimit -n; nice; ls /proc/self/fd; grep -E 'Sig(Ign|Blk)' /proc/self/status; env | grep -av -e ^GPUYARD_ -e ^PYTHONPATH= -e ^LD_PRELOAD= -e ^NCCL_SET_THREAD_NAME= -e ^PYTHONUNBUFFERED= -e MASTER_PORT= -e ^_= | sort";
     let from_shell = |words: &str| {
         let mut shell = rig.program("sh");
         shell.args(["-c", &format!("umask 027; ulimit -Sn 200; exec nice {words} sh -c \"$0\""), facts]);

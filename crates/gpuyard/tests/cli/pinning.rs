@@ -46,3 +46,37 @@ fn the_config_keeps_a_gpu_out_of_the_pool_and_stops_nothing_on_it() {
     rig.configure("");
     assert_eq!(rig.reaches(waiting, "running")["gpus"], json!([0]));
 }
+
+#[test]
+fn a_pin_follows_its_gpu_through_a_repartition() {
+    let rig = Rig::new(2);
+    rig.partition(1, &[40, 40]);
+    let failed = rig.submit_script("--pin 1 --mem 5G", "[ -e again ] && testjob");
+    rig.reaches(failed, "failed");
+    let gate = rig.submit_script("--gpus 0", "until [ -e go ]; do sleep 0.02; done");
+    let queued =
+        ["--pin 1", "--exclude 0"].map(|words| rig.submit(&format!("{words} --after {gate} -- testjob")));
+    let now = rig.partition(1, &[20]).remove(0);
+    until("it is seen", || rig.json("gpus")[1]["mig_instances"].as_array().unwrap().len() == 1);
+    ["go", "again"].iter().for_each(|name| rig.write(name, ""));
+    rig.ok(&format!("rerun {failed}"));
+    for job in [queued[0], queued[1], failed] {
+        rig.reaches(job, "succeeded");
+        assert!(rig.log(job).ends_with(&now), "{}", rig.log(job));
+    }
+}
+
+#[test]
+fn a_drain_follows_its_gpu_through_a_repartition() {
+    let rig = Rig::new(1);
+    rig.ok("drain 0");
+    let job = rig.submit("--mem 5G -- testjob");
+    rig.partition(0, &[40, 40]);
+    rig.waits_for(job, "GPU 0:1 is out of use: drained");
+    rig.ok("daemon stop");
+    let now = rig.partition(0, &[20]).remove(0);
+    rig.waits_for(job, "GPU 0:0 is out of use: drained");
+    rig.ok("drain --undo 0");
+    rig.reaches(job, "succeeded");
+    assert_eq!(rig.log(job), now);
+}

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Output, Stdio};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const GPUYARD: &str = env!("CARGO_BIN_EXE_gpuyard");
 pub const GIB: u64 = 1 << 30;
@@ -161,6 +161,20 @@ impl Rig {
         edit(&mut node);
         fs::write(self.node.join("draft"), node.to_string()).unwrap();
         fs::rename(self.node.join("draft"), self.node.join("node.json")).unwrap();
+    }
+
+    /// Gives a GPU new MIG instances of these sizes in GiB, and returns what `testjob` prints on each.
+    pub fn partition(&self, gpu: usize, sizes: &[u64]) -> Vec<String> {
+        let (mut devices, mut lines) = (Vec::new(), Vec::new());
+        for (slot, gib) in sizes.iter().enumerate() {
+            let uuid = format!("{:08x}-0000-0000-0000-{slot:012x}", fastrand::u32(..));
+            let attributes = json!({"memory_mib": gib << 10, "gi_slices": gib / 10});
+            devices.push(json!({"index": slot, "uuid": format!("MIG-{uuid}"), "gi_id": slot, "ci_id": 0, "attributes": attributes}));
+            lines.push(format!("on {uuid}\n"));
+        }
+        let mig = json!({"enabled": true, "pending": true, "max_devices": 7, "devices": devices});
+        self.edit_node(|node| node["gpus"][gpu]["mig"] = mig);
+        lines
     }
 
     /// Runs the calling test again, in a process that loads this node's driver. There, [`is_inside`] holds.

@@ -55,7 +55,10 @@ fn memory(device: &Device) -> Result<MemoryV2, Code> {
     }
     let ((total, reserved), free) =
         device.size().zip(usage::free(device, &usage::seen(device))).ok_or(NOT_SUPPORTED)?;
-    Ok(MemoryV2 { version: MEMORY_V2, total, reserved, free, used: total.saturating_sub(reserved + free) })
+    let retained = if device.instance.is_none() { device.gpu.retained_bytes } else { 0 };
+    let free = device.lie("free_bytes").unwrap_or(free.saturating_sub(retained));
+    let used = total.wrapping_sub(reserved).wrapping_sub(free);
+    Ok(MemoryV2 { version: MEMORY_V2, total, reserved, free, used })
 }
 
 fn listed(device: &Device) -> Vec<Use> {
@@ -87,7 +90,11 @@ fn processes<T>(
         let entry = |it: Use| Process {
             head: ProcessV1 {
                 pid: it.pid,
-                memory: if device.node.hide_process_memory { u64::MAX } else { it.bytes },
+                memory: if device.node.hide_process_memory {
+                    u64::MAX
+                } else {
+                    device.lie("process_bytes").unwrap_or(it.bytes)
+                },
             },
             gpu_instance: device.instance.map_or(u32::MAX, |instance| instance.gi_id),
             compute_instance: device.instance.map_or(u32::MAX, |instance| instance.ci_id),
@@ -109,7 +116,7 @@ export! {
     fn nvmlDeviceGetMemoryInfo(device: Handle, out: Out<MemoryV1>) {
         device.call("memory", |device| {
             let MemoryV2 { total, free, .. } = memory(&device)?;
-            put(&out, MemoryV1 { total, free, used: total - free })
+            put(&out, MemoryV1 { total, free, used: total.wrapping_sub(free) })
         })
     }
 
@@ -143,6 +150,7 @@ export! {
     fn nvmlDeviceGetUtilizationRates(device: Handle, out: Out<[u32; 2]>) {
         device.answer("utilization", out, |device| {
             let busy = usage::busy_percent(&unpartitioned(device)?);
+            let busy = device.lie("utilization").map_or(busy, |lie| lie as u32);
             Some([busy, busy / 2])
         })
     }
@@ -151,7 +159,8 @@ export! {
         device.call("utilization", |device| {
             let microseconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
             let slowdown = usage::slowdown(&usage::seen(&device));
-            let sm = |it: Use| (f64::from(it.utilization) / slowdown).round() as u32;
+            let share = |it: Use| (f64::from(it.utilization) / slowdown).round() as u32;
+            let sm = |it: Use| device.lie("process_utilization").map_or(share(it), |lie| lie as u32);
             let sample = |it: Use| Sample { pid: it.pid, microseconds, sm: sm(it), memory_encoder_decoder: [it.utilization / 2, 0, 0] };
             let busy = listed(&unpartitioned(device).ok_or(NOT_SUPPORTED)?).into_iter().filter(|it| it.utilization > 0);
             let samples: Vec<_> = busy.map(sample).collect();

@@ -15,7 +15,7 @@ export! {
     }
 
     fn nvmlDeviceGetIndex(device: Handle, out: Out<u32>) {
-        device.answer("index", out, |device| Some(device.address.slot.unwrap_or(device.address.gpu as u32)))
+        device.answer("index", out, |device| Some(device.address.slot.unwrap_or(device.index())))
     }
 
     fn nvmlDeviceGetMinorNumber(device: Handle, out: Out<u32>) {

@@ -117,11 +117,11 @@ export! {
     }
 
     fn nvmlDeviceGetCount_v2(out: Out<u32>) {
-        put(&out, node_for("count", None)?.gpus.len() as u32)
+        put(&out, node_for("count", None)?.gpus.iter().filter(|gpu| !gpu.unlisted).count() as u32)
     }
 
     fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: Out<Handle>) {
-        open(&out, INVALID_ARGUMENT, |device| device.address.gpu == index as usize)
+        open(&out, INVALID_ARGUMENT, |device| device.index() == index)
     }
 
     fn nvmlDeviceGetHandleByUUID(uuid: Out<c_char>, out: Out<Handle>) {

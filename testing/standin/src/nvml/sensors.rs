@@ -2,7 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::{Handle, INVALID_ARGUMENT, NOT_SUPPORTED, put};
+use super::{ARGUMENT_VERSION_MISMATCH, Handle, INVALID_ARGUMENT, NOT_SUPPORTED, put};
 use crate::node::Device;
 use crate::{Code, Out, export, usage};
 
@@ -14,6 +14,13 @@ pub struct Field {
     kind: u32,
     code: Code,
     value: u64,
+}
+
+#[repr(C)]
+pub struct Temperature {
+    version: u32,
+    sensor: u32,
+    celsius: i32,
 }
 
 fn milliwatts(device: Device) -> Option<u32> {
@@ -28,7 +35,15 @@ fn millijoules(device: Device) -> Option<u64> {
 }
 
 export! {
+    fn nvmlDeviceGetTemperatureV(device: Handle, out: Out<Temperature>) {
+        let asked = out.get().ok_or(INVALID_ARGUMENT)?;
+        (asked.version == size_of::<Temperature>() as u32 | 1 << 24).then_some(()).ok_or(ARGUMENT_VERSION_MISMATCH)?;
+        (asked.sensor == 0).then_some(()).ok_or(INVALID_ARGUMENT)?;
+        device.answer("sensors", out, |device| Some(Temperature { celsius: device.gpu.celsius? as i32, ..asked }))
+    }
+
     fn nvmlDeviceGetTemperature(device: Handle, _sensor: u32, out: Out<u32>) {
+        device.call("deprecated", |_| Ok(()))?;
         device.answer("sensors", out, |device| device.gpu.celsius)
     }
 
@@ -45,7 +60,7 @@ export! {
     }
 
     fn nvmlDeviceGetTotalEnergyConsumption(device: Handle, out: Out<u64>) {
-        device.answer("sensors", out, millijoules)
+        device.answer("sensors", out, |device| device.lie("millijoules").or_else(|| millijoules(device)))
     }
 
     fn nvmlDeviceGetClockInfo(device: Handle, clock: u32, out: Out<u32>) {
@@ -53,7 +68,12 @@ export! {
         device.answer("sensors", out, |device| Some(device.gpu.clocks_mhz?[usize::from(clock == MEMORY)]))
     }
 
+    fn nvmlDeviceGetCurrentClocksEventReasons(device: Handle, out: Out<u64>) {
+        device.answer("sensors", out, |device| device.gpu.throttle_reasons)
+    }
+
     fn nvmlDeviceGetCurrentClocksThrottleReasons(device: Handle, out: Out<u64>) {
+        device.call("deprecated", |_| Ok(()))?;
         device.answer("sensors", out, |device| device.gpu.throttle_reasons)
     }
 

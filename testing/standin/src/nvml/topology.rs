@@ -80,6 +80,7 @@ fn far_end(device: &Device, link: u32) -> Result<Option<usize>, Code> {
 
 export! {
     fn nvmlDeviceGetGpuFabricInfo(device: Handle, out: Out<FabricInfo>) {
+        device.call("deprecated", |_| Ok(()))?;
         device.answer("fabric", out, fabric)
     }
 
@@ -91,6 +92,10 @@ export! {
 
     fn nvmlDeviceGetPciInfo_v3(device: Handle, out: Out<PciInfo>) {
         device.answer("pci", out, |device| Some(pci_info(&device.gpu.pci.bus_id)))
+    }
+
+    fn nvmlDeviceGetNumaNodeId(device: Handle, out: Out<u32>) {
+        device.answer("affinity", out, |device| device.gpu.own_numa_node)
     }
 
     fn nvmlDeviceGetCpuAffinity(device: Handle, words: u32, out: Out<c_ulong>) {

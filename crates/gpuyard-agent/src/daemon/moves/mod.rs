@@ -339,6 +339,9 @@ impl Daemon {
         else {
             return;
         };
+        if self.watches.get(&id).is_some_and(|watch| watch.involvement.must_hurry) {
+            _ = lines::send(pipe, &Control::Hurry(super::bookings::OFFENDERS_GRACE));
+        }
         let is_on_disk = self.moves.underway.get(&id).is_some_and(|progress| !progress.is_new);
         let order = match job.flight.as_ref().map(|flight| (flight.view.means, flight.stage)) {
             _ if job.cancelling.is_some() => Control::Stop,

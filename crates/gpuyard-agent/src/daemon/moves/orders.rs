@@ -1,6 +1,6 @@
 //! Moves that the daemon makes because a rule demands them, whatever they cost.
 
-use gpuyard_core::job::JobId;
+use gpuyard_core::job::{JobId, Means};
 use gpuyard_core::rebalance::Purpose;
 use gpuyard_core::units::Bytes;
 
@@ -17,21 +17,31 @@ impl Daemon {
         self.begin_move(&job, None, purpose, reason.to_owned(), crate::os::random())
     }
 
-    /// Moves a job that has outgrown its booking, and books a tenth more than it uses from then on.
-    pub(in crate::daemon) fn move_to_more_room(&mut self, id: JobId, reason: &str) -> Result<(), String> {
+    pub(in crate::daemon) fn can_suspend(&self, id: JobId) -> bool {
+        self.movable(id, &self.proof())
+            .is_ok_and(|job| job.means != Means::Live || self.check_ram(&job).is_ok())
+    }
+
+    /// Has a job that has outgrown its booking book a tenth more than it uses, elsewhere or once there is room.
+    /// Returns the audit trail's word for which it is.
+    pub(in crate::daemon) fn move_to_more_room(
+        &mut self,
+        id: JobId,
+        reason: &str,
+    ) -> Result<&'static str, String> {
         let proof = self.proof();
         let mut job = self.movable(id, &proof)?;
-        let booked = self.jobs.get(&id).and_then(|job| job.needs.as_ref()?.mem);
-        let larger = job.needs.mem.filter(|used| Some(*used) > booked).ok_or("it is within its booking")?;
-        job.needs.mem = Some(larger + Bytes(larger.0 / 10));
-        self.check_quotas(self.jobs.get(&id).and_then(|job| job.owner.as_ref()), Some(&job.needs))?;
-        let target = self.target(&job, &[], proof.ok())?;
-        self.begin_move(&job, Some(target), Purpose::Memory, reason.to_owned(), crate::os::random())?;
-        if let Some(stored) = self.jobs.get_mut(&id) {
-            stored.request.mem = job.needs.mem;
-            stored.needs.iter_mut().for_each(|needs| needs.mem = job.needs.mem);
-            stored.needs.clone().into_iter().for_each(|needs| self.scheduler.admit(id, needs));
-        }
-        Ok(())
+        let stored = self.jobs.get(&id).ok_or("it has ended")?;
+        let booked = stored.needs.as_ref().and_then(|needs| needs.mem);
+        let used = job.needs.mem.filter(|used| Some(*used) > booked).ok_or("it is within its booking")?;
+        let needs = self
+            .readmit_with(stored, used + Bytes(used.0 / 10))
+            .or_else(|_| self.readmit_with(stored, used))?;
+        job.needs.mem = needs.mem;
+        let target = self.target(&job, &[], proof.ok()).ok();
+        let action = if target.is_some() { "move" } else { "suspend" };
+        self.begin_move(&job, target, Purpose::Memory, reason.to_owned(), crate::os::random())?;
+        self.rebook(id, needs);
+        Ok(action)
     }
 }

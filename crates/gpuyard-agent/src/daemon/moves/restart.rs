@@ -29,6 +29,7 @@ impl Daemon {
 
     /// Takes the end of an attempt that a move has stopped, or has started to no avail. Returns false for any other.
     pub(in crate::daemon) fn take_stop(&mut self, id: JobId, outcome: &Outcome, failure: &str) -> bool {
+        let short_grace = self.describe_short_grace(id);
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.cancelling.is_none()) else { return false };
         let Some(flight) = job.flight.as_mut().filter(|flight| flight.view.means == Means::Restart) else {
             return false;
@@ -47,10 +48,7 @@ impl Daemon {
             job.options.signal.unwrap_or(Signal::TERM),
         );
         let warning = match outcome.stop {
-            Some(Stop::Overstayed) => Some(format!(
-                "a move killed it {} after {sent}, perhaps before it had saved; give it a longer --grace",
-                job.grace
-            )),
+            Some(Stop::Overstayed) => short_grace.map(|when| format!("a move killed it {when}")),
             Some(Stop::Unhandled) => {
                 Some(format!("it didn't handle {sent}, so a move lost whatever it had not saved"))
             }
@@ -110,7 +108,7 @@ impl Daemon {
                 .sensor
                 .inventory
                 .as_ref()
-                .and_then(|inventory| inventory.device(&booking.device)?.memory);
+                .and_then(|inventory| inventory.device(&booking.device)?.usable_memory());
             memory.filter(|memory| !memory.unified).is_none_or(|memory| match booking.whole {
                 true => memory.used() <= self.config.current.gpus.idle_memory,
                 false => memory.free >= booking.bytes,

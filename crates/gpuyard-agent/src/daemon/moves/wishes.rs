@@ -66,6 +66,16 @@ impl Daemon {
         }
     }
 
+    /// The drained GPUs, with the MIG instances that they have now.
+    pub(in crate::daemon) fn drained(&self) -> BTreeSet<DeviceKey> {
+        match &self.sensor.inventory {
+            Some(inventory) if !self.moves.drained.is_empty() => {
+                inventory.with_instances(&self.moves.drained)
+            }
+            _ => BTreeSet::new(),
+        }
+    }
+
     /// What needs no reading is decided at once.
     pub(in crate::daemon) fn receive_wish(
         &mut self,
@@ -139,6 +149,7 @@ impl Daemon {
                 }
                 Petition::Flying { .. } | Petition::Resuming { .. } | Petition::Settling { .. } => continue,
             };
+            self.audit_decision(connection, next.as_ref().err());
             connection.pending = next
                 .map_err(|reason| connection.send(&Reply::Refused(reason)))
                 .ok()
@@ -247,13 +258,15 @@ impl Daemon {
                     format!("it needs {}, which it may use, and those aren't", needs.describe_gpus())
                 }
                 Some(wait @ (Wait::Gpus { .. } | Wait::Host { .. })) => format!("it {wait}"),
+                Some(wait @ Wait::Quota(..)) => wait.to_string(),
                 _ => "the room there is kept for a waiting job".to_owned(),
             }
         })
     }
 
     fn drain(&mut self, indexes: &[u32], undo: bool) -> Result<(), String> {
-        let keys: BTreeSet<_> = self.named(indexes)?.into_iter().map(Device::key).collect();
+        let gpus = self.named(indexes)?.into_iter().filter(|device| !device.is_mig_instance());
+        let keys: BTreeSet<_> = gpus.map(Device::key).collect();
         let drained = if undo { &self.moves.drained - &keys } else { &self.moves.drained | &keys };
         crate::home::replace(&self.home.drained(), &lines::encode(&drained))
             .map_err(|error| error.to_string())?;

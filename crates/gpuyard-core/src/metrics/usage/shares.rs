@@ -4,9 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{GpuUse, HoldsAs};
+use crate::inventory::possible::MOST_WATTS;
 use crate::inventory::{Device, DeviceKey};
 use crate::ledger::{Account, Holder, Owner};
 use crate::metrics::IDLE_PERCENT;
+
+/// The reading before may have been this old when it was sampled.
+const SENSOR_LAG: Duration = Duration::from_secs(5);
 
 /// One holder's part of one device.
 #[derive(Debug)]
@@ -33,8 +37,10 @@ pub fn divide(
         if let Some(gpu) = family.first().filter(|gpu| !gpu.device.stale) {
             let (now, watts) = (gpu.device.sensors.energy_joules, gpu.device.sensors.power_watts);
             counted.extend(now.map(|joules| (gpu.key.clone(), joules)));
-            let spent =
-                now.zip(before.get(&gpu.key)).map(|(now, then)| now - then).filter(|joules| *joules >= 0.0);
+            // A count that falls or leaps has been reset or misread.
+            let possible = 0.0..=f64::from(MOST_WATTS) * (time + SENSOR_LAG).as_secs_f64();
+            let spent = now.zip(before.get(&gpu.key)).map(|(now, then)| now - then);
+            let spent = spent.filter(|joules| possible.contains(joules));
             apportion(&mut shares, watts, spent.or(watts.map(|watts| f64::from(watts) * time.as_secs_f64())));
         }
         for (holder, share) in shares {
@@ -66,8 +72,10 @@ fn on_device(account: &Account) -> Vec<(&Holder, Share)> {
     let is_alone = account.holders.iter().filter(|holder| computes(holder)).count() == 1;
     let is_only_booking = account.holders.iter().filter(|holder| holder.booked.is_some()).count() == 1;
     let share = |holder: &Holder| {
-        let rest =
-            device.memory.filter(|memory| !memory.unified).map(|memory| memory.used() - account.outside);
+        let rest = device
+            .usable_memory()
+            .filter(|memory| !memory.unified)
+            .map(|memory| memory.used() - account.outside);
         let nobody_else = account.outside.0 == 0 || holder.used.is_some() || holder.whole;
         let whole_figure = device
             .utilization_percent

@@ -3,14 +3,17 @@
 use std::time::Duration;
 
 use gpuyard_agent::{driver, invocation};
-use gpuyard_core::inventory::{ComputeMode, Device, DeviceKind, Health, Inventory, Vendor};
+use gpuyard_core::inventory::{ComputeMode, Device, DeviceKind, Health, Inventory, NOTABLY_RETAINED, Vendor};
 use gpuyard_core::text::{count, list};
+use gpuyard_core::units::Bytes;
 use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::nvidia;
 
 use super::{Finding, Level};
 
 const PATIENCE: Duration = Duration::from_secs(20);
+/// More than a driver that counts its own memory as used would show.
+const UNLISTED_USE: Bytes = Bytes::gib(2);
 
 pub fn check(retest: bool) -> Vec<Finding> {
     let is_slow =
@@ -36,6 +39,7 @@ pub fn check(retest: bool) -> Vec<Finding> {
                 .map(|(level, text)| Finding::new("gpu", level, format!("GPU {} {text}", device.label()))),
         );
     }
+    findings.extend(inventory.devices.iter().filter_map(unheld_memory));
     let sleepy: Vec<_> = gpus.filter(|gpu| gpu.persistence_mode == Some(false)).map(Device::label).collect();
     if !sleepy.is_empty() {
         let text = format!(
@@ -70,12 +74,16 @@ fn no_gpus() -> Finding {
 /// The rest of a sentence that starts "GPU 2".
 fn ailment(device: &Device, inventory: &Inventory) -> Option<(Level, String)> {
     let index = device.index;
-    let has_instances = inventory.devices.iter().any(|other| other.index == index && other.is_mig_instance());
+    let has_instances = inventory.mig_problem(device).is_none();
     let (level, text) = match (&device.health, device.kind) {
         (Health::Forbidden, _) if inventory.vendor == Vendor::Amd => (Level::Warning, "is closed to this user; ask for access to /dev/kfd and /dev/dri (often the render group)".to_owned()),
         (Health::Lost(cause) | Health::Faulty(cause), _) if inventory.vendor == Vendor::Amd => (Level::Problem, format!("has failed: {cause}; as root, see what `dmesg` says of amdgpu")),
         (Health::Healthy, _) if device.stale => (Level::Problem, "isn't answering; as root, see what `dmesg` says, then reset it or reboot".to_owned()),
         (Health::Healthy, _) if inventory.vendor == Vendor::Amd && device.problem().is_some() => return None,
+        (Health::Healthy, _) if device.is_nameless => (Level::Problem, "has the same UUID as another, and MIG or a lost GPU leaves its number in doubt, so it gets no jobs; as root, turn MIG off or reset the lost GPU".to_owned()),
+        (Health::Healthy, DeviceKind::Gpu) if inventory.vendor == Vendor::Nvidia && device.shared_uuid.is_some() => {
+            (Level::Warning, "has the same UUID as another, so jobs get it by number, and pods and live moves can't use it; name it by its index, and report the fault to the card's maker".to_owned())
+        }
         (Health::Forbidden, _) => (Level::Warning, "is closed to this user; unless a job scheduler hides it, ask for access to /dev/nvidia*".to_owned()),
         (Health::Lost(cause) | Health::Faulty(cause), _) => {
             (Level::Problem, format!("has failed: {cause}; as root, look for an Xid in `dmesg`, then run `nvidia-smi -r -i {index}` or reboot"))
@@ -96,6 +104,29 @@ fn ailment(device: &Device, inventory: &Inventory) -> Option<(Level, String)> {
         _ => return None,
     };
     Some((level, text))
+}
+
+/// Memory that shows as used, and is no listed process's.
+fn unheld_memory(device: &Device) -> Option<Finding> {
+    const CHECK: &str = "memory";
+    let (gpu, retained) = (device.label(), device.retained());
+    let used = device.usable_memory().filter(|memory| !memory.unified)?.used();
+    if retained >= NOTABLY_RETAINED {
+        let text = format!(
+            "GPU {gpu} is a NUMA node, and the {retained} that the system has retained there counts as free; if a job \
+             runs out all the same, as root run `echo 1 > /proc/sys/vm/drop_caches`"
+        );
+        Some(Finding::new(CHECK, Level::Warning, text))
+    } else if used >= UNLISTED_USE && device.processes.as_ref().is_some_and(Vec::is_empty) {
+        let text = format!(
+            "GPU {gpu} has {used} in use by no process that is listed here, and jobs don't get that; look for one \
+             in another container, or as root reset the GPU"
+        );
+        Some(Finding::new(CHECK, Level::Warning, text))
+    } else {
+        let text = format!("GPU {gpu} is a NUMA node, so only what its listed processes hold counts as used");
+        device.is_numa_node.then(|| Finding::ok(CHECK, text))
+    }
 }
 
 fn mask(inventory: &Inventory) -> Option<Finding> {

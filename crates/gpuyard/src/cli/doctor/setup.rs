@@ -1,11 +1,12 @@
 //! gpuyard's own folders, config and daemon.
 
 use gpuyard_agent::claims::Folder;
-use gpuyard_agent::client::Client;
 use gpuyard_agent::config::Config;
 use gpuyard_agent::home::Home;
+use gpuyard_agent::view::StatusView;
 use gpuyard_core::units::Bytes;
 use gpuyard_probe::host;
+use gpuyard_probe::logind::Logind;
 
 use super::{Finding, Level};
 
@@ -26,15 +27,40 @@ pub fn check() -> Vec<Finding> {
             ..Finding::new("config", Level::Problem, error)
         },
     };
-    let lifespan = match host::lifespan(&host::user_name(rustix::process::geteuid().as_raw())) {
-        Some(danger) => Finding::new("logout", Level::Warning, danger),
-        None => Finding::ok("logout", "nothing found that would end the daemon with this login"),
-    };
+    let status = client.status();
+    let daemon_pid = status.as_ref().ok().and_then(|status| Some(status.as_ref()?.pid));
     let mut findings = vec![home(&client.home), config_finding];
     findings.extend(config.as_ref().map(claims));
-    findings.extend((!client.home.is_service).then_some(lifespan));
-    findings.extend(daemon(&mut client));
+    findings.push(if client.home.is_service { logout_under_service() } else { logout(daemon_pid) });
+    findings.extend(daemon(&client.home, status));
     findings
+}
+
+fn logout_under_service() -> Finding {
+    if !Logind::read().removes_ipc() {
+        return Finding::ok("logout", "no logout deletes jobs' shared memory (logind's RemoveIPC)");
+    }
+    let text = "logind deletes a user's shared memory when they log out (RemoveIPC), which kills PyTorch jobs; \
+         an admin must restart the service, and undo any file in /etc/systemd/logind.conf.d that overrides its \
+         RemoveIPC=no";
+    Finding::new("logout", Level::Problem, text)
+}
+
+/// A daemon that isn't running yet would be started from this process.
+fn logout(daemon_pid: Option<u32>) -> Finding {
+    let uid = rustix::process::geteuid().as_raw();
+    let user = host::user_name(uid);
+    if let Some(danger) = host::lifespan(&user) {
+        return Finding::new("logout", Level::Warning, danger);
+    }
+    if Logind::read().removes_ipc_of(daemon_pid.unwrap_or(std::process::id()), uid, &user) {
+        let text = format!(
+            "the daemon is in no login of yours, so logind deletes its jobs' shared memory when you log out \
+             (RemoveIPC), which kills PyTorch; run `loginctl enable-linger {user}`"
+        );
+        return Finding::new("logout", Level::Warning, text);
+    }
+    Finding::ok("logout", "nothing found that would end the daemon with this login, or harm its jobs")
 }
 
 fn home(home: &Home) -> Finding {
@@ -72,11 +98,11 @@ fn claims(config: &Config) -> Finding {
     }
 }
 
-fn daemon(client: &mut Client) -> Vec<Finding> {
+fn daemon(home: &Home, status: gpuyard_agent::Result<Option<StatusView>>) -> Vec<Finding> {
     const CHECK: &str = "daemon";
-    match client.status() {
+    match status {
         Err(error) => vec![Finding::new(CHECK, Level::Problem, error)],
-        Ok(None) if client.home.is_service => vec![Finding::new(
+        Ok(None) if home.is_service => vec![Finding::new(
             CHECK,
             Level::Problem,
             "the system service isn't running; an admin must start it",

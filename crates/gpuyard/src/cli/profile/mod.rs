@@ -68,6 +68,14 @@ impl Profile {
         let hook = Hook::temporary(if self.boost { Mode::Boost } else { Mode::Watch })
             .context("can't make a folder for the hook; set TMPDIR to one that you can write to")?;
         hook.apply(&mut command, |name| std::env::var_os(name));
+        let folder = hook.rings.clone();
+        // It ends with this process, which is soon after the command.
+        _ = std::thread::Builder::new().spawn(move || {
+            loop {
+                std::thread::sleep(gpuyard_probe::rings::TEND_EVERY);
+                gpuyard_probe::rings::tend(&folder);
+            }
+        });
         let (status, rings) = (attend(&mut command), hook.read());
         hook.discard();
         let status = match status {

@@ -27,8 +27,13 @@ pub fn page(title: &str, report: &Report, lanes: &[Lane]) -> String {
         .map(|advice| format!("<p class=faint>{}.</p>", escaped(advice)))
         .unwrap_or_default();
     let allocator = report.allocator().map(|figures| format!("GPU memory: {}", text::allocator(&figures)));
-    let notes: String =
-        allocator.iter().chain(&report.notes).map(|note| format!("<li>{}.</li>", escaped(note))).collect();
+    let evaluation = report.evaluation_phases.as_ref().map(text::evaluation);
+    let notes: String = evaluation
+        .iter()
+        .chain(&allocator)
+        .chain(&report.notes)
+        .map(|note| format!("<li>{}.</li>", escaped(note)))
+        .collect();
     format!(
         "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content=\"width=device-width\">\n\
          <meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\

@@ -11,11 +11,12 @@ use anyhow::Context;
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::phases::ring::Ring;
 use gpuyard_core::phases::{Report, timeline};
+use gpuyard_core::unhooked;
 
 use super::output;
 
-pub const NOTHING_SEEN: &str = "the hook needs Python 3.9 or later, started without -I, -E or -S and with PYTHONPATH passed on, \
-    and GPUYARD_HOOK not 0; frameworks other than PyTorch mark their phases with `import gpuyard`";
+pub const NOTHING_SEEN: &str = "the hook needs Python 3.9 or later, started without -I, -E or -S and in the job's environment, \
+    and GPUYARD_HOOK not 0; frameworks other than PyTorch and JAX mark their phases with `import gpuyard`";
 
 #[derive(clap::Args)]
 pub struct Files {
@@ -94,7 +95,11 @@ impl ShowReport {
         super::show::refuse_if_redacted(&job, "report")?;
         let rings = gpuyard_agent::hook::recorded(&client.home, job.id, job.uid);
         let mut report = Report::of(&rings);
-        if rings.is_empty() {
+        if let Some(reason) =
+            job.warnings.iter().rfind(|warning| warning.starts_with(unhooked::WARNING_START))
+        {
+            report.notes.push(reason.clone());
+        } else if rings.is_empty() {
             report.notes.push(
                 if job.state == JobState::Queued { "it hasn't started" } else { NOTHING_SEEN }.to_owned(),
             );

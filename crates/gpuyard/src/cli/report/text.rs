@@ -33,6 +33,10 @@ pub fn breakdown(times: &ByPhase) -> String {
         .join(", ")
 }
 
+pub fn evaluation(times: &ByPhase) -> String {
+    format!("evaluation took {}: {}", duration(times.total()), breakdown(times))
+}
+
 /// For a row of a table. It says whether that is an alarm.
 pub fn live(training: &Training) -> (String, bool) {
     let speed = training.steps_per_second.map(|speed| format!(", {}", rate(speed))).unwrap_or_default();
@@ -93,6 +97,7 @@ pub fn whole(report: &Report, width: Option<u16>) -> String {
         lines.extend(table(report));
         lines.push(String::new());
     }
+    lines.extend(report.evaluation_phases.map(|times| field("of which", &evaluation(&times))));
     let waited = report.ranks.iter().filter_map(|rank| rank.waited_for_gpu_seconds).reduce(f64::max);
     lines.extend(
         waited.map(|waited| field("GPU waits", &format!("{} of the host's compute", duration(waited)))),

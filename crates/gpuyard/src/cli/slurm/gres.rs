@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use gpuyard_core::inventory::{Device, DeviceKind, Vendor};
+use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::slurm::cores_of_sockets;
 
 use super::NodeName;
@@ -45,6 +46,10 @@ fn nvlinks(gpu: &Device, peer: &Device) -> u32 {
     gpu.links.iter().find(|link| link.peer == peer.index).and_then(|link| link.nvlinks).unwrap_or(0)
 }
 
+fn link(gpu: &Device, peer: &Device) -> String {
+    if peer.index == gpu.index { "-1".to_owned() } else { nvlinks(gpu, peer).to_string() }
+}
+
 impl Gres {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         let (node, inventory) = (self.node.resolve()?, super::read_gpus()?);
@@ -66,8 +71,9 @@ impl Gres {
                 gpu,
             ));
         }
-        // Slurm wants them in the order of their files.
-        gpus.sort_by_key(|(minor, _)| *minor);
+        // Slurm numbers a GPU by the place of the -1 in its Links, and puts that number in a job's mask.
+        let numbering = Viewpoint::default().numbering(&inventory);
+        gpus.sort_by_key(|(_, gpu)| numbering.iter().position(|known| known.index == gpu.index));
         let (file, flags) = match inventory.vendor {
             Vendor::Nvidia => ("nvidia", "nvidia_gpu_env"),
             Vendor::Amd => ("dri/renderD", "amd_gpu_env"),
@@ -78,20 +84,12 @@ impl Gres {
         for (minor, gpu) in &gpus {
             let file = format!("File={}{minor}", self.dev.join(file).display());
             let cores = cores_of_sockets(Path::new("/"), gpu.cpus.as_deref().unwrap_or_default());
-            let links: Vec<_> =
-                gpus.iter()
-                    .map(|(_, peer)| {
-                        if peer.index == gpu.index { "-1".to_owned() } else { nvlinks(gpu, peer).to_string() }
-                    })
-                    .collect();
-            let known = [
-                (!cores.is_empty()).then(|| format!(" Cores={}", ranges(&cores))),
-                is_linked.then(|| format!(" Links={}", links.join(","))),
-            ];
+            let cores = if cores.is_empty() { String::new() } else { format!(" Cores={}", ranges(&cores)) };
+            let links: Vec<_> = gpus.iter().map(|(_, peer)| link(gpu, peer)).collect();
             lines.push(format!(
-                "NodeName={node} Name=gpu Type={} {file}{} Flags={flags}",
+                "NodeName={node} Name=gpu Type={} {file}{cores} Links={} Flags={flags}",
                 kind(gpu),
-                known.into_iter().flatten().collect::<String>()
+                links.join(",")
             ));
             shards
                 .extend(self.shards.map(|count| format!("NodeName={node} Name=shard Count={count} {file}")));
