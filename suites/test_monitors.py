@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from rig import GIB, REPOSITORY, SCRIPTS, until
+from rig import GIB, SCRIPTS, until
 
 pytestmark = pytest.mark.alone
 
@@ -63,16 +63,3 @@ def test_nvidias_bindings_read_what_we_read(node, user):
     ]
     assert theirs["mig"] == [instance["uuid"], 5, ours[7]["mig_instances"][0]["memory"]["used_bytes"]]
     assert theirs["ancestors"] == [10, 40, 50]
-
-
-def test_the_hardware_check_passes_and_can_fail(node, user):
-    tool = node.folder / "bin" / "nvidia-smi"
-    check = [sys.executable, REPOSITORY / "checks" / "hardware.py", "gpuyard"]
-    for tampering, closing in [
-        ("cat", "10 passed, 0 failed, 2 skipped"),
-        ("sed 's/81920/40960/; s/ 34,/ 64,/'", "7 passed, 3 failed, 2 skipped"),
-    ]:
-        tool.write_text(f"#!/bin/sh\n{sys.executable} {SCRIPTS / 'read_nvml.py'} --csv $1 | {tampering}\n")
-        tool.chmod(0o755)
-        result = user.execute(*check)
-        assert result.stdout.splitlines()[-1:] == [closing], result

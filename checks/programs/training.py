@@ -1,5 +1,6 @@
 """A training loop on a real GPU, for hardware.py. It prints its last loss, a step's time, and a step's work."""
 
+import os
 import sys
 import time
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import torch
 
 STEPS = 60
+DEVICE = os.environ.get("CHECK_DEVICE", "cuda")
+WIDTH = 2048 if DEVICE == "cuda" else 128
 mode = sys.argv[1]
 torch.manual_seed(0)
-model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(4))).cuda()
+model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(4))).to(DEVICE)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-inputs = torch.rand(8192, 2048, device="cuda")
+inputs = torch.rand(4 * WIDTH, WIDTH, device=DEVICE)
 
 
 def step() -> Any:

@@ -1,0 +1,1 @@
+"""The checks that hardware.py runs."""
