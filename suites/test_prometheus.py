@@ -17,7 +17,7 @@ DCGM_DASHBOARD = {
     "DCGM_FI_DEV_POWER_USAGE": 448,
     "DCGM_FI_DEV_SM_CLOCK": 1980,
     "DCGM_FI_DEV_GPU_UTIL": 60,
-    "DCGM_FI_DEV_FB_USED": 10540,
+    "DCGM_FI_DEV_FB_USED": 10940,
     "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE": 0.3,
 }
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

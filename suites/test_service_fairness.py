@@ -87,9 +87,9 @@ def test_use_outside_the_queue_fills_the_quota_of_the_group(team, way):
         def release():
             bob.shell("GPUYARD_OWN=1 gpuyard cancel 1")
 
+    assert [entry["user"] for entry in until(lambda: trail(bob, "outside"), "it is seen")] == ["bob"]
     job = alice.submit(*HOLD)
     until(lambda: "outside the queue counts" in reason(alice, job), "she waits")
-    assert [entry["user"] for entry in trail(bob, "outside")] == ["bob"]
     release()
     alice.reaches(job, "running")
 

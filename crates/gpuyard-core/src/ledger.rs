@@ -271,11 +271,13 @@ impl<'a> Census<'a> {
                 tenant: Some(position),
             });
         }
-        let all_visible = host_pids && tenants.iter().all(|tenant| tenant.roots.is_some());
+        let all_have_roots = tenants.iter().all(|tenant| tenant.roots.is_some());
         for process in others {
             let (pid, bytes) = (process.pid, process.memory.unwrap_or_default());
             census.unmatched.insert(pid, bytes);
-            if all_visible || census.unmeasured.is_none() {
+            // In a pid namespace, one that has been found there is still known to be no tenant's.
+            let is_stranger = all_have_roots && (host_pids || process.local.is_some());
+            if is_stranger || census.unmeasured.is_none() {
                 census.listed_outside += bytes;
             }
             let owner = match &process.local {
