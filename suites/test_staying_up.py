@@ -66,8 +66,10 @@ def test_output_that_a_full_disk_refuses_is_kept_or_marked(node, comes_back):
 def test_finished_logs_make_way_for_a_running_one(node):
     user, _ = on_a_small_disk(node, "32m")
     small = user.submit("--", "echo", "result")
+    script = "echo first; head -c 9M /dev/urandom | base64; echo last"
     for _ in range(6):
-        job = user.submit("--", "sh", "-c", "echo first; head -c 9M /dev/urandom | base64; echo last")
+        # A submission is refused until the last job's log has made way.
+        job = int(until(lambda: user.run("submit", "--", "sh", "-c", script).stdout, "it is accepted"))
         user.ok("wait", job)
         assert "is lost" not in str(user.json("show", job)["warnings"])
     assert user.ok("logs", small) == "result\n"

@@ -271,7 +271,7 @@ impl<'a> Census<'a> {
                 tenant: Some(position),
             });
         }
-        let all_have_roots = tenants.iter().all(|tenant| tenant.roots.is_some());
+        let all_have_roots = census.bookings.iter().all(|(tenant, _)| tenant.roots.is_some());
         for process in others {
             let (pid, bytes) = (process.pid, process.memory.unwrap_or_default());
             census.unmatched.insert(pid, bytes);
