@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::attempt::Whereabouts;
 use crate::error::{Doing, Error, Result};
-use crate::identity::Guise;
+use crate::identity::FsUidGuard;
 use crate::lines;
 use crate::protocol::LONGEST_NAME;
 
@@ -153,7 +153,7 @@ impl Folder {
         owner: Option<u32>,
     ) -> Result<Published> {
         // As its owner, so that others see whose it is, and so that the shim can hold it.
-        let _guise = Guise::of(owner);
+        let _as_user = FsUidGuard::of(owner);
         let name = format!("{token}{SUFFIX}");
         let claim = Claim {
             format: FORMAT,
@@ -217,7 +217,7 @@ impl Published {
     }
 
     pub fn withdraw(self) {
-        let _guise = Guise::of(self.owner);
+        let _as_user = FsUidGuard::of(self.owner);
         _ = fs::remove_file(&self.path);
     }
 }

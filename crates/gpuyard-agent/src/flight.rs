@@ -1,6 +1,6 @@
 //! A job's moves and suspension, as they are stored with it. Fields may be added with defaults.
 
-use gpuyard_core::job::Means;
+use gpuyard_core::job::MoveMethod;
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::Bytes;
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,7 @@ pub struct Flight {
 
 impl Flight {
     pub fn ends_its_processes(&self) -> bool {
-        matches!((self.view.means, self.stage), (_, Stage::Lost) | (Means::Restart, Stage::Leaving))
+        matches!((self.view.means, self.stage), (_, Stage::Lost) | (MoveMethod::Restart, Stage::Leaving))
     }
 }
 

@@ -14,7 +14,7 @@ use gpuyard_probe::rings::{self, Detail};
 use serde::{Deserialize, Serialize};
 
 use crate::home::{Home, open_up};
-use crate::identity::Guise;
+use crate::identity::FsUidGuard;
 
 macro_rules! sources {
     ($($name:literal),*) => {
@@ -184,7 +184,7 @@ pub(crate) fn cpu_weight(cgroup: &JobCgroup) -> Option<PathBuf> {
 
 /// `owner` is the job's under the service.
 pub(crate) fn live(token: &str, owner: Option<u32>, detail: Detail) -> Vec<Ring> {
-    let _guise = Guise::of(owner);
+    let _as_user = FsUidGuard::of(owner);
     rings::read(&rings::folder_for(token), owner.unwrap_or(rustix::process::geteuid().as_raw()), detail)
 }
 
@@ -194,7 +194,7 @@ pub(crate) fn stored_path(state: &Path, job: JobId) -> PathBuf {
 
 /// Call once every process of the attempt is gone.
 pub(crate) fn store(token: &str, owner: Option<u32>, state: &Path, job: JobId) {
-    let _guise = Guise::of(owner);
+    let _as_user = FsUidGuard::of(owner);
     let (folder, path) = (rings::folder_for(token), stored_path(state, job));
     if !folder.exists() {
         return;
@@ -214,7 +214,7 @@ pub(crate) fn store(token: &str, owner: Option<u32>, state: &Path, job: JobId) {
 
 /// Those of the attempt that runs, or else of the last that trained.
 pub fn recorded(home: &Home, job: JobId, owner: Option<u32>) -> Vec<Ring> {
-    let (home, _guise) = (&home.of_user(owner), Guise::of(owner));
+    let (home, _as_user) = (&home.of_user(owner), FsUidGuard::of(owner));
     let is_its = |name: &String| name.starts_with(&format!("{job}-")) && !name.contains('.');
     let tokens = fs::read_dir(home.attempts())
         .into_iter()

@@ -89,9 +89,9 @@ impl Handover {
 }
 
 /// While this lives, the thread reaches files with a user's rights instead of root's.
-pub struct Guise(Option<(Uid, Gid)>);
+pub struct FsUidGuard(Option<(Uid, Gid)>);
 
-impl Guise {
+impl FsUidGuard {
     /// It changes nothing for `None`, or in a process that isn't root's.
     pub fn of(uid: Option<u32>) -> Self {
         let assume = |uid| (unistd::setfsuid(Uid::from_raw(uid)), unistd::setfsgid(Gid::from_raw(NO_GROUP)));
@@ -99,7 +99,7 @@ impl Guise {
     }
 }
 
-impl Drop for Guise {
+impl Drop for FsUidGuard {
     fn drop(&mut self) {
         if let Some((uid, gid)) = self.0 {
             unistd::setfsuid(uid);

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::rc::Rc;
 
 use gpuyard_core::inventory::DeviceLabel;
-use gpuyard_core::job::{JobId, JobState, Means};
+use gpuyard_core::job::{JobId, JobState, MoveMethod};
 use gpuyard_core::metrics::usage::Totals;
 use gpuyard_core::request::{Needs, Request};
 use gpuyard_core::scheduler::Grant;
@@ -304,7 +304,7 @@ impl Job {
 
     /// It saves its work, and the daemon can start it.
     pub fn can_restart(&self) -> bool {
-        self.options.means == Means::Restart && self.client.is_none() && self.cancelling.is_none()
+        self.options.means == MoveMethod::Restart && self.client.is_none() && self.cancelling.is_none()
     }
 
     pub fn has_retries_left(&self) -> bool {

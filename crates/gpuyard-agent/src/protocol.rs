@@ -2,7 +2,7 @@
 //!
 //! Every request can be sent again safely, which is how clients outlive a daemon.
 
-use gpuyard_core::job::{JobId, Means};
+use gpuyard_core::job::{JobId, MoveMethod};
 use gpuyard_core::request;
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_core::visibility::Viewpoint;
@@ -192,7 +192,7 @@ pub struct Options {
     pub signal: Option<Signal>,
     pub grace: Option<Millis>,
     pub uuids: bool,
-    pub means: Means,
+    pub means: MoveMethod,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]

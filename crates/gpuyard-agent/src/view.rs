@@ -3,10 +3,10 @@
 use std::fmt;
 
 use gpuyard_core::inventory::{ComputeMode, Link, Vendor};
-use gpuyard_core::job::{JobId, JobState, Means};
+use gpuyard_core::job::{JobId, JobState, MoveMethod};
 use gpuyard_core::metrics::usage::Totals;
+use gpuyard_core::moves::Purpose;
 use gpuyard_core::phases::Training;
-use gpuyard_core::rebalance::Purpose;
 use gpuyard_core::selector::Selector;
 use gpuyard_core::text::packed;
 use gpuyard_core::units::{Bytes, Millis};
@@ -106,7 +106,7 @@ pub struct RequestView {
     pub after_groups: Vec<String>,
     pub retries: u32,
     #[serde(default, rename = "move")]
-    pub means: Means,
+    pub means: MoveMethod,
     #[serde(default)]
     pub signal: Option<Signal>,
     #[serde(default)]
@@ -116,7 +116,7 @@ pub struct RequestView {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct MoveView {
     pub job: JobId,
-    pub means: Means,
+    pub means: MoveMethod,
     pub purpose: Purpose,
     pub reason: String,
     /// Empty for a resumption.
@@ -184,7 +184,7 @@ pub struct PlanView {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StepView {
     pub job: JobId,
-    pub means: Means,
+    pub means: MoveMethod,
     pub from: Vec<u32>,
     /// Empty for a suspension.
     pub to: Vec<u32>,

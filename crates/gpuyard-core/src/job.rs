@@ -65,7 +65,7 @@ impl fmt::Display for JobState {
 /// How a job may be taken off its GPUs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Means {
+pub enum MoveMethod {
     #[default]
     Never,
     /// It saves on a signal, and is started again.
@@ -74,7 +74,7 @@ pub enum Means {
     Live,
 }
 
-impl fmt::Display for Means {
+impl fmt::Display for MoveMethod {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
             Self::Never => "never",
@@ -84,7 +84,7 @@ impl fmt::Display for Means {
     }
 }
 
-impl FromStr for Means {
+impl FromStr for MoveMethod {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {

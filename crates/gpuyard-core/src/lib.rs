@@ -2,17 +2,17 @@
 #![forbid(unsafe_code)]
 
 pub mod background;
-pub mod balance;
 pub mod charges;
 pub mod group;
 pub mod inventory;
 pub mod job;
 pub mod labels;
 pub mod ledger;
+pub mod load_balancer;
 pub mod metrics;
+pub mod moves;
 pub mod phases;
 pub mod placement;
-pub mod rebalance;
 pub mod request;
 pub mod retention;
 pub mod scheduler;

@@ -18,10 +18,6 @@ mod collector;
 mod detector;
 mod labels;
 
-pub use gpuyard_core::balance::{
-    BalanceError, DeviceLoad, LoadStats, MigratableWorkload, MigrationConfig, MigrationPlan, MigrationResult,
-    SelectionStrategy,
-};
 pub use gpuyard_core::inventory::features::{Clique, Features, MigShape};
 pub use gpuyard_core::inventory::{
     ComputeMode, Device, DeviceKind, DeviceLabel, GpuProcess, Health, Link, LocalProcess, Memory, PciePath,
@@ -29,6 +25,10 @@ pub use gpuyard_core::inventory::{
 pub use gpuyard_core::labels::config::ConfigError as LabelConfigError;
 pub use gpuyard_core::labels::resources::MigDeviceCounts;
 pub use gpuyard_core::labels::{Discovery, LabelConfig, MigStrategy, Sharing, SharingMethod};
+pub use gpuyard_core::load_balancer::{
+    BalanceError, DeviceLoad, LoadStats, MigratableWorkload, MigrationConfig, MigrationPlan, MigrationResult,
+    SelectionStrategy,
+};
 pub use gpuyard_core::metrics::{GpuMetrics, Metrics, NodeMemoryStats, SystemMetrics};
 pub use gpuyard_core::phases::WorkloadPhase;
 pub use gpuyard_core::sensors::{Activity, RemappedRows, Sensors, Throttle, Xid};

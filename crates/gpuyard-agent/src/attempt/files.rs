@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::{Outcome, Whereabouts};
 use crate::error::{Doing, Result};
 use crate::home::{open_plain, read_plain};
-use crate::identity::Guise;
+use crate::identity::FsUidGuard;
 use crate::lines;
 
 const FORMAT: u32 = 1;
@@ -83,7 +83,7 @@ impl Files {
     }
 
     pub fn create(&self) -> Result<()> {
-        let _guise = Guise::of(self.owner);
+        let _as_user = FsUidGuard::of(self.owner);
         OpenOptions::new()
             .write(true)
             .create_new(true)
@@ -94,7 +94,7 @@ impl Files {
     }
 
     pub fn remove(&self) {
-        let _guise = Guise::of(self.owner);
+        let _as_user = FsUidGuard::of(self.owner);
         _ = fs::remove_file(&self.record);
         _ = fs::remove_file(&self.control);
         _ = fs::remove_file(self.last_error());
@@ -123,7 +123,7 @@ impl Files {
     }
 
     fn contents(&self, path: &Path) -> Vec<u8> {
-        let _guise = Guise::of(self.owner);
+        let _as_user = FsUidGuard::of(self.owner);
         read_plain(path, LARGEST_RECORD as usize)
     }
 
@@ -138,12 +138,12 @@ impl Files {
 
     fn open_record(&self) -> io::Result<File> {
         // NFS grants an exclusive lock only on a file that is open for writing.
-        let _guise = Guise::of(self.owner);
+        let _as_user = FsUidGuard::of(self.owner);
         open_plain(&self.record, OpenOptions::new().read(true).write(true))
     }
 
     fn open_pipe(&self, reads: bool) -> io::Result<File> {
-        let _guise = Guise::of(self.owner);
+        let _as_user = FsUidGuard::of(self.owner);
         let flags = libc::O_NONBLOCK | libc::O_NOFOLLOW | libc::O_NOCTTY;
         let pipe = OpenOptions::new().read(reads).write(true).custom_flags(flags).open(&self.control)?;
         if pipe.metadata()?.file_type().is_fifo() {

@@ -6,7 +6,7 @@ mod files;
 mod outcome;
 
 use gpuyard_core::inventory::{DeviceLabel, Vendor};
-use gpuyard_core::job::{JobId, Means};
+use gpuyard_core::job::{JobId, MoveMethod};
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::cgroup::JobCgroup;
@@ -73,7 +73,7 @@ pub struct Order {
     #[serde(default)]
     pub time_spent: Millis,
     #[serde(default)]
-    pub means: Means,
+    pub means: MoveMethod,
     pub signal: Signal,
     pub grace: Millis,
     /// Whatever outlives its first process is ended, working or not.

@@ -12,7 +12,7 @@ use gpuyard_probe::slurm::Allocation;
 use self::connection::Connection;
 pub(crate) use self::connection::unexpected;
 pub use self::requests::Awaited;
-use crate::daemon::launch::{self, Occasion};
+use crate::daemon::launch::{self, StartReason};
 use crate::error::{Error, Result};
 use crate::home::Home;
 use crate::monitor::Roster;
@@ -112,7 +112,7 @@ impl Client {
 
     fn start_daemon(&mut self) -> Result<()> {
         let earlier_name = self.home.possible_earlier_name();
-        launch::start(&self.home, Allocation::keeper(), Occasion::Needed)?;
+        launch::start(&self.home, Allocation::keeper(), StartReason::Needed)?;
         if let Some(name) = earlier_name {
             self.notice(format!(
                 "this host has a new queue; if it was called otherwise before, GPUYARD_HOST={name} reaches the one that it had"

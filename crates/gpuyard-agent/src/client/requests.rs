@@ -8,7 +8,7 @@ use gpuyard_core::units::Millis;
 use gpuyard_probe::process::ProcessId;
 
 use super::{Client, Heard, unexpected};
-use crate::daemon::launch::{self, Occasion};
+use crate::daemon::launch::{self, StartReason};
 use crate::error::{Error, Result};
 use crate::invocation::{self, Command, Context};
 use crate::os;
@@ -44,7 +44,7 @@ impl Client {
                 (Reply::Submitted(id), _) => return Ok(id),
                 (Reply::Outgrown, Request::Submit(submission)) if submission.may_replace_daemon => {
                     self.connection = None;
-                    launch::start(&self.home, None, Occasion::Outgrown)?;
+                    launch::start(&self.home, None, StartReason::Outgrown)?;
                     // Another client may have started one in between, with the same low limits.
                     replacements += 1;
                     submission.may_replace_daemon = replacements < MOST_REPLACEMENTS;

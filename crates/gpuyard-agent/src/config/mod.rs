@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use gpuyard_core::ledger::Tolerance;
+use gpuyard_core::moves;
 use gpuyard_core::placement::Policy;
-use gpuyard_core::rebalance;
 use gpuyard_core::scheduler::{QueuePolicy, Settings};
 use gpuyard_core::selector::Selector;
 use gpuyard_core::units::{Bytes, Millis};
@@ -173,15 +173,15 @@ pub struct Moves {
 }
 
 impl Moves {
-    pub(crate) fn rebalancing(&self) -> rebalance::Settings {
+    pub(crate) fn rebalancing(&self) -> moves::Settings {
         let Self { automatic, preempt: preempts, patience, horizon, cooldown, .. } = *self;
-        rebalance::Settings { patience, horizon, cooldown, automatic, preempts }
+        moves::Settings { patience, horizon, cooldown, automatic, preempts }
     }
 }
 
 impl Default for Moves {
     fn default() -> Self {
-        let rebalance::Settings { patience, horizon, cooldown, automatic, preempts: preempt } =
+        let moves::Settings { patience, horizon, cooldown, automatic, preempts: preempt } =
             Default::default();
         Self {
             automatic,

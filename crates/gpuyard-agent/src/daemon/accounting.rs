@@ -8,7 +8,7 @@ use gpuyard_core::inventory::DeviceLabel;
 use gpuyard_core::job::JobId;
 use gpuyard_core::ledger::Booking;
 use gpuyard_core::metrics::IDLE_PERCENT;
-use gpuyard_core::scheduler::{Grant, Measured, Terms, decayed};
+use gpuyard_core::scheduler::{FairShare, Grant, Measured, decayed};
 use gpuyard_core::text::list;
 use gpuyard_core::units::Millis;
 
@@ -192,14 +192,14 @@ impl Daemon {
             let gpu_seconds = self.accounting.recent.get(&user.name).copied().unwrap_or(0.0);
             Some((
                 *uid,
-                Terms {
+                FairShare {
                     weight: self.users.allowed(*uid).weight,
                     gpu_seconds,
                     quotas: self.users.quotas(user.identity.as_ref()?),
                 },
             ))
         });
-        self.scheduler.set_terms(terms.collect());
+        self.scheduler.set_shares(terms.collect());
     }
 
     /// The heaviest first.

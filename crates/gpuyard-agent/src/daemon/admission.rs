@@ -1,6 +1,6 @@
 //! The one gate: whether a job could ever start here. Submissions, reruns and larger bookings all pass it.
 
-use gpuyard_core::job::{JobId, JobState, Means};
+use gpuyard_core::job::{JobId, JobState, MoveMethod};
 use gpuyard_core::request::{Needs, Request};
 use gpuyard_core::units::{Bytes, Millis};
 
@@ -15,7 +15,7 @@ impl Daemon {
         &self,
         owner: Option<&Identity>,
         request: &Request,
-        means: Means,
+        means: MoveMethod,
         grace: Millis,
     ) -> Result<Option<Needs>, String> {
         let needs = request
@@ -45,11 +45,11 @@ impl Daemon {
 
     pub(super) fn check_means(
         &self,
-        means: Means,
+        means: MoveMethod,
         request: &Request,
         needs: Option<&Needs>,
     ) -> Result<(), String> {
-        if means == Means::Live && needs.is_none_or(|needs| needs.gpus > 0) {
+        if means == MoveMethod::Live && needs.is_none_or(|needs| needs.gpus > 0) {
             if request.gpus > Some(1) {
                 return Err("--move live is for jobs with one GPU, since the driver hangs on NCCL; use --move restart".to_owned());
             }

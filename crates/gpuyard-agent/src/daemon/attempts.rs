@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpuyard_core::job::{JobId, JobState, Means};
+use gpuyard_core::job::{JobId, JobState, MoveMethod};
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::process::ProcessId;
@@ -41,7 +41,7 @@ impl Daemon {
     ) {
         self.note_resumption(id, grant);
         self.end_suspension(id);
-        let is_live = self.jobs.get(&id).is_some_and(|job| job.options.means == Means::Live);
+        let is_live = self.jobs.get(&id).is_some_and(|job| job.options.means == MoveMethod::Live);
         let (placed, proof) = (self.placed(grant), is_live.then(|| self.proof().ok()).flatten());
         let charge = (self.gpus_in(grant), crate::now());
         self.log_keeper.let_go(id);
@@ -189,7 +189,11 @@ impl Daemon {
             Err(error) => self.placement.note_claims_problem(error),
         }
         // The last daemon may have died between changing the one and the other.
-        if self.jobs.get(&id).is_some_and(|job| job.options.means != Means::Never || job.adopted.is_some()) {
+        if self
+            .jobs
+            .get(&id)
+            .is_some_and(|job| job.options.means != MoveMethod::Never || job.adopted.is_some())
+        {
             self.amend_claim(id);
         }
     }

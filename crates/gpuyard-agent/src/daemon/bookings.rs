@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::ledger::{Holder, Owner};
-use gpuyard_core::rebalance::Purpose;
+use gpuyard_core::moves::Purpose;
 use gpuyard_core::shortfall::{Shortfall, Shortfalls};
 use gpuyard_core::text::list;
 use gpuyard_core::units::Millis;

@@ -7,7 +7,7 @@ use gpuyard_core::units::{Bytes, Millis};
 
 use super::{Daemon, Stop, log};
 use crate::error::Result;
-use crate::identity::Guise;
+use crate::identity::FsUidGuard;
 use crate::job::Job;
 use crate::logs;
 use crate::store::{Forgotten, Spared};
@@ -121,7 +121,7 @@ impl Daemon {
             if job.has_run {
                 self.log_keeper.let_go(job.id);
                 let home = self.home.of_user(Some(job.uid));
-                let _guise = Guise::of(self.home.is_service.then_some(job.uid));
+                let _as_user = FsUidGuard::of(self.home.is_service.then_some(job.uid));
                 logs::remove(&home.log(job.id));
                 _ = std::fs::remove_file(crate::hook::stored_path(&home.state, job.id));
             }
@@ -130,7 +130,7 @@ impl Daemon {
 
     /// `None` for a job that has no log.
     pub(super) fn measure_log(&self, job: &Job) -> Option<Bytes> {
-        let _guise = Guise::of(job.uid());
+        let _as_user = FsUidGuard::of(job.uid());
         // A sparse file can claim any size.
         let size = logs::stored(&self.home.of_user(job.uid()).log(job.id)).min(Bytes::gib(1 << 20));
         (job.client.is_none() && job.adopted.is_none()).then_some(size)

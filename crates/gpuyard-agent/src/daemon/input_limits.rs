@@ -1,7 +1,7 @@
 //! What no submission may be, whatever the state of the queue.
 
 use gpuyard_core::inventory::Vendor;
-use gpuyard_core::job::Means;
+use gpuyard_core::job::MoveMethod;
 use gpuyard_core::selector::MOST_SELECTORS;
 
 use crate::invocation::Raw;
@@ -47,7 +47,7 @@ pub fn check_limits(submission: &Submission) -> Result<(), String> {
         format!("--pin, like --exclude, is limited to {MOST_SELECTORS} GPUs")
     } else if matches!(mode, Mode::Adopted(..))
         && (options.retries > 0
-            || options.means != Means::Never
+            || options.means != MoveMethod::Never
             || !options.after.is_empty()
             || !options.after_groups.is_empty())
     {
@@ -59,7 +59,7 @@ pub fn check_limits(submission: &Submission) -> Result<(), String> {
     } else if is_too_long(&options.output) || more.iter().any(|point| is_too_long(&point.2)) {
         format!("--output is limited to {LONGEST_PATH} bytes")
     } else if let Some(signal) =
-        options.signal.filter(|signal| options.means == Means::Restart && !signal.can_be_caught())
+        options.signal.filter(|signal| options.means == MoveMethod::Restart && !signal.can_be_caught())
     {
         format!("no job can save on {signal}, so it can't go with --move restart; try --signal USR1")
     } else if options.retries > MOST_RETRIES {

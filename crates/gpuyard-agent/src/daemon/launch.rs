@@ -17,7 +17,7 @@ pub const COMPLAINT: &str = "gpuyard-daemon: ";
 
 /// Why a daemon is started.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Occasion {
+pub enum StartReason {
     /// A command has found none.
     Needed,
     /// The last one was killed.
@@ -26,7 +26,7 @@ pub enum Occasion {
     Outgrown,
 }
 
-impl Occasion {
+impl StartReason {
     fn argument(self) -> Option<&'static str> {
         match self {
             Self::Needed => None,
@@ -52,9 +52,9 @@ pub fn pass_on_keeper(command: &mut std::process::Command, keeper: Option<Proces
 }
 
 /// Returns once the new daemon listens, or has found that another one got there first.
-pub fn start(home: &Home, keeper: Option<ProcessId>, occasion: Occasion) -> Result<()> {
+pub fn start(home: &Home, keeper: Option<ProcessId>, reason: StartReason) -> Result<()> {
     let mut command = Role::Daemon.command();
-    command.args(occasion.argument());
+    command.args(reason.argument());
     command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
     // The rest of the environment stays, since it may say where the driver is. None of it reaches a job.
     command.env_remove("CUDA_VISIBLE_DEVICES").env_remove(crate::attempt::MARKER);

@@ -16,7 +16,7 @@ use super::poller::Source;
 use super::{Daemon, log};
 use crate::error::{Result, is_lack_of_space};
 use crate::home::{Disk, open_plain};
-use crate::identity::Guise;
+use crate::identity::FsUidGuard;
 use crate::job::Job;
 use crate::logs;
 use crate::logs::packer::{Loss, Task};
@@ -191,7 +191,7 @@ impl Daemon {
 
     pub(super) fn is_out_of_quota(&mut self, whose: Whose) -> bool {
         self.log_keeper.probed = Some(Instant::now());
-        let _guise = Guise::of(whose);
+        let _as_user = FsUidGuard::of(whose);
         let path = self.home.of_user(whose).attempts().join("probe");
         let opened = open_plain(&path, std::fs::File::options().write(true).create(true));
         // Zeros would take no space on a disk that compresses. NFS tells only at the sync.
@@ -240,9 +240,9 @@ impl Daemon {
     fn delete_log(&mut self, id: JobId, why: &str) {
         let Ok(uid) = self.find(id).map(|job| job.uid()) else { return };
         self.log_keeper.let_go(id);
-        let guise = Guise::of(uid);
+        let as_user = FsUidGuard::of(uid);
         logs::remove(&self.home.of_user(uid).log(id));
-        drop(guise);
+        drop(as_user);
         self.note_log_size(id, Bytes::ZERO, Some(format!("its log has been deleted, because {why}")));
     }
 

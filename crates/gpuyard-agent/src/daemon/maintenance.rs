@@ -1,7 +1,7 @@
 //! Having the whole server empty by a deadline.
 
-use gpuyard_core::job::{JobId, JobState, Means};
-use gpuyard_core::rebalance::Purpose;
+use gpuyard_core::job::{JobId, JobState, MoveMethod};
+use gpuyard_core::moves::Purpose;
 use gpuyard_core::units::Millis;
 
 use super::{Daemon, TICK, log};
@@ -35,17 +35,21 @@ impl Daemon {
         crate::home::replace(&self.home.maintenance(), &lines::encode(&moment))
             .map_err(|error| error.to_string())?;
         self.set_closing(moment);
-        Ok(self.overstayers().filter(|(_, means, _)| *means != Means::Restart).map(|(id, ..)| id).collect())
+        Ok(self
+            .overstayers()
+            .filter(|(_, means, _)| *means != MoveMethod::Restart)
+            .map(|(id, ..)| id)
+            .collect())
     }
 
     /// Those that may run past the deadline, with how they can be moved and their grace.
-    fn overstayers(&self) -> impl Iterator<Item = (JobId, Means, Millis)> {
+    fn overstayers(&self) -> impl Iterator<Item = (JobId, MoveMethod, Millis)> {
         let jobs =
             self.watches.keys().filter_map(|id| self.jobs.get(id)).filter(|job| job.cancelling.is_none());
         jobs.filter_map(|job| {
             let (closing, attempt) = (self.closes_at?, job.attempt.as_ref()?);
             // One without GPUs has nothing to be suspended from.
-            let means = if attempt.grant.bookings.is_empty() { Means::Never } else { job.options.means };
+            let means = if attempt.grant.bookings.is_empty() { MoveMethod::Never } else { job.options.means };
             attempt.grant.until.is_none_or(|until| until > closing).then_some((job.id, means, job.grace))
         })
     }
@@ -53,7 +57,8 @@ impl Daemon {
     /// In a round: has the jobs that can restart save, as late as their grace allows.
     pub(super) fn empty_for_maintenance(&mut self) {
         let is_due = |grace: Millis| Some(crate::now() + grace + (TICK * 2).into()) >= self.closes_at;
-        let due = self.overstayers().filter(|(_, means, grace)| *means == Means::Restart && is_due(*grace));
+        let due =
+            self.overstayers().filter(|(_, means, grace)| *means == MoveMethod::Restart && is_due(*grace));
         for (id, ..) in due.collect::<Vec<_>>() {
             let reason = "the server is drained for maintenance";
             if self.jobs.get(&id).is_some_and(|job| job.state == JobState::Running)

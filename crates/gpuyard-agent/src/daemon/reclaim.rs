@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use gpuyard_core::background::{Activity, Effort};
-use gpuyard_core::job::{JobId, JobState, Means};
+use gpuyard_core::job::{JobId, JobState, MoveMethod};
 use gpuyard_core::metrics::usage::{Consumer, Totals};
-use gpuyard_core::rebalance::Purpose;
+use gpuyard_core::moves::Purpose;
 use gpuyard_core::units::Millis;
 
 use super::Daemon;
@@ -60,7 +60,7 @@ impl Daemon {
             "it held its GPU for {most} without using it, and job {waiting} waited for that (bookings.reclaim_idle)"
         );
         for id in in_the_way {
-            if self.jobs.get(&id).is_some_and(|job| job.options.means == Means::Never) {
+            if self.jobs.get(&id).is_some_and(|job| job.options.means == MoveMethod::Never) {
                 self.stop_for(id, &reason);
             } else if self.suspend_for(id, Purpose::Request, &reason).is_ok() {
                 self.report_act(id, "suspend", &reason);
@@ -78,6 +78,6 @@ impl Daemon {
             .is_some_and(|(_, last)| last.problem.is_some() && crate::now() - last.began_ms < most);
         is_idle
             && self.runs_on(id)
-            && (job.options.means == Means::Never || (!has_just_refused && self.can_suspend(id)))
+            && (job.options.means == MoveMethod::Never || (!has_just_refused && self.can_suspend(id)))
     }
 }

@@ -15,7 +15,7 @@ use rustix::fs::{FlockOperation, Mode};
 use rustix::process::{Flock, FlockType, Resource, Rlimit};
 
 use super::capacity::Capacity;
-use super::launch::{COMPLAINT, Occasion};
+use super::launch::{COMPLAINT, StartReason};
 use super::observer::Observer;
 use super::poller::{Poller, Source};
 use super::watch::{Link, Watch};
@@ -26,7 +26,7 @@ use crate::config::Watched;
 use crate::driver::LibraryPath;
 use crate::error::{Doing, Error, Result};
 use crate::home::Home;
-use crate::identity::Guise;
+use crate::identity::FsUidGuard;
 use crate::os;
 use crate::store::Store;
 
@@ -63,9 +63,9 @@ fn lock(home: &Home) -> Result<File> {
     }
 }
 
-fn take_seat(home: &Home, occasion: Occasion) -> Result<File> {
+fn take_seat(home: &Home, reason: StartReason) -> Result<File> {
     let mut taken = lock(home);
-    if occasion == Occasion::Outgrown && taken.is_err() {
+    if reason == StartReason::Outgrown && taken.is_err() {
         Client::at(home.clone(), |_| ()).ask_to_stop()?;
         // Waiting clients start a daemon as soon as this one's predecessor is gone, so it has to be quicker.
         let asked = Instant::now();
@@ -75,11 +75,11 @@ fn take_seat(home: &Home, occasion: Occasion) -> Result<File> {
         }
     }
     let taken = taken?;
-    if occasion == Occasion::Killed && !home.wanted_mark().exists() {
+    if reason == StartReason::Killed && !home.wanted_mark().exists() {
         // `daemon stop` has come in between.
         return Err(Error::AlreadyRunning(home.root.clone()));
     }
-    if occasion != Occasion::Killed {
+    if reason != StartReason::Killed {
         _ = File::create(home.wanted_mark());
     }
     Ok(taken)
@@ -140,7 +140,7 @@ pub fn run(is_service: bool) -> Result<()> {
         // Whatever the admin's shell left open would otherwise reach every job.
         os::close_inherited_files();
     }
-    let daemon = Daemon::start(if is_service { Home::service() } else { Home::own() }?, Occasion::Needed)?;
+    let daemon = Daemon::start(if is_service { Home::service() } else { Home::own() }?, StartReason::Needed)?;
     // `systemctl start` waits for this, so that the next command finds the socket.
     if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
         log(format_args!("can't tell systemd that the daemon is ready: {error}; check NOTIFY_SOCKET"));
@@ -156,7 +156,7 @@ pub fn run_detached() -> ExitCode {
     if gpuyard_probe::slurm::Allocation::current().is_none() {
         os::run_on(0..);
     }
-    match Home::own().and_then(|home| Daemon::start(home, Occasion::of_this_process())) {
+    match Home::own().and_then(|home| Daemon::start(home, StartReason::of_this_process())) {
         Ok(mut daemon) => {
             let file = OpenOptions::new().append(true).create(true).open(daemon.home.daemon_log());
             _ = file.or_else(|_| File::create("/dev/null")).map(rustix::stdio::dup2_stderr);
@@ -173,7 +173,7 @@ pub fn run_detached() -> ExitCode {
 }
 
 impl Daemon {
-    fn start(home: Home, occasion: Occasion) -> Result<Self> {
+    fn start(home: Home, reason: StartReason) -> Result<Self> {
         rustix::process::umask(Mode::from_raw_mode(0o077));
         // A job gets its submitter's limits, but can't exceed the ones that it inherits from here.
         for resource in
@@ -189,11 +189,11 @@ impl Daemon {
         let home_problem =
             if home.is_service { home.create_service()? } else { home.create().map(|()| None)? };
         if home.is_service {
-            // So that a user's guise has none of root's groups.
+            // So that the daemon has none of root's groups while it reaches files as a user.
             nix::unistd::setgroups(&[]).doing("leave root's groups")?;
         }
         crate::clock::follow();
-        let lock = take_seat(&home, occasion)?;
+        let lock = take_seat(&home, reason)?;
         home.stamp();
         let config = Watched::load(&home)?;
         if config.current.jobs.cgroups || home.is_service {
@@ -289,7 +289,7 @@ impl Daemon {
         let tokens: BTreeSet<_> =
             self.jobs.values().filter_map(|job| Some(job.attempt.as_ref()?.token.as_str())).collect();
         for uid in [None].into_iter().chain(self.home.users().into_iter().map(Some)) {
-            let guise = Guise::of(uid);
+            let as_user = FsUidGuard::of(uid);
             let entries = fs::read_dir(self.home.of_user(uid).attempts())
                 .into_iter()
                 .flatten()
@@ -300,7 +300,7 @@ impl Daemon {
                 (!tokens.contains(token.as_str()) && fs::remove_file(entry.path()).is_ok()).then_some(token)
             });
             let stale: Vec<_> = stale.collect();
-            drop(guise);
+            drop(as_user);
             if uid.is_some() {
                 crate::cgroup::sweep(&stale);
             }

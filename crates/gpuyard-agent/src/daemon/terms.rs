@@ -1,6 +1,6 @@
 //! Holding a submission to what the service allows its user.
 
-use gpuyard_core::job::Means;
+use gpuyard_core::job::MoveMethod;
 use gpuyard_core::request::Request;
 use gpuyard_core::units::Bytes;
 use gpuyard_core::visibility::Viewpoint;
@@ -119,7 +119,7 @@ impl Daemon {
                 return Err(format!("your --grace is limited to {} (max_grace)", allowed.grace));
             }
         }
-        if options.means == Means::Live && !self.config.current.service.live_moves {
+        if options.means == MoveMethod::Live && !self.config.current.service.live_moves {
             return Err(
                 "this server doesn't offer --move live (service.live_moves); use --move restart".to_owned()
             );

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::{Device, Inventory};
-use gpuyard_core::job::{JobId, Means};
+use gpuyard_core::job::{JobId, MoveMethod};
 use gpuyard_core::phases::Verdict;
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_probe::cgroup::JobCgroup;
@@ -75,7 +75,7 @@ impl Warden {
             return (None, None);
         };
         let wants_fence = |(inventory, _): &(&Inventory, _)| {
-            config.service.fence && job.options.means != Means::Live && !inventory.devices.is_empty()
+            config.service.fence && job.options.means != MoveMethod::Live && !inventory.devices.is_empty()
         };
         let Some((inventory, granted)) = gpus.filter(wants_fence) else { return (Some(made), None) };
         let fenced = Fence::around(inventory, granted).map_err(|cause| (cause, false));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gpuyard_probe::process::ProcessId;
 
-use super::launch::{self, Occasion};
+use super::launch::{self, StartReason};
 use crate::home::Home;
 use crate::role::Role;
 use crate::signal::Signal;
@@ -51,7 +51,7 @@ pub fn run() -> ExitCode {
             return ExitCode::SUCCESS;
         }
         // What killed the daemon, such as a lack of memory, may keep the next from starting for a while.
-        if launch::start(&home, super::allocation::keeper(), Occasion::Killed).is_ok()
+        if launch::start(&home, super::allocation::keeper(), StartReason::Killed).is_ok()
             && super::is_running(&home)
         {
             return ExitCode::SUCCESS;

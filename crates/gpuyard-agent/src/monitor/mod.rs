@@ -9,12 +9,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use gpuyard_core::inventory::{DeviceKey, Inventory, XidTallies};
-use gpuyard_core::job::{JobId, Means};
+use gpuyard_core::job::{JobId, MoveMethod};
 use gpuyard_core::ledger::{Booking, Ledger, Owner, Tenant};
 use gpuyard_core::metrics::usage::{Consumer, PodUse, Totals, Tracker};
 use gpuyard_core::metrics::{Meter, Metrics, Sample};
 
-use gpuyard_core::rebalance::Purpose;
+use gpuyard_core::moves::Purpose;
 use gpuyard_core::units::Millis;
 use gpuyard_probe::counters::Counters;
 use gpuyard_probe::host;
@@ -64,7 +64,7 @@ pub struct Queue {
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct MoveTally {
-    pub means: Means,
+    pub means: MoveMethod,
     pub purpose: Purpose,
     pub succeeded: u64,
     pub failed: u64,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::Inventory;
-use gpuyard_core::job::Means;
+use gpuyard_core::job::MoveMethod;
 use gpuyard_probe::{Depth, inspect};
 
 use crate::attempt::Order;
@@ -31,7 +31,7 @@ impl GpuUsers {
     pub fn new(order: &Order) -> Self {
         Self {
             library_path: order.library_path.clone(),
-            may_be_suspended: order.means == Means::Live,
+            may_be_suspended: order.means == MoveMethod::Live,
             reader: None,
             readers: BTreeSet::new(),
             asked: None,

@@ -6,7 +6,7 @@ use super::gpus::megabytes_in_use;
 use super::{Metrics, SystemMetrics};
 use crate::units::Millis;
 
-/// Means over `span_ms`, which ended at `system.timestamp_ms`. It is stored, so fields are only added.
+/// MoveMethod over `span_ms`, which ended at `system.timestamp_ms`. It is stored, so fields are only added.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Point {
     pub span_ms: Millis,

@@ -56,7 +56,7 @@ pub struct Report {
     pub steps: Option<u64>,
     /// After the first step.
     pub steps_per_second: Option<f64>,
-    /// Means over the ranks.
+    /// MoveMethod over the ranks.
     pub phases: ByPhase,
     pub gpu_phases: Option<ByPhase>,
     pub evaluation_phases: Option<ByPhase>,

@@ -123,7 +123,7 @@ impl Fleet {
         }
         clearings.sort_by_key(|clearing| clearing.displaced.len());
         let found = clearings.into_iter().take(MOST_NODES_TRIED).find(|clearing| {
-            self.0.imagine(|Scheduler { cluster, .. }| {
+            self.0.dry_run(|Scheduler { cluster, .. }| {
                 let waiter = Rank::new(0, JobId(u64::MAX));
                 cluster.keep_for(waiter, &clearing.grant);
                 let left = clearing.displaced.iter().filter_map(|job| cluster.move_out(*job)).collect_vec();

@@ -35,7 +35,7 @@ pub use self::grant::Grant;
 use self::groups::Group;
 pub use self::moves::Moves;
 use self::owners::Owners;
-pub use self::owners::{Measured, OwnerId, Terms, decayed};
+pub use self::owners::{FairShare, Measured, OwnerId, decayed};
 pub use self::pool::Shortage;
 use self::queue::{Queue, Rank};
 pub use self::quotas::{Filled, Limit, Quota};

@@ -18,7 +18,7 @@ const LOOK_AHEAD_SECONDS: f64 = 3600.0;
 const LEAST_MILLI_GPUS: u64 = 10;
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Terms {
+pub struct FairShare {
     pub weight: f64,
     /// Its recent use: see [`decayed`].
     pub gpu_seconds: f64,
@@ -38,7 +38,7 @@ pub struct Measured {
 
 #[derive(Debug, Default)]
 pub struct Owners {
-    pub terms: BTreeMap<OwnerId, Terms>,
+    pub terms: BTreeMap<OwnerId, FairShare>,
     pub measured: Measured,
     running: BTreeMap<OwnerId, BTreeSet<JobId>>,
     /// Waiting jobs that only later ones keep over a quota. It is kept for them, or small jobs would starve them.
@@ -58,8 +58,8 @@ impl Owners {
 
 impl Scheduler {
     /// Owners without terms all stand equal, and have no limits.
-    pub fn set_terms(&mut self, terms: BTreeMap<OwnerId, Terms>) {
-        let quotas = |terms: &BTreeMap<OwnerId, Terms>| {
+    pub fn set_shares(&mut self, terms: BTreeMap<OwnerId, FairShare>) {
+        let quotas = |terms: &BTreeMap<OwnerId, FairShare>| {
             terms.iter().map(|(owner, terms)| (*owner, terms.quotas.clone())).collect_vec()
         };
         if quotas(&terms) != quotas(&self.owners.terms) {
@@ -113,7 +113,7 @@ impl Scheduler {
         if self.owners.terms.len() < 2 {
             return;
         }
-        let score = |(owner, terms): (&OwnerId, &Terms)| {
+        let score = |(owner, terms): (&OwnerId, &FairShare)| {
             let jobs = self.running_of(*owner).map(|entry| self.milli_gpus_held(entry).max(LEAST_MILLI_GPUS));
             let held: u64 = jobs.chain(self.owners.outside_of(*owner).map(|(_, held)| held)).sum();
             ((terms.gpu_seconds + held as f64 / 1000.0 * LOOK_AHEAD_SECONDS) / terms.weight, *owner)

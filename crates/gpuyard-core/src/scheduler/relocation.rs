@@ -63,7 +63,7 @@ impl Scheduler {
     }
 
     /// Runs `trial`, and then puts every job and reservation back.
-    pub fn imagine<T>(&mut self, trial: impl FnOnce(&mut Self) -> T) -> T {
+    pub fn dry_run<T>(&mut self, trial: impl FnOnce(&mut Self) -> T) -> T {
         let (seating, considered) = (self.cluster.seating(), self.considered);
         let result = trial(self);
         self.cluster.put_back(seating);
@@ -72,7 +72,7 @@ impl Scheduler {
     }
 
     /// The best GPUs for a running job if it left its own, which they may be. It keeps its CPUs and RAM.
-    pub fn seat_for(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Grant> {
+    pub fn place_for(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Grant> {
         let needs = gpus_alone(&self.within_quota(job, needs));
         let old = self.cluster.move_out(job)?;
         let found = self
@@ -84,11 +84,11 @@ impl Scheduler {
         grant
     }
 
-    /// Why [`Scheduler::seat_for`] finds none.
+    /// Why [`Scheduler::place_for`] finds none.
     pub fn obstacles(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Wait> {
         let needs = gpus_alone(needs);
         let quota = self.narrowed(self.entries.get(&job)?, &needs).map(|(_, wait)| wait);
-        let wait = self.imagine(|scheduler| {
+        let wait = self.dry_run(|scheduler| {
             let node = scheduler.cluster.move_out(job)?.grant.node;
             Some(scheduler.cluster.pools()[node].explain(Rank::new(i32::MIN, JobId(u64::MAX)), &needs, now))
         })?;
@@ -142,14 +142,14 @@ impl Scheduler {
         // One that has submitted jobs may be waiting for this very one.
         candidates.retain(|other| !self.cluster.parents.contains(&other.job));
         candidates.sort_by_key(|other| Reverse((other.priority, other.cost)));
-        self.imagine(|scheduler| {
+        self.dry_run(|scheduler| {
             scheduler.cluster.drop_reservations_from(rank);
             if let Some((_, grant)) = scheduler.cluster.place(&needs, scheduler.affinity_of(job), now) {
                 return Some(Room { grant, displaced: Vec::new() });
             }
             for _ in 0..MOST_TRIES {
                 let mut attempt = |spreads| {
-                    scheduler.imagine(|scheduler| scheduler.try_room(rank, &needs, &candidates, spreads, now))
+                    scheduler.dry_run(|scheduler| scheduler.try_room(rank, &needs, &candidates, spreads, now))
                 };
                 // Spread out, they slow each other least; packed, more of them fit.
                 let spread = attempt(true)?
@@ -183,7 +183,7 @@ impl Scheduler {
         };
         let candidates: Vec<_> = idle.iter().map(candidate).collect();
         let blocked: Vec<_> = self.blocked(now).take(MOST_TRIES).collect();
-        let (job, room) = self.imagine(|scheduler| {
+        let (job, room) = self.dry_run(|scheduler| {
             for job in going {
                 scheduler.cluster.move_out(*job);
             }
@@ -200,7 +200,7 @@ impl Scheduler {
             .map(|seat| (seat.occupants.len(), seat.account.key.clone()))
             .sorted_by_key(|(crowd, _)| *crowd);
         by_crowd.into_iter().find_map(|(_, key)| {
-            self.seat_for(job, &Needs { allowed: Some([key].into()), ..needs.clone() }, now)
+            self.place_for(job, &Needs { allowed: Some([key].into()), ..needs.clone() }, now)
         })
     }
 
@@ -233,7 +233,7 @@ impl Scheduler {
             let found = if spreads && needs.gpus == 1 {
                 self.least_crowded_seat(*job, needs, now)
             } else {
-                self.seat_for(*job, needs, now)
+                self.place_for(*job, needs, now)
             };
             let elsewhere =
                 found.filter(|grant| self.grant_of(*job).is_some_and(|old| !old.has_place_of(grant)));

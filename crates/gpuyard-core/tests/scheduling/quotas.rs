@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use gpuyard_core::job::JobId;
 use gpuyard_core::placement::Policy;
 use gpuyard_core::request::Needs;
-use gpuyard_core::scheduler::{Limit, Measured, Quota, Terms};
+use gpuyard_core::scheduler::{FairShare, Limit, Measured, Quota};
 use gpuyard_core::units::Bytes;
 
 use crate::machine::{Machine, share, whole};
@@ -17,8 +17,8 @@ fn quotas(milli_gpus: u64) -> Vec<Quota> {
 /// Owners 1 and 2 share the quota. Left to itself, the policy would give each job its own GPU.
 fn lab(milli_gpus: u64) -> Machine {
     let mut machine = Machine::new(4).with(Policy::RoundRobin);
-    let terms = Terms { weight: 1.0, gpu_seconds: 0.0, quotas: quotas(milli_gpus) };
-    machine.scheduler.set_terms([(1, terms.clone()), (2, terms)].into());
+    let terms = FairShare { weight: 1.0, gpu_seconds: 0.0, quotas: quotas(milli_gpus) };
+    machine.scheduler.set_shares([(1, terms.clone()), (2, terms)].into());
     machine
 }
 
@@ -115,13 +115,13 @@ fn a_move_may_not_spread_an_owner_unless_their_gpu_is_drained() {
     let mut machine = lab(1000);
     let [here, there] = [0, 1].map(|gpu| on(gpu, share(2), &machine));
     let job = JobId(start(&mut machine, 1, here.clone()));
-    assert!(machine.scheduler.seat_for(job, &there, machine.now).is_some());
+    assert!(machine.scheduler.place_for(job, &there, machine.now).is_some());
     start(&mut machine, 1, here);
-    assert!(machine.scheduler.seat_for(job, &there, machine.now).is_none());
+    assert!(machine.scheduler.place_for(job, &there, machine.now).is_none());
     let mut accounts: Vec<_> = machine.scheduler.accounts().cloned().collect();
     accounts[0].drained = true;
     machine.scheduler.observe(0, accounts);
-    assert!(machine.scheduler.seat_for(job, &there, machine.now).is_some());
+    assert!(machine.scheduler.place_for(job, &there, machine.now).is_some());
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The rebalancer on a machine whose jobs share each GPU's speed, with a reading each second.
 
-use gpuyard_core::job::{JobId, Means};
-use gpuyard_core::rebalance::{Movable, Occasion, Rebalancer};
+use gpuyard_core::job::{JobId, MoveMethod};
+use gpuyard_core::moves::{Movable, PlanContext, Rebalancer};
 use gpuyard_core::request::Needs;
 use gpuyard_core::units::{Bytes, Millis};
 
@@ -46,18 +46,18 @@ impl Floor {
         let movable = |job: &u64| Movable {
             job: JobId(*job),
             priority: 0,
-            means: Means::Restart,
+            means: MoveMethod::Restart,
             needs: share(2),
             bytes,
             started: Millis::ZERO,
         };
-        let (movable, occasion) = (
+        let (movable, context) = (
             machine.running.keys().map(movable).collect(),
-            Occasion { now, asked: None, awaits_room: false },
+            PlanContext { now, asked: None, awaits_room: false },
         );
         for step in self
             .rebalancer
-            .plan(&mut machine.scheduler, movable, occasion)
+            .plan(&mut machine.scheduler, movable, context)
             .into_iter()
             .flat_map(|plan| plan.steps)
             .take(2)
@@ -65,7 +65,7 @@ impl Floor {
             let (job, target) = (step.job, step.target.unwrap());
             machine.uses(machine.gpus_of(job.0)[0] as usize, job.0 as u32, 0);
             self.rebalancer.began(job, &machine.running.insert(job.0, target.clone()).unwrap(), &target, now);
-            self.rebalancer.ended(job, Means::Restart, bytes, Some(Millis::seconds(10)), now);
+            self.rebalancer.ended(job, MoveMethod::Restart, bytes, Some(Millis::seconds(10)), now);
             machine.scheduler.regrant(job, target);
             machine.uses(machine.gpus_of(job.0)[0] as usize, job.0 as u32, 1);
             self.moves += 1;
@@ -134,7 +134,7 @@ fn an_overload_must_last_and_a_move_must_pay() {
     assert_eq!(floor.moves, 0);
 
     let hour = Some(Millis::seconds(3600));
-    floor.rebalancer.ended(JobId(99), Means::Restart, Bytes::gib(1), hour, floor.machine.now);
+    floor.rebalancer.ended(JobId(99), MoveMethod::Restart, Bytes::gib(1), hour, floor.machine.now);
     (0..100).for_each(|_| _ = floor.second(&[1.0, 1.0]));
     assert_eq!(floor.moves, 0);
 

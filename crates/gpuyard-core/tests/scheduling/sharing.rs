@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gpuyard_core::job::JobId;
 use gpuyard_core::request::Needs;
-use gpuyard_core::scheduler::{Limit, OwnerId, Quota, Terms, Wait, decayed};
+use gpuyard_core::scheduler::{FairShare, Limit, OwnerId, Quota, Wait, decayed};
 use gpuyard_core::units::Millis;
 
 use crate::machine::{Machine, limited, share, whole};
@@ -29,9 +29,12 @@ fn simulate(people: &[Person], seed: u64) -> (Vec<f64>, f64) {
         (vec![0.0; people.len()], vec![0.0; people.len()], vec![0; people.len()]);
     for _ in 0..STEPS {
         let terms = |(who, person): (usize, &Person)| {
-            (who as OwnerId, Terms { weight: person.weight, gpu_seconds: recent[who], quotas: Vec::new() })
+            (
+                who as OwnerId,
+                FairShare { weight: person.weight, gpu_seconds: recent[who], quotas: Vec::new() },
+            )
         };
-        machine.scheduler.set_terms(people.iter().enumerate().map(terms).collect());
+        machine.scheduler.set_shares(people.iter().enumerate().map(terms).collect());
         for (who, person) in people.iter().enumerate() {
             for _ in std::mem::replace(&mut queued[who], person.backlog)..person.backlog {
                 let (needs, longest) = random.choice(&person.jobs).unwrap().clone();
@@ -81,8 +84,8 @@ fn greedy_users_get_their_shares_however_many_jobs_they_submit() {
 fn with_quota(gpus: u32, owners: &[OwnerId], limit: Limit) -> Machine {
     let mut machine = Machine::new(gpus);
     let terms =
-        Terms { weight: 1.0, gpu_seconds: 0.0, quotas: vec![Quota { holder: "lab".to_owned(), limit }] };
-    machine.scheduler.set_terms(owners.iter().map(|owner| (*owner, terms.clone())).collect());
+        FairShare { weight: 1.0, gpu_seconds: 0.0, quotas: vec![Quota { holder: "lab".to_owned(), limit }] };
+    machine.scheduler.set_shares(owners.iter().map(|owner| (*owner, terms.clone())).collect());
     machine
 }
 

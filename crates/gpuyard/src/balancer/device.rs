@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gpuyard_core::balance::{BalanceError, Reading, Spec, within};
+use gpuyard_core::load_balancer::{BalanceError, Reading, Spec, within};
 use serde::{Deserialize, Serialize};
 
 use super::locked;

@@ -5,8 +5,8 @@ use std::sync::Mutex;
 use gpuyard_agent::home::Home;
 use gpuyard_agent::mover::proof::Proof;
 use gpuyard_agent::mover::{self, Errand, Image, Order, Report};
-use gpuyard_core::balance::MigratableWorkload;
 use gpuyard_core::inventory::DeviceKey;
+use gpuyard_core::load_balancer::MigratableWorkload;
 use gpuyard_probe::process::ProcessId;
 use gpuyard_probe::{Depth, Gpus};
 

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Instant;
 
-use gpuyard_core::balance::{
+use gpuyard_core::load_balancer::{
     BalanceError, MigratableWorkload, MigrationConfig, MigrationPlan, MigrationResult, Transfer,
 };
 

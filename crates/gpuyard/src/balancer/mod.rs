@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use gpuyard_core::balance::{
+use gpuyard_core::load_balancer::{
     Balance, BalanceError, DeviceLoad, LoadStats, MigratableWorkload, Reading, SelectionStrategy,
 };
 

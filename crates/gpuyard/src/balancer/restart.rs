@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use gpuyard_agent::invocation::set_mask;
 use gpuyard_agent::mover::savers::Savers;
 use gpuyard_agent::signal::Signal;
-use gpuyard_core::balance::MigratableWorkload;
+use gpuyard_core::load_balancer::MigratableWorkload;
 use gpuyard_probe::process::{ProcessId, Tree};
 use gpuyard_probe::{Depth, Gpus};
 

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use gpuyard_core::balance::Reading;
 use gpuyard_core::inventory::{DeviceKey, Inventory};
+use gpuyard_core::load_balancer::Reading;
 use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::{Depth, DriverFault, Gpus};
 

@@ -1,6 +1,6 @@
 use std::process::ExitCode;
 
-use gpuyard_core::job::Means;
+use gpuyard_core::job::MoveMethod;
 use gpuyard_core::text::{list, packed};
 
 use super::job_options::gpu_index;
@@ -47,7 +47,7 @@ impl Drain {
         let status = super::r#move::report(moves.into_iter().filter(|view| is_drained(&view.from)))?;
         for job in client.list(false, None)?.iter().filter(|job| is_drained(&job.gpus)) {
             let fate = match job.moves.last().and_then(|view| view.problem.as_ref()) {
-                _ if job.request.means == Means::Never => {
+                _ if job.request.means == MoveMethod::Never => {
                     "runs on there until it ends, since it was not started with --move".to_owned()
                 }
                 Some(problem) => {

@@ -8,7 +8,7 @@ use gpuyard_agent::invocation::{self, Command};
 use gpuyard_agent::notify::{Event, Subscription};
 use gpuyard_agent::protocol::Options;
 use gpuyard_agent::signal::Signal;
-use gpuyard_core::job::Means;
+use gpuyard_core::job::MoveMethod;
 use gpuyard_core::request::Request;
 use gpuyard_core::selector::Selector;
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
@@ -58,7 +58,7 @@ pub struct JobOptions {
     retries: u32,
     /// Whether it may be moved, suspended or preempted: never, restart (it saves on --signal) or live (experimental)
     #[arg(long = "move", value_name = "HOW", default_value = "never")]
-    means: Means,
+    means: MoveMethod,
     /// The first signal for a cancel, the time limit or a move [default: TERM]
     #[arg(long)]
     signal: Option<Signal>,

@@ -5,7 +5,7 @@ use comfy_table::{Cell, Color};
 use gpuyard_agent::home::Home;
 use gpuyard_agent::logs;
 use gpuyard_agent::view::{JobView, RequestView};
-use gpuyard_core::job::{JobId, JobState, Means};
+use gpuyard_core::job::{JobId, JobState, MoveMethod};
 use gpuyard_core::text::{list, printable};
 use gpuyard_core::units::Bytes;
 
@@ -203,7 +203,7 @@ fn flags(request: &RequestView, priority: i32) -> String {
         ("after", joined(list(&request.after, MOST_DEPENDENCIES))),
         ("after-group", joined(request.after_groups.join(" --after-group "))),
         ("retries", (request.retries > 0).then(|| request.retries.to_string())),
-        ("move", (request.means != Means::Never).then(|| request.means.to_string())),
+        ("move", (request.means != MoveMethod::Never).then(|| request.means.to_string())),
         ("signal", request.signal.map(|signal| signal.to_string())),
         ("grace", request.grace_ms.map(|grace| grace.to_string())),
         ("priority", (priority != 0).then(|| priority.to_string())),

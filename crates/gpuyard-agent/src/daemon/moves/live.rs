@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::{Device, DeviceKey};
 use gpuyard_core::job::JobId;
-use gpuyard_core::rebalance::{Movable, Purpose};
+use gpuyard_core::moves::{Movable, Purpose};
 use gpuyard_core::request::Needs;
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::Bytes;

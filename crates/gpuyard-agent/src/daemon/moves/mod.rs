@@ -12,8 +12,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::DeviceKey;
-use gpuyard_core::job::{JobId, JobState, Means};
-use gpuyard_core::rebalance::{Movable, Purpose, Rebalancer};
+use gpuyard_core::job::{JobId, JobState, MoveMethod};
+use gpuyard_core::moves::{Movable, Purpose, Rebalancer};
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::Millis;
 
@@ -43,7 +43,7 @@ pub struct Moves {
     /// Suspended jobs whose resumption failed, and when to try again.
     naps: BTreeMap<JobId, Instant>,
     recent: VecDeque<(Instant, MoveView)>,
-    tallies: BTreeMap<(Means, Purpose), MoveTally>,
+    tallies: BTreeMap<(MoveMethod, Purpose), MoveTally>,
 }
 
 /// What this daemon knows of a flight beyond its record.
@@ -154,13 +154,13 @@ impl Daemon {
     ) -> Result<(), String> {
         let source = self.scheduler.grant_of(job.job).ok_or("it isn't running")?.clone();
         let mut held = target.as_ref().map_or_else(|| source.clone(), |target| source.with(target));
-        if job.means == Means::Live {
+        if job.means == MoveMethod::Live {
             self.check_ram(job)?;
             held.ram += job.bytes;
         }
         let view = self.move_view(job.job, &source, target.as_ref(), purpose, reason);
         let flight = Flight { ticket, view, source, target, bytes: job.bytes, stage: Stage::Leaving };
-        if job.means == Means::Live {
+        if job.means == MoveMethod::Live {
             self.write_order(job.job, &flight)?;
         }
         flight
@@ -225,7 +225,7 @@ impl Daemon {
                 self.flight(id).map(|flight| flight.view.means),
             ) {
                 (Some(problem), _) => self.turn_back(id, problem),
-                (None, Some(Means::Live)) => self.advance_live(id),
+                (None, Some(MoveMethod::Live)) => self.advance_live(id),
                 (None, _) => self.advance_restart(id, was_new),
             }
         }
@@ -345,9 +345,9 @@ impl Daemon {
         let is_on_disk = self.moves.underway.get(&id).is_some_and(|progress| !progress.is_new);
         let order = match job.flight.as_ref().map(|flight| (flight.view.means, flight.stage)) {
             _ if job.cancelling.is_some() => Control::Stop,
-            Some((Means::Restart, Stage::Leaving)) if is_on_disk => Control::Move,
+            Some((MoveMethod::Restart, Stage::Leaving)) if is_on_disk => Control::Move,
             Some((_, Stage::Lost)) => Control::Abandon,
-            _ if job.options.means == Means::Live => Control::Clock(job.image().is_none()),
+            _ if job.options.means == MoveMethod::Live => Control::Clock(job.image().is_none()),
             _ => return,
         };
         // If the shim is gone, the broken pipe is the next event.

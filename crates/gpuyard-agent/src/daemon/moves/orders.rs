@@ -1,7 +1,7 @@
 //! Moves that the daemon makes because a rule demands them, whatever they cost.
 
-use gpuyard_core::job::{JobId, Means};
-use gpuyard_core::rebalance::Purpose;
+use gpuyard_core::job::{JobId, MoveMethod};
+use gpuyard_core::moves::Purpose;
 use gpuyard_core::units::Bytes;
 
 use crate::daemon::Daemon;
@@ -19,7 +19,7 @@ impl Daemon {
 
     pub(in crate::daemon) fn can_suspend(&self, id: JobId) -> bool {
         self.movable(id, &self.proof())
-            .is_ok_and(|job| job.means != Means::Live || self.check_ram(&job).is_ok())
+            .is_ok_and(|job| job.means != MoveMethod::Live || self.check_ram(&job).is_ok())
     }
 
     /// Has a job that has outgrown its booking book a tenth more than it uses, elsewhere or once there is room.

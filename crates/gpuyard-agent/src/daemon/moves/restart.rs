@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpuyard_core::job::{JobId, Means};
+use gpuyard_core::job::{JobId, MoveMethod};
 use gpuyard_core::ledger::{Booking, Owner};
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::{Bytes, Millis};
@@ -31,7 +31,8 @@ impl Daemon {
     pub(in crate::daemon) fn take_stop(&mut self, id: JobId, outcome: &Outcome, failure: &str) -> bool {
         let short_grace = self.describe_short_grace(id);
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.cancelling.is_none()) else { return false };
-        let Some(flight) = job.flight.as_mut().filter(|flight| flight.view.means == Means::Restart) else {
+        let Some(flight) = job.flight.as_mut().filter(|flight| flight.view.means == MoveMethod::Restart)
+        else {
             return false;
         };
         match flight.stage {

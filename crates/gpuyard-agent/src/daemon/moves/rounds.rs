@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use gpuyard_core::job::{JobId, JobState, Means};
+use gpuyard_core::job::{JobId, JobState, MoveMethod};
 use gpuyard_core::ledger::Owner;
-use gpuyard_core::rebalance::{Movable, Occasion, Plan, Purpose, Step};
+use gpuyard_core::moves::{Movable, Plan, PlanContext, Purpose, Step};
 use gpuyard_core::request::Needs;
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_probe::inspect;
@@ -20,7 +20,7 @@ impl Daemon {
         self.watches
             .keys()
             .copied()
-            .filter(|id| self.jobs.get(id).is_some_and(|job| job.options.means != Means::Never))
+            .filter(|id| self.jobs.get(id).is_some_and(|job| job.options.means != MoveMethod::Never))
     }
 
     /// Whether a current reading would be of use here, with the claims locked.
@@ -60,9 +60,11 @@ impl Daemon {
             .filter_map(|holder| holder.used)
             .collect();
         let allowed = match job.options.means {
-            Means::Never => return Err("it was not started with --move restart or --move live".to_owned()),
-            Means::Restart => needs.allowed.clone(),
-            Means::Live => Some(self.twins(&job, gpu, Some(proof.as_ref()?))),
+            MoveMethod::Never => {
+                return Err("it was not started with --move restart or --move live".to_owned());
+            }
+            MoveMethod::Restart => needs.allowed.clone(),
+            MoveMethod::Live => Some(self.twins(&job, gpu, Some(proof.as_ref()?))),
         };
         let most = grant
             .bookings
@@ -86,14 +88,15 @@ impl Daemon {
     }
 
     /// The plans, and the jobs that they could have used.
-    fn plans(&mut self, asked: Option<Millis>) -> (Vec<Plan>, Vec<Movable>, Occasion) {
-        let has_live =
-            self.opted_in().any(|id| self.jobs.get(&id).is_some_and(|job| job.options.means == Means::Live));
+    fn plans(&mut self, asked: Option<Millis>) -> (Vec<Plan>, Vec<Movable>, PlanContext) {
+        let has_live = self
+            .opted_in()
+            .any(|id| self.jobs.get(&id).is_some_and(|job| job.options.means == MoveMethod::Live));
         let proof = if has_live { self.proof() } else { Err(String::new()) };
         let endangered = self.endangered();
         let is_ready = |job: &Movable| {
             !endangered.contains(&job.job)
-                && (job.means != Means::Live || (job.bytes > Bytes::ZERO && self.check_ram(job).is_ok()))
+                && (job.means != MoveMethod::Live || (job.bytes > Bytes::ZERO && self.check_ram(job).is_ok()))
         };
         let movable: Vec<_> =
             self.opted_in().filter_map(|id| self.movable(id, &proof).ok()).filter(is_ready).collect();
@@ -102,8 +105,8 @@ impl Daemon {
                 .is_some_and(|flight| matches!(flight.view.purpose, Purpose::Room | Purpose::Preemption))
         };
         let awaits_room = self.placement.has_leavers() || self.moves.active().any(makes_room);
-        let occasion = Occasion { now: crate::now(), asked, awaits_room };
-        (self.moves.rebalancer.plan(&mut self.scheduler, movable.clone(), occasion), movable, occasion)
+        let context = PlanContext { now: crate::now(), asked, awaits_room };
+        (self.moves.rebalancer.plan(&mut self.scheduler, movable.clone(), context), movable, context)
     }
 
     /// On a current reading, with the claims locked, and before the queue has its turn.
@@ -120,8 +123,8 @@ impl Daemon {
         self.grant_petitions();
         self.uphold_bookings();
         self.empty_for_maintenance();
-        let (plans, movable, occasion) = self.plans(self.moves.asked);
-        if !occasion.awaits_room {
+        let (plans, movable, context) = self.plans(self.moves.asked);
+        if !context.awaits_room {
             let room = plans.iter().find_map(|plan| plan.room.clone());
             self.moves.keeps_room = room.is_some();
             self.scheduler.keep_room(room);
@@ -133,7 +136,7 @@ impl Daemon {
                 step.target.as_ref().is_none_or(|target| self.scheduler.has_room(step.job, target))
             };
             // A live job may yet be refused, and then a restart beside it would have been for nothing.
-            let is_live = |id| movable.iter().any(|job| job.job == id && job.means == Means::Live);
+            let is_live = |id| movable.iter().any(|job| job.job == id && job.means == MoveMethod::Live);
             if !is_live(step.job) && plan.steps.iter().any(|other| is_live(other.job) && has_room(other)) {
                 continue;
             }
@@ -151,7 +154,7 @@ impl Daemon {
                 self.moves.rebalancer.refused(job.job, crate::now());
             }
         }
-        if self.moves.active().next().is_none() && !occasion.awaits_room {
+        if self.moves.active().next().is_none() && !context.awaits_room {
             (self.moves.asked, self.moves.calm_at) = (None, Some(Instant::now()));
         }
     }
@@ -159,7 +162,7 @@ impl Daemon {
     /// What a rebalance would do.
     pub(super) fn plan_views(&mut self) -> Vec<PlanView> {
         let (plans, movable, _) = self.plans(Some(crate::now()));
-        let step_view = |step: gpuyard_core::rebalance::Step| StepView {
+        let step_view = |step: gpuyard_core::moves::Step| StepView {
             job: step.job,
             means: movable.iter().find(|job| job.job == step.job).map(|job| job.means).unwrap_or_default(),
             from: self.scheduler.grant_of(step.job).map(|grant| self.indexes(grant)).unwrap_or_default(),

@@ -1,7 +1,7 @@
 //! Jobs that have given up their GPUs. Each waits in the queue at its old rank, parked until it is to resume.
 
 use gpuyard_core::job::{JobId, JobState};
-use gpuyard_core::rebalance::Purpose;
+use gpuyard_core::moves::Purpose;
 use gpuyard_core::scheduler::Grant;
 
 use crate::daemon::Daemon;

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::{Device, DeviceKey};
-use gpuyard_core::job::{JobId, JobState, Means};
-use gpuyard_core::rebalance::{Movable, Purpose};
+use gpuyard_core::job::{JobId, JobState, MoveMethod};
+use gpuyard_core::moves::{Movable, Purpose};
 use gpuyard_core::request::Needs;
 use gpuyard_core::scheduler::{Grant, Wait};
 use gpuyard_core::text::{count, list};
@@ -239,7 +239,7 @@ impl Daemon {
         } else if own.devices().all(|key| keys.contains(key)) {
             return Ok(own);
         }
-        if let Some(limit) = proof.and_then(|proof| proof.limit).filter(|_| job.means == Means::Live) {
+        if let Some(limit) = proof.and_then(|proof| proof.limit).filter(|_| job.means == MoveMethod::Live) {
             return Err(format!("a live job can only be suspended here, since {limit}"));
         }
         let allowed = keys
@@ -248,9 +248,11 @@ impl Daemon {
             .cloned()
             .collect();
         let needs = Needs { allowed: Some(allowed), ..job.needs.clone() };
-        self.scheduler.seat_for(job.job, &needs, crate::now()).ok_or_else(|| {
+        self.scheduler.place_for(job.job, &needs, crate::now()).ok_or_else(|| {
             match self.scheduler.obstacles(job.job, &needs, crate::now()) {
-                Some(Wait::Gpus { obstacles, .. }) if obstacles.is_empty() && job.means == Means::Live => {
+                Some(Wait::Gpus { obstacles, .. })
+                    if obstacles.is_empty() && job.means == MoveMethod::Live =>
+                {
                     "a live move needs another GPU of the same model and size, which the job may use"
                         .to_owned()
                 }

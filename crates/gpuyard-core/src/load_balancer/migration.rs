@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::device::Device;
 use super::{Balance, BalanceError, MigratableWorkload, MigrationPlan, MigrationResult, Result};
-use crate::rebalance::terms::choose;
+use crate::moves::cost::choose;
 
 const PREDICT_FROM: f32 = 0.5;
 const PREDICTION_SAMPLES: usize = 20;

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::cost::choose;
 use super::load::{Load, delay};
-use super::terms::choose;
-use super::{Movable, Occasion, Plan, Purpose, Rebalancer, Step};
+use super::{Movable, Plan, PlanContext, Purpose, Rebalancer, Step};
 use crate::inventory::{DeviceKey, DeviceLabel};
-use crate::job::{JobId, Means};
+use crate::job::{JobId, MoveMethod};
 use crate::request::Needs;
 use crate::scheduler::{Blocked, Displaceable, Grant, Room, Scheduler};
 use crate::units::{Bytes, Millis};
@@ -40,7 +40,7 @@ struct Gpu {
 pub struct Planner<'a> {
     rebalancer: &'a Rebalancer,
     scheduler: &'a mut Scheduler,
-    occasion: Occasion,
+    context: PlanContext,
     /// Those that no plan has yet.
     movable: Vec<Movable>,
     loads: BTreeMap<DeviceKey, Load>,
@@ -61,20 +61,20 @@ impl<'a> Planner<'a> {
         rebalancer: &'a Rebalancer,
         scheduler: &'a mut Scheduler,
         mut movable: Vec<Movable>,
-        occasion: Occasion,
+        context: PlanContext,
     ) -> Self {
         movable.retain(|job| {
-            let since_asked = |began| occasion.asked.is_some_and(|asked| began >= Some(asked.as_duration()));
-            let may_retry = occasion.asked.is_some()
-                || rebalancer.failed.is_over(job.job.0, AFTER_FAILURE, occasion.now.as_duration());
+            let since_asked = |began| context.asked.is_some_and(|asked| began >= Some(asked.as_duration()));
+            let may_retry = context.asked.is_some()
+                || rebalancer.failed.is_over(job.job.0, AFTER_FAILURE, context.now.as_duration());
             // One that will have ended before its move has is left to end.
             let lasts =
-                |until: Millis| (until - occasion.now).as_duration().as_secs_f64() > rebalancer.cost(job);
+                |until: Millis| (until - context.now).as_duration().as_secs_f64() > rebalancer.cost(job);
             may_retry
                 && !since_asked(rebalancer.failed.began(job.job.0))
                 && scheduler.grant_of(job.job).is_some_and(|grant| grant.until.is_none_or(lasts))
         });
-        Self { rebalancer, scheduler, occasion, movable, loads: rebalancer.loads.clone(), plans: Vec::new() }
+        Self { rebalancer, scheduler, context, movable, loads: rebalancer.loads.clone(), plans: Vec::new() }
     }
 
     pub fn plan(mut self) -> Vec<Plan> {
@@ -100,7 +100,7 @@ impl<'a> Planner<'a> {
             gpus.iter().for_each(|gpu| _ = self.avert_shortage(gpu, &gpus));
         }
         // What the queue is about to take is no target.
-        let is_queue_served = self.occasion.awaits_room || self.make_room();
+        let is_queue_served = self.context.awaits_room || self.make_room();
         if self.is_free_to_move() && !is_queue_served {
             (0..MOST_FOR_LOAD).try_for_each(|_| self.relieve(&gpus));
         }
@@ -108,14 +108,14 @@ impl<'a> Planner<'a> {
     }
 
     fn is_free_to_move(&self) -> bool {
-        self.rebalancer.settings.automatic || self.occasion.asked.is_some()
+        self.rebalancer.settings.automatic || self.context.asked.is_some()
     }
 
     fn has_rested(&self, job: &Movable, seconds: f64) -> bool {
         let moved = &self.rebalancer.moved;
-        match self.occasion.asked {
+        match self.context.asked {
             Some(asked) => moved.began(job.job.0) < Some(asked.as_duration()),
-            None => moved.is_over(job.job.0, seconds, self.occasion.now.as_duration()),
+            None => moved.is_over(job.job.0, seconds, self.context.now.as_duration()),
         }
     }
 
@@ -132,7 +132,7 @@ impl<'a> Planner<'a> {
             admits(key) && needs.allowed.as_ref().is_none_or(|allowed| allowed.contains(*key))
         };
         let allowed: BTreeSet<_> = keys.filter(may_have).cloned().collect();
-        self.scheduler.seat_for(job, &Needs { allowed: Some(allowed), ..needs.clone() }, self.occasion.now)
+        self.scheduler.place_for(job, &Needs { allowed: Some(allowed), ..needs.clone() }, self.context.now)
     }
 
     fn adopt(&mut self, plan: Plan) {
@@ -204,8 +204,7 @@ impl<'a> Planner<'a> {
             let grown = job.bytes + Bytes((own_rate * warning) as u64);
             let needs = Needs { mem: job.needs.mem.map(|mem| mem.max(grown)), ..job.needs.clone() };
             if let Some(target) = self.seat(job.job, &needs, |key| *key != gpu.key && calm.contains(key)) {
-                let at_risk =
-                    (self.occasion.now - job.started + settings.horizon).as_duration().as_secs_f64();
+                let at_risk = (self.context.now - job.started + settings.horizon).as_duration().as_secs_f64();
                 let reason =
                     format!("GPU {} would run out of memory in {}", gpu.label, Millis::seconds(left as u64));
                 plans.push((job.priority, self.single(&job, target, Purpose::Memory, reason, Some(at_risk))));
@@ -216,7 +215,7 @@ impl<'a> Planner<'a> {
 
     /// Returns whether a waiting job can start, now or after a plan.
     fn make_room(&mut self) -> bool {
-        let blocked: Vec<_> = self.scheduler.blocked(self.occasion.now).take(MOST_BLOCKED).collect();
+        let blocked: Vec<_> = self.scheduler.blocked(self.context.now).take(MOST_BLOCKED).collect();
         for waiter in blocked {
             let may_preempt = self.rebalancer.settings.preempts
                 && self.movable.iter().any(|job| job.priority < waiter.priority);
@@ -249,16 +248,16 @@ impl<'a> Planner<'a> {
                 cost: Duration::from_secs_f64(cost).into(),
                 needs: job.needs.clone(),
                 yields: preempting && is_lesser,
-                parked_ram: (job.means == Means::Live).then_some(job.bytes),
+                parked_ram: (job.means == MoveMethod::Live).then_some(job.bytes),
             })
         };
         let candidates = self.movable.iter().filter_map(candidate).collect();
-        self.scheduler.room_for(waiter.job, candidates, self.occasion.now)
+        self.scheduler.room_for(waiter.job, candidates, self.context.now)
     }
 
     /// Nobody knows when room would come by itself, so the best guess of what a job's wait will yet cost is what it has.
     fn weigh(&self, waiter: Blocked, room: Room) -> Plan {
-        let Occasion { now, asked, .. } = self.occasion;
+        let PlanContext { now, asked, .. } = self.context;
         let settings = self.rebalancer.settings;
         let waited =
             self.rebalancer.blocked_since.get(&waiter.job).map_or(Millis::ZERO, |since| now - *since);
@@ -287,7 +286,7 @@ impl<'a> Planner<'a> {
 
     /// Plans one move off the most overloaded GPU from which one pays.
     fn relieve(&mut self, gpus: &[Gpu]) -> Option<()> {
-        let Occasion { now, asked, .. } = self.occasion;
+        let PlanContext { now, asked, .. } = self.context;
         let settings = self.rebalancer.settings;
         let measured = |gpu: &&Gpu| {
             asked.is_some() || self.loads.get(&gpu.key).is_some_and(|load| load.unsettled_until <= now)
@@ -299,7 +298,7 @@ impl<'a> Planner<'a> {
             .collect();
         open.sort_by(|one, other| other.1.total_cmp(&one.1));
         // An empty GPU is worth more to a job that waits for several.
-        let spares_empty = self.scheduler.blocked(self.occasion.now).next().is_some();
+        let spares_empty = self.scheduler.blocked(self.context.now).next().is_some();
         for (source, demand) in open.iter().copied().filter(|(_, demand)| *demand > NEARLY_FULL) {
             let load = self.loads.get(&source.key)?.clone();
             if asked.is_none() && load.full_since.is_none_or(|since| now - since < settings.patience) {

@@ -1,12 +1,12 @@
 //! Which running jobs should be moved, and why. The moving itself is the caller's.
 //!
 //! Gains and costs are in seconds. What a move costs, how long it is given to pay, and which of several is made are in
-//! [`terms`], which the library's `LoadBalancer` decides by too.
+//! [`cost`], which the library's `LoadBalancer` decides by too.
 
+pub mod cost;
 mod growth;
 mod load;
 mod planner;
-pub mod terms;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,12 +14,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use self::cost::{Costs, Rests};
 use self::growth::Growth;
 use self::load::Load;
 use self::planner::Planner;
-use self::terms::{Costs, Rests};
 use crate::inventory::DeviceKey;
-use crate::job::{JobId, Means};
+use crate::job::{JobId, MoveMethod};
 use crate::ledger::Owner;
 use crate::request::Needs;
 use crate::scheduler::{Grant, Scheduler};
@@ -81,7 +81,7 @@ impl fmt::Display for Purpose {
 pub struct Movable {
     pub job: JobId,
     pub priority: i32,
-    pub means: Means,
+    pub means: MoveMethod,
     /// What it needs wherever it goes.
     pub needs: Needs,
     /// The GPU memory that it uses.
@@ -112,7 +112,7 @@ pub struct Step {
 
 /// What a plan is made under.
 #[derive(Debug, Clone, Copy)]
-pub struct Occasion {
+pub struct PlanContext {
     pub now: Millis,
     /// When somebody asked for a rebalance that is still going on. Then nothing has to last, and only later moves rest a job.
     pub asked: Option<Millis>,
@@ -122,7 +122,7 @@ pub struct Occasion {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
-    Any(Means),
+    Any(MoveMethod),
     Own(JobId),
 }
 
@@ -139,11 +139,11 @@ pub struct Rebalancer {
 }
 
 /// Seconds, before any has been timed. A live move's are from public reports: 2 GB a second out, and 5 back in.
-fn estimate(means: Means, bytes: Bytes) -> f64 {
+fn estimate(means: MoveMethod, bytes: Bytes) -> f64 {
     let gigabytes = bytes.0 as f64 / 1e9;
     match means {
-        Means::Live => 2.0 + gigabytes / 2.0 + gigabytes / 5.0,
-        Means::Restart | Means::Never => 10.0 + gigabytes / 2.0,
+        MoveMethod::Live => 2.0 + gigabytes / 2.0 + gigabytes / 5.0,
+        MoveMethod::Restart | MoveMethod::Never => 10.0 + gigabytes / 2.0,
     }
 }
 
@@ -190,15 +190,15 @@ impl Rebalancer {
         &mut self,
         scheduler: &mut Scheduler,
         movable: Vec<Movable>,
-        occasion: Occasion,
+        context: PlanContext,
     ) -> Vec<Plan> {
-        let since = |job| self.blocked_since.get(&job).map_or(occasion.now, |since| occasion.now.min(*since));
+        let since = |job| self.blocked_since.get(&job).map_or(context.now, |since| context.now.min(*since));
         self.blocked_since = scheduler
-            .blocked(occasion.now)
+            .blocked(context.now)
             .take(planner::MOST_BLOCKED)
             .map(|blocked| (blocked.job, since(blocked.job)))
             .collect();
-        scheduler.imagine(|scheduler| Planner::new(self, scheduler, movable, occasion).plan())
+        scheduler.dry_run(|scheduler| Planner::new(self, scheduler, movable, context).plan())
     }
 
     /// Takes a job's load along with it.
@@ -212,7 +212,7 @@ impl Rebalancer {
     }
 
     /// Learns from a move that `took` so long, or failed.
-    pub fn ended(&mut self, job: JobId, means: Means, bytes: Bytes, took: Option<Millis>, now: Millis) {
+    pub fn ended(&mut self, job: JobId, means: MoveMethod, bytes: Bytes, took: Option<Millis>, now: Millis) {
         let (expected, took, now) =
             (estimate(means, bytes), took.map(Millis::as_duration), now.as_duration());
         for kind in [Kind::Any(means), Kind::Own(job)] {

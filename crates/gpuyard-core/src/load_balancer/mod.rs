@@ -15,8 +15,8 @@ pub use self::device::{Reading, Spec};
 use self::migration::Totals;
 pub use self::migration::Transfer;
 pub use self::types::*;
+use crate::moves::cost::{Costs, Rests};
 use crate::placement::spread;
-use crate::rebalance::terms::{Costs, Rests};
 
 const TREND_SAMPLES: usize = 10;
 const FLAT_OUT: f32 = 0.95;
