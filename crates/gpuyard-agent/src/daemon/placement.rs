@@ -7,7 +7,7 @@ use gpuyard_core::inventory::{Device, DeviceKey};
 use gpuyard_core::job::JobId;
 use gpuyard_core::ledger::{Account, Ledger, Owner, Tenant};
 use gpuyard_core::request::Host;
-use gpuyard_core::scheduler::{Action, Scheduler, Trust};
+use gpuyard_core::scheduler::{Scheduler, Start, Trust};
 use gpuyard_core::selector;
 use gpuyard_core::units::{Bytes, MilliCpus};
 use gpuyard_probe::counters::Counters;
@@ -35,7 +35,7 @@ pub struct Placement {
     counters: Counters,
     /// When it was last checked that every running job's claim is still there.
     claims_checked: Option<Instant>,
-    /// GPU jobs that have ended, and when, in step with those that the scheduler has yet to release.
+    /// GPU jobs that have ended, and when, until the scheduler has released them.
     leaving: Vec<(Instant, Tenant)>,
     users: BTreeMap<u32, String>,
     locked_out_since: Option<Instant>,
@@ -169,19 +169,12 @@ impl Daemon {
                 None if locked => Trust::Current,
                 None => Trust::Aging,
             };
-            for action in self.scheduler.plan(crate::now(), trust) {
-                match action {
-                    Action::Start { job, grant, .. }
-                        if self.jobs.get(&job).is_some_and(|job| job.image().is_some()) =>
-                    {
-                        self.begin_resuming(job, grant);
-                        self.keep_claim(job, folder.as_ref());
-                    }
-                    Action::Start { job, grant, reason } => {
-                        self.prepare_attempt(job, &grant, grant.clone(), reason.to_string(), folder.as_ref())
-                    }
-                    // Those are for simulations, in which a move can't fail. Ours come from the rebalancer.
-                    Action::Move { .. } => {}
+            for Start { job, grant, reason } in self.scheduler.plan(crate::now(), trust) {
+                if self.jobs.get(&job).is_some_and(|job| job.image().is_some()) {
+                    self.begin_resuming(job, grant);
+                    self.keep_claim(job, folder.as_ref());
+                } else {
+                    self.prepare_attempt(job, &grant, grant.clone(), reason.to_string(), folder.as_ref());
                 }
             }
         }
@@ -227,8 +220,10 @@ impl Daemon {
         let count = self.placement.leaving.iter().take_while(|(ended, _)| shown(ended)).count();
         for (_, tenant) in self.placement.leaving.drain(..count).collect::<Vec<_>>() {
             self.blame_failed_gpus(&tenant);
+            if let Owner::Job(job) = tenant.owner {
+                self.scheduler.release_job(job);
+            }
         }
-        self.scheduler.release(count);
     }
 
     /// A GPU's fault often kills its job before any reading shows it.

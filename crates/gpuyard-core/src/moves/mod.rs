@@ -102,6 +102,24 @@ pub struct Plan {
     pub room: Option<(JobId, Grant)>,
 }
 
+impl Plan {
+    /// The steps that can begin now, in order. The caller keeps to its cap on moves under way, and asks
+    /// [`Scheduler::has_room`] again as it begins each.
+    pub fn steps_to_start(&self, scheduler: &Scheduler, movable: &[Movable]) -> Vec<Step> {
+        // A target may be one that an earlier step has yet to free.
+        let has_room =
+            |step: &&Step| step.target.as_ref().is_none_or(|target| scheduler.has_room(step.job, target));
+        let is_live =
+            |step: &Step| movable.iter().any(|job| job.job == step.job && job.means == MoveMethod::Live);
+        let mut steps: Vec<Step> = self.steps.iter().filter(has_room).cloned().collect();
+        // A live move may yet be refused, and then a restart beside it would have been for nothing.
+        if steps.iter().any(is_live) {
+            steps.retain(is_live);
+        }
+        steps
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Step {
     pub job: JobId,

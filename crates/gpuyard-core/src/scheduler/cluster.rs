@@ -118,6 +118,11 @@ impl Cluster {
         self.homes.contains_key(&job)
     }
 
+    /// Each running job with its node, in order of id.
+    pub fn running(&self) -> impl Iterator<Item = (JobId, usize)> {
+        self.homes.iter().map(|(job, node)| (*job, *node))
+    }
+
     /// The first running job after `job`, going round.
     pub fn next_running(&self, job: Option<JobId>) -> Option<JobId> {
         let later = job.and_then(|job| self.homes.range(JobId(job.0.saturating_add(1))..).next());

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeSet;
 
+use super::invariants::require;
 use super::queue::Rank;
 use super::{Entry, Scheduler};
 use crate::job::JobId;
@@ -35,6 +36,17 @@ impl Scheduler {
         if group.members == 0 {
             self.groups.remove(name);
         }
+    }
+
+    pub(super) fn check_groups(&self) -> Result<(), String> {
+        for (name, group) in &self.groups {
+            let members = self.entries.values().filter(|entry| entry.group.as_ref() == Some(name));
+            let running = members.clone().map(|entry| entry.rank.job).filter(|job| self.cluster.runs(*job));
+            require(members.count() == group.members && running.eq(group.running.iter().copied()), || {
+                format!("group {name} has other members than its jobs say")
+            })?;
+        }
+        Ok(())
     }
 
     /// Records whether a job is ready or runs, and lets the best of its group into the queue.

@@ -14,6 +14,7 @@ mod explain;
 mod fleet;
 mod grant;
 mod groups;
+mod invariants;
 mod moves;
 mod owners;
 mod pass;
@@ -53,6 +54,14 @@ use crate::units::{Bytes, Millis};
 /// At 1 it would start about when a strict queue would start it, and small jobs would gain nothing by passing.
 const PATIENCE: u64 = 3;
 const MOST_DEPENDENCIES_NAMED: usize = 8;
+
+/// A job that should start now.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Start {
+    pub job: JobId,
+    pub grant: Grant,
+    pub reason: Reason,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Action {
@@ -130,7 +139,7 @@ struct Entry {
 pub struct Scheduler {
     entries: BTreeMap<JobId, Entry>,
     dependencies: Dependencies,
-    /// GPU jobs that have ended, oldest first and each with its node, until [`Scheduler::release`].
+    /// GPU jobs that have ended, oldest first and each with its node, until [`Scheduler::release_job`].
     leaving: Vec<(usize, JobId)>,
     queue: Queue,
     groups: BTreeMap<String, Group>,
@@ -255,12 +264,23 @@ impl Scheduler {
         self.enqueue(job);
     }
 
-    /// Frees the GPUs of the `count` jobs that left them first, once a later reading shows what they left behind.
-    pub fn release(&mut self, count: usize) {
-        for (node, job) in self.leaving.drain(..count.min(self.leaving.len())).collect::<Vec<_>>() {
+    /// Frees what the job's oldest ended attempt still holds. Call it once a reading shows what that left behind.
+    pub fn release_job(&mut self, job: JobId) {
+        if let Some(position) = self.leaving.iter().position(|(_, other)| *other == job) {
+            let (node, _) = self.leaving.remove(position);
             self.cluster.release(node, job);
             self.note_new_room();
         }
+    }
+
+    /// Every job that waits or runs, in order of id.
+    pub fn jobs(&self) -> impl Iterator<Item = JobId> {
+        self.entries.keys().copied()
+    }
+
+    /// The job of each ended attempt that still holds GPUs, oldest first.
+    pub fn leaving(&self) -> impl Iterator<Item = JobId> {
+        self.leaving.iter().map(|(_, job)| *job)
     }
 
     /// Removes a job. If it failed, all that depend on it go too: each is returned with the job that it awaited.
@@ -403,12 +423,16 @@ impl Scheduler {
         self.enqueue(job);
     }
 
+    fn is_ready(&self, entry: &Entry) -> bool {
+        entry.needs.is_some()
+            && !entry.parked
+            && self.dependencies.awaited_by(entry.rank.job).is_none()
+            && !self.cluster.runs(entry.rank.job)
+    }
+
     fn enqueue(&mut self, job: JobId) {
         let Some(entry) = self.entries.get(&job) else { return };
-        let is_ready = entry.needs.is_some()
-            && !entry.parked
-            && self.dependencies.awaited_by(job).is_none()
-            && !self.cluster.runs(job);
+        let is_ready = self.is_ready(entry);
         match entry.group {
             Some(_) => self.regroup(job, is_ready),
             None if is_ready => self.insert_in_queue(job),

@@ -2,7 +2,7 @@
 
 use super::moves::MOST_DISPLACED;
 use super::queue::Rank;
-use super::{Action, Grant, QueuePolicy, Scheduler, Submission, Trust};
+use super::{Action, Grant, QueuePolicy, Scheduler, Start, Submission, Trust};
 use crate::placement::Offer;
 use crate::request::Needs;
 use crate::units::Millis;
@@ -22,11 +22,20 @@ impl Scheduler {
         self.queue.next_head(self.considered).filter(|_| self.considered.is_none() || self.barrier.is_none())
     }
 
+    /// Starts every job that should start now.
+    pub fn plan(&mut self, now: Millis, trust: Trust) -> Vec<Start> {
+        let start = |action| match action {
+            Action::Start { job, grant, reason } => Some(Start { job, grant, reason }),
+            Action::Move { .. } => None,
+        };
+        self.plan_with_moves(now, trust).into_iter().filter_map(start).collect()
+    }
+
     /// Starts every job that should start now. Moves come before the start that they make room for.
     ///
     /// Only the first of the jobs with equal needs is tried, and a pass goes on from where the last one ended
     /// unless room may have changed. So a submission costs the same however long the queue is.
-    pub fn plan(&mut self, now: Millis, trust: Trust) -> Vec<Action> {
+    pub fn plan_with_moves(&mut self, now: Millis, trust: Trust) -> Vec<Action> {
         let driver_changed =
             std::mem::replace(&mut self.driver_down, trust == Trust::None) != self.driver_down;
         let settled = self.settling.extract_if(..=now, |_| true).count() > 0;

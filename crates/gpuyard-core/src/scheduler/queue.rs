@@ -7,6 +7,7 @@ use std::ops::Bound;
 use itertools::{Either, Itertools};
 
 use super::OwnerId;
+use super::invariants::require;
 use crate::job::JobId;
 use crate::request::Needs;
 use crate::units::Bytes;
@@ -30,7 +31,7 @@ impl Rank {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Queue {
     groups: BTreeMap<(OwnerId, Needs), BTreeSet<Rank>>,
     standings: BTreeMap<OwnerId, u32>,
@@ -131,5 +132,20 @@ impl Queue {
 
     pub fn wants_ram(&self) -> bool {
         self.wanting_ram > 0
+    }
+
+    pub fn contains(&self, owner: OwnerId, needs: &Needs, rank: Rank) -> bool {
+        self.groups.get(&(owner, needs.clone())).is_some_and(|group| group.contains(&rank))
+    }
+
+    /// Builds the queue again from its groups, and compares.
+    pub fn check_invariants(&self) -> Result<(), String> {
+        let mut rebuilt = Self { standings: self.standings.clone(), ..Self::default() };
+        for ((owner, needs), group) in &self.groups {
+            for rank in group {
+                rebuilt.insert(*owner, needs, *rank);
+            }
+        }
+        require(rebuilt == *self, || "the queue's heads or totals differ from its jobs".to_owned())
     }
 }

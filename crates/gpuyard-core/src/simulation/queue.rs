@@ -50,14 +50,14 @@ pub fn run(nodes: &[Node], jobs: &[Job], settings: Settings, mut progress: impl 
         let Some(now) = next.into_iter().flatten().min() else { return runs };
         for (_, job) in ends.extract_if(..=(now, JobId(u64::MAX)), |_| true) {
             scheduler.finish(job, true);
+            scheduler.release_job(job);
             progress();
         }
-        scheduler.release(usize::MAX);
         while let Some((job, id)) = arrivals.next_if(|(job, _)| job.submitted == now) {
             let ask = Ask { gpus: job.gpus, gpu_milli: 1000, ..Ask::default() };
             scheduler.submit(Submission::new(id, Needs { duration: job.limit, ..ask.needs() }));
         }
-        for action in scheduler.plan(now, Trust::Current) {
+        for action in scheduler.plan_with_moves(now, Trust::Current) {
             match action {
                 Action::Start { job: id, grant, .. } => {
                     let (job, start) = (&jobs[order[id.0 as usize]], now.max(vacated[grant.node]));

@@ -146,10 +146,13 @@ impl World {
         for (job, _) in self.running.extract_if(.., |_, (_, end)| *end <= self.now) {
             self.scheduler.finish(job, true);
         }
-        self.scheduler.release(usize::MAX);
+        for job in self.scheduler.leaving().collect::<Vec<_>>() {
+            self.scheduler.release_job(job);
+        }
         let mut actions = self.scheduler.tidy(2, self.now);
-        actions.extend(self.scheduler.plan(self.now, Trust::Current));
+        actions.extend(self.scheduler.plan_with_moves(self.now, Trust::Current));
         actions.into_iter().for_each(|action| self.apply(action));
+        self.scheduler.check_invariants().unwrap();
         for job in &self.waiting {
             assert_ne!(
                 self.scheduler.explain(*job, self.now).unwrap(),

@@ -5,7 +5,7 @@ use gpuyard_core::job::JobId;
 use gpuyard_core::ledger::{Ledger, Owner, Tenant, Tolerance};
 use gpuyard_core::placement::Policy;
 use gpuyard_core::request::{Host, Needs};
-use gpuyard_core::scheduler::{Action, Grant, OwnerId, Scheduler, Settings, Submission, Trust};
+use gpuyard_core::scheduler::{Grant, OwnerId, Scheduler, Settings, Start, Submission, Trust};
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 
 pub const CAPACITY: Bytes = Bytes::gib(80);
@@ -141,7 +141,7 @@ impl Machine {
         self.running.remove(&job);
         (0..self.inventory.devices.len()).for_each(|gpu| self.uses(gpu, job as u32, 0));
         self.scheduler.finish(JobId(job), true);
-        self.scheduler.release(1);
+        self.scheduler.release_job(JobId(job));
         self.step()
     }
 
@@ -160,8 +160,7 @@ impl Machine {
     }
 
     pub fn plan(&mut self, trust: Trust) -> Vec<u64> {
-        let start = |action| {
-            let Action::Start { job, grant, reason } = action else { panic!("nothing may be moved") };
+        let start = |Start { job, grant, reason }| {
             self.running.insert(job.0, grant);
             self.reasons.insert(job.0, reason.to_string());
             job.0

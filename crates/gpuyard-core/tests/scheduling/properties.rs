@@ -68,6 +68,7 @@ impl Simulation {
     }
 
     fn check(&self) {
+        self.machine.scheduler.check_invariants().unwrap();
         let grants = || self.machine.running.values();
         assert!(grants().map(|grant| grant.cpus).sum::<MilliCpus>() <= MilliCpus::cores(CORES));
         for device in &self.machine.inventory.devices {
