@@ -4,9 +4,13 @@ use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use gpuyard_core::process::JobCgroup;
 use gpuyard_core::units::{Bytes, MilliCpus};
-use gpuyard_probe::cgroup::{Cgroups, JobCgroup, Place, subgroups};
+use gpuyard_probe::cgroup::{Cgroups, JobCgroupExt, Place, subgroups};
+use gpuyard_probe::process::ProcessIdExt;
 use serde::{Deserialize, Serialize};
+
+use crate::signal::SignalExt;
 
 const JOB_PREFIX: &str = "gpuyard-job-";
 /// In version 2 a cgroup can limit its children only if it has no processes itself, so the daemon moves down here.
@@ -102,11 +106,11 @@ pub fn weigh(cgroup: &JobCgroup, weight: u32) {
 pub fn purge(cgroup: &JobCgroup) {
     folders(cgroup).for_each(|folder| _ = write(folder, "pids.max", 0));
     kill(cgroup);
-    crate::signal::Signal::KILL.send_to(&members(cgroup));
+    gpuyard_core::signal::Signal::KILL.send_to(&members(cgroup));
 }
 
-pub fn members(cgroup: &JobCgroup) -> Vec<gpuyard_probe::process::ProcessId> {
-    cgroup.members().into_iter().filter_map(gpuyard_probe::process::ProcessId::of).collect()
+pub fn members(cgroup: &JobCgroup) -> Vec<gpuyard_core::process::ProcessId> {
+    cgroup.members().into_iter().filter_map(gpuyard_core::process::ProcessId::of).collect()
 }
 
 /// Removes those that an earlier service made for these attempts, if they are empty.

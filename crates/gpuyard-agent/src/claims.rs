@@ -15,8 +15,9 @@ use std::time::{Duration, Instant};
 
 use gpuyard_core::job::JobId;
 use gpuyard_core::ledger::{Booking, Owner, Tenant};
+use gpuyard_core::process::ProcessId;
 use gpuyard_probe::host;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 

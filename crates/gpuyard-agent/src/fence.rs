@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
 use gpuyard_core::inventory::{Device, Inventory, Vendor};
-use gpuyard_probe::cgroup::JobCgroup;
+use gpuyard_core::process::JobCgroup;
 
 /// Character devices, by major and minor number.
 pub struct Fence(Vec<(u32, u32)>);

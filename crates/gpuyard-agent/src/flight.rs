@@ -1,19 +1,17 @@
 //! A job's moves and suspension, as they are stored with it. Fields may be added with defaults.
 
-use gpuyard_core::job::MoveMethod;
+use gpuyard_core::job::{MoveMethod, MoveRecord};
+use gpuyard_core::live::Image;
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::Bytes;
 use serde::{Deserialize, Serialize};
-
-use crate::mover::Image;
-use crate::view::MoveView;
 
 /// A move, a suspension or a resumption that is under way. Meanwhile the job's attempt holds both places.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Flight {
     /// Chosen by whoever asked, so that asking again doesn't make a second. It also names the logbook.
     pub ticket: u64,
-    pub view: MoveView,
+    pub view: MoveRecord,
     pub source: Grant,
     /// `None` for a suspension.
     pub target: Option<Grant>,

@@ -6,7 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
 use gpuyard_core::inventory::DeviceLabel;
-use gpuyard_core::job::JobId;
+use gpuyard_core::job::{JobId, Options};
+use gpuyard_core::outcome::{Cause, Outcome};
 use gpuyard_core::request;
 use gpuyard_core::units::Millis;
 use nix::sys::signal::Signal;
@@ -14,13 +15,13 @@ use nix::sys::signalfd::SignalFd;
 use nix::unistd;
 use rustix::termios::{OptionalActions, Termios};
 
-use crate::attempt::{Cause, Order, Outcome};
+use crate::attempt::Order;
 use crate::client::{Awaited, Client, unexpected};
 use crate::error::{Doing, Error, Result};
 use crate::invocation::{Command, Context};
 use crate::lines::{self, Inbox};
 use crate::os;
-use crate::protocol::{Mode, Options, Reply, Request};
+use crate::protocol::{Mode, Reply, Request};
 use crate::shim::{Launch, Report, Setting, relayed};
 
 pub enum Progress<'a> {
@@ -278,10 +279,9 @@ impl Foreground<'_> {
                 Some(format!("job {} failed: {failure}", self.job))
             }
             // A shell would have said so.
-            Cause::Exited => outcome
-                .signal
-                .filter(|signal| *signal != libc::SIGPIPE)
-                .map(|signal| format!("job {} was killed by {}", self.job, crate::signal::name(signal))),
+            Cause::Exited => outcome.signal.filter(|signal| *signal != libc::SIGPIPE).map(|signal| {
+                format!("job {} was killed by {}", self.job, gpuyard_core::signal::name(signal))
+            }),
             Cause::Interrupted(_) | Cause::ClientGone | Cause::Moved | Cause::Lost => None,
         };
         Ending {

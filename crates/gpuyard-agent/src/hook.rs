@@ -1,15 +1,13 @@
 //! The Python hook: putting it where a job finds it, and keeping what it recorded.
 
 use std::ffi::{OsStr, OsString};
-use std::fs;
-use std::io;
 use std::os::unix::ffi::OsStrExt;
-
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use gpuyard_core::job::JobId;
 use gpuyard_core::phases::ring::{self, Ring};
-use gpuyard_probe::cgroup::JobCgroup;
+use gpuyard_core::process::JobCgroup;
 use gpuyard_probe::rings::{self, Detail};
 use serde::{Deserialize, Serialize};
 

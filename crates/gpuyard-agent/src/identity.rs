@@ -1,9 +1,10 @@
-//! Whose a job is under the system service, and the two ways in which the service becomes that user.
+//! Looking users up, and the two ways in which the system service becomes one.
 
 use std::ffi::CString;
 use std::io;
 
-use gpuyard_probe::cgroup::JobCgroup;
+use gpuyard_core::identity::Identity;
+use gpuyard_core::process::JobCgroup;
 use nix::unistd::{self, Gid, Uid};
 use serde::{Deserialize, Serialize};
 
@@ -24,27 +25,13 @@ const NEEDED_BY_HELPERS: [u32; 6] = [
 /// Linux's own stand-in for a group that has no name.
 const NO_GROUP: u32 = 65534;
 
-/// What the kernel said of a client when it connected.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity {
-    pub uid: u32,
-    pub gid: u32,
-    pub groups: Vec<u32>,
-}
-
-impl Identity {
-    /// With the groups that the system gives the user at a login.
-    pub fn look_up(uid: u32) -> Self {
-        let Ok(Some(user)) = unistd::User::from_uid(Uid::from_raw(uid)) else {
-            return Self { uid, gid: NO_GROUP, groups: Vec::new() };
-        };
-        let groups = CString::new(user.name).ok().and_then(|name| unistd::getgrouplist(&name, user.gid).ok());
-        Self { uid, gid: user.gid.as_raw(), groups: groups.into_iter().flatten().map(Gid::as_raw).collect() }
-    }
-
-    pub fn is_in(&self, gid: u32) -> bool {
-        self.gid == gid || self.groups.contains(&gid)
-    }
+/// With the groups that the system gives the user at a login.
+pub fn look_up(uid: u32) -> Identity {
+    let Ok(Some(user)) = unistd::User::from_uid(Uid::from_raw(uid)) else {
+        return Identity { uid, gid: NO_GROUP, groups: Vec::new() };
+    };
+    let groups = CString::new(user.name).ok().and_then(|name| unistd::getgrouplist(&name, user.gid).ok());
+    Identity { uid, gid: user.gid.as_raw(), groups: groups.into_iter().flatten().map(Gid::as_raw).collect() }
 }
 
 /// What a helper does before it reads anything of the user's. It is done after `exec`, since a user could stop a

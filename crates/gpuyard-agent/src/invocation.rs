@@ -1,10 +1,12 @@
 //! What a submitted job takes from its submitter, byte for byte.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use gpuyard_core::inventory::Vendor;
+use gpuyard_core::job::Options;
+use gpuyard_core::raw::Raw;
 use gpuyard_core::visibility::{CUDA_MASK, HIP_MASK, ROCR_MASK, Viewpoint};
 use gpuyard_probe::host;
 use gpuyard_probe::slurm::Allocation;
@@ -12,42 +14,10 @@ use rustix::fs::Mode;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing, Result};
-use crate::protocol::Options;
 
 /// The mask that gpuyard gave a job, and those that its submitter had.
 pub(crate) const GIVEN_MASK: &str = "GPUYARD_VISIBLE_DEVICES";
 pub(crate) const OUTER_MASK: &str = "GPUYARD_OUTER_VISIBLE_DEVICES";
-
-/// Any bytes. In JSON it is a string where that is possible, and an array of numbers where not.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum Raw {
-    Text(String),
-    Bytes(Vec<u8>),
-}
-
-impl<T: Into<OsString>> From<T> for Raw {
-    fn from(text: T) -> Self {
-        text.into().into_string().map_or_else(|bytes| Self::Bytes(bytes.into_vec()), Self::Text)
-    }
-}
-
-impl Raw {
-    pub fn as_os_str(&self) -> &OsStr {
-        match self {
-            Self::Text(text) => text.as_ref(),
-            Self::Bytes(bytes) => OsStrExt::from_bytes(bytes),
-        }
-    }
-
-    pub fn as_path(&self) -> &Path {
-        self.as_os_str().as_ref()
-    }
-
-    pub fn lossy(&self) -> String {
-        self.as_os_str().to_string_lossy().into_owned()
-    }
-}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Command {

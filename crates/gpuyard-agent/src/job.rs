@@ -3,24 +3,20 @@
 use std::ffi::OsString;
 use std::rc::Rc;
 
+use gpuyard_core::identity::Identity;
 use gpuyard_core::inventory::DeviceLabel;
-use gpuyard_core::job::{JobId, JobState, MoveMethod};
+use gpuyard_core::job::{JobId, JobState, MoveMethod, MoveRecord, Options};
+use gpuyard_core::live::{Image, Mask};
 use gpuyard_core::metrics::usage::Totals;
+use gpuyard_core::process::{JobCgroup, ProcessId};
+use gpuyard_core::raw::Raw;
 use gpuyard_core::request::{Needs, Request};
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::{Bytes, Millis};
-use gpuyard_probe::cgroup::JobCgroup;
-use gpuyard_probe::process::ProcessId;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::flight::{Flight, Suspension};
-use crate::identity::Identity;
-use crate::invocation::Raw;
-use crate::mover::Image;
-use crate::mover::proof::Mask;
-use crate::protocol::Options;
-use crate::view::MoveView;
 
 const MOST_WARNINGS: usize = 32;
 const LONGEST_WARNING: usize = 500;
@@ -74,7 +70,7 @@ pub struct Job {
     pub suspension: Option<Box<Suspension>>,
     /// The last few that are over, each with its ticket.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub moves: Vec<(u64, MoveView)>,
+    pub moves: Vec<(u64, MoveRecord)>,
     /// Those of its restarts that use up no retry: for a move, after somebody took its memory, or from before it was rerun.
     #[serde(default)]
     pub free_restarts: u32,
@@ -280,7 +276,7 @@ impl Job {
         }
     }
 
-    pub fn note_move(&mut self, ticket: u64, view: MoveView) {
+    pub fn note_move(&mut self, ticket: u64, view: MoveRecord) {
         self.moves.drain(..self.moves.len().saturating_sub(MOST_MOVES - 1));
         self.moves.push((ticket, view));
     }

@@ -2,18 +2,19 @@
 //!
 //! The helper keeps the deadline, so a hanging command ends even if the daemon is gone.
 
-use std::fmt;
 use std::io::{self, Write};
 use std::process::{Child, ExitCode, Stdio};
-use std::str::FromStr;
 
-use gpuyard_core::text::{one_of, printable};
+use gpuyard_core::identity::Identity;
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::raw::Raw;
+use gpuyard_core::text::printable;
 use gpuyard_core::units::Millis;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 use serde::{Deserialize, Serialize};
 
-use crate::identity::{Handover, Identity};
-use crate::invocation::{Context, Raw};
+use crate::identity::Handover;
+use crate::invocation::Context;
 use crate::role::Role;
 use crate::{errand, os};
 
@@ -21,48 +22,6 @@ pub(crate) const LONGEST_LINE: usize = 4096;
 /// So that one that hangs leaves room for the others.
 pub(crate) const MOST_OF_ONE_COMMAND: usize = 4;
 const LONGEST_COMPLAINT: usize = 200;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Event {
-    Start,
-    End,
-    Stall,
-    Idle,
-}
-
-impl FromStr for Event {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        one_of(text, &[Self::Start, Self::End, Self::Stall, Self::Idle])
-    }
-}
-
-impl fmt::Display for Event {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(match self {
-            Self::Start => "start",
-            Self::End => "end",
-            Self::Stall => "stall",
-            Self::Idle => "idle",
-        })
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Subscription {
-    /// For `sh -c`.
-    pub line: String,
-    /// All of them, if empty.
-    pub events: Vec<Event>,
-}
-
-impl Subscription {
-    pub(crate) fn wants(&self, event: Event) -> bool {
-        self.events.is_empty() || self.events.contains(&event)
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Delivery {

@@ -2,20 +2,20 @@
 //!
 //! Every request can be sent again safely, which is how clients outlive a daemon.
 
-use gpuyard_core::job::{JobId, MoveMethod};
+use gpuyard_core::audit::AuditEntry;
+use gpuyard_core::job::{Change, JobId, MoveCommand, MoveRecord, Options};
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::raw::Raw;
 use gpuyard_core::request;
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_core::visibility::Viewpoint;
-use gpuyard_probe::process::ProcessId;
 use serde::{Deserialize, Serialize};
 
 use crate::attempt::Order;
 use crate::driver::LibraryPath;
-use crate::invocation::{Command, Context, Raw};
+use crate::invocation::{Command, Context};
 use crate::monitor::Roster;
-use crate::notify::Subscription;
-use crate::signal::Signal;
-use crate::view::{AuditView, GpuView, JobView, Look, MoveView, Omitted, PlanView, StatusView, UsageView};
+use crate::view::{GpuView, JobView, Look, Omitted, PlanView, StatusView, UsageView};
 
 /// Raised when a change would make an older daemon misread a request.
 pub(crate) const VERSION: u32 = 5;
@@ -90,7 +90,7 @@ pub(crate) enum Request {
     /// Answered when that is verified, or has failed.
     Move {
         job: JobId,
-        wish: Wish,
+        wish: MoveCommand,
         ticket: u64,
     },
     /// Answered, like the next, once no more can be moved.
@@ -144,15 +144,6 @@ impl Request {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Change {
-    Hold,
-    Release,
-    Priority(i32),
-    Rerun,
-}
-
 /// How one job of a sweep differs from the others: its name, its arguments and its [`Options::output`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Point(
@@ -160,57 +151,6 @@ pub struct Point(
     pub Vec<Raw>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")] pub Vec<Raw>,
 );
-
-/// What a user wants done with a job.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Wish {
-    /// To the GPUs with these indexes, or with none given, to the best others.
-    Move(Vec<u32>),
-    Suspend,
-    Resume,
-}
-
-/// How a job should be run, apart from what it needs.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Options {
-    pub name: Option<String>,
-    /// The user chose the name.
-    pub is_named: bool,
-    pub priority: i32,
-    pub after: Vec<JobId>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub after_groups: Vec<String>,
-    /// The path of its `--output`, in pieces between which its id goes.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub output: Vec<Raw>,
-    /// Whatever outlives its first process is ended, working or not.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub ends_with_first_process: bool,
-    pub retries: u32,
-    pub signal: Option<Signal>,
-    pub grace: Option<Millis>,
-    pub uuids: bool,
-    pub means: MoveMethod,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub group: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub max_running: Option<usize>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub notify: Option<Box<Subscription>>,
-    /// Run for its group's first start and last end.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub notify_group: Option<Box<Subscription>>,
-    /// The attempt that submitted it, if a job did.
-    pub parent: Option<String>,
-}
-
-impl Options {
-    pub(crate) fn subscriptions(&self) -> impl Iterator<Item = &Subscription> {
-        self.notify.iter().chain(&self.notify_group).map(|subscription| &**subscription)
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Submission {
@@ -264,11 +204,11 @@ pub(crate) enum Reply {
         omitted: Vec<Omitted>,
     },
     Usage(Vec<UsageView>),
-    Audit(Vec<AuditView>),
+    Audit(Vec<AuditEntry>),
     Gpus(Vec<GpuView>),
     Look(Box<Look>),
     Roster(Box<Roster>),
-    Moves(Vec<MoveView>),
+    Moves(Vec<MoveRecord>),
     Plans(Vec<PlanView>),
     Status(StatusView),
     /// To `run`, whenever it changes.

@@ -1,19 +1,16 @@
 //! What the daemon tells of jobs and GPUs. These are the objects that `--json` prints, so users' programs rely on them.
 
-use std::fmt;
-
 use gpuyard_core::inventory::{ComputeMode, Link, Vendor};
-use gpuyard_core::job::{JobId, JobState, MoveMethod};
+use gpuyard_core::job::{JobId, JobState, MoveMethod, MoveRecord};
 use gpuyard_core::metrics::usage::Totals;
 use gpuyard_core::moves::Purpose;
 use gpuyard_core::phases::Training;
 use gpuyard_core::selector::Selector;
-use gpuyard_core::text::packed;
+use gpuyard_core::signal::Signal;
 use gpuyard_core::units::{Bytes, Millis};
 use serde::{Deserialize, Serialize};
 
 use crate::monitor::Snapshot;
-use crate::signal::Signal;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JobView {
@@ -58,7 +55,7 @@ pub struct JobView {
     pub restarts: u32,
     /// Its last few, oldest first. One that is under way has no outcome.
     #[serde(default)]
-    pub moves: Vec<MoveView>,
+    pub moves: Vec<MoveRecord>,
     pub gpu_memory_used_bytes: Option<Bytes>,
     pub gpu_utilization_percent: Option<f32>,
     /// Its first few processes, as of the last sample.
@@ -111,64 +108,6 @@ pub struct RequestView {
     pub signal: Option<Signal>,
     #[serde(default)]
     pub grace_ms: Option<Millis>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct MoveView {
-    pub job: JobId,
-    pub means: MoveMethod,
-    pub purpose: Purpose,
-    pub reason: String,
-    /// Empty for a resumption.
-    pub from: Vec<u32>,
-    /// Empty for a suspension.
-    pub to: Vec<u32>,
-    pub began_ms: Millis,
-    pub took_ms: Option<Millis>,
-    pub outcome: Option<MoveOutcome>,
-    /// What went wrong.
-    pub problem: Option<String>,
-    /// Why it may have lost work all the same.
-    #[serde(default)]
-    pub warning: Option<String>,
-    /// What a job that was stopped exited with, unless a shell hid that.
-    #[serde(default)]
-    pub exit_code: Option<i32>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum MoveOutcome {
-    Succeeded,
-    Failed,
-}
-
-impl fmt::Display for MoveView {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let gpus = |indexes: &[u32]| format!("GPU {}", packed(indexes));
-        let (doing, done, place) = match (self.from.is_empty(), self.to.is_empty()) {
-            (true, _) => ("resuming", "resumed", format!("on {}", gpus(&self.to))),
-            (_, true) => ("suspending", "suspended", format!("from {}", gpus(&self.from))),
-            _ => ("moving", "moved", format!("from {} to {}", gpus(&self.from), gpus(&self.to))),
-        };
-        match self.outcome {
-            None => write!(out, "{doing} {place}"),
-            Some(MoveOutcome::Succeeded) if self.took_ms.is_none() => write!(out, "{done} {place}"),
-            Some(MoveOutcome::Succeeded) => {
-                write!(out, "{done} {place} in {}", self.took_ms.unwrap_or_default())
-            }
-            Some(MoveOutcome::Failed) => write!(out, "not {done} {place}"),
-        }?;
-        self.exit_code
-            .iter()
-            .filter(|code| **code != 0)
-            .try_for_each(|code| write!(out, " (it stopped with status {code})"))?;
-        match &self.problem {
-            Some(problem) => write!(out, ": {problem}"),
-            None if matches!(self.purpose, Purpose::Request | Purpose::Resumption) => Ok(()),
-            None => write!(out, ", since {}", self.reason),
-        }
-    }
 }
 
 /// Moves that the rebalancer would make together. Gains and costs are seconds.
@@ -314,17 +253,4 @@ pub struct UsageView {
     /// What fair share goes by: all GPU-hours up to now, halved for each half-life of their age.
     pub decayed_gpu_hours: f64,
     pub weight: f64,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct AuditView {
-    pub id: u64,
-    pub time_ms: Millis,
-    /// `None`, like the user, for what the service did by itself.
-    pub uid: Option<u32>,
-    pub user: Option<String>,
-    pub action: String,
-    pub detail: String,
-    /// Why it was refused, if it was.
-    pub refusal: Option<String>,
 }

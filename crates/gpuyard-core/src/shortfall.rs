@@ -11,9 +11,12 @@ use crate::job::JobId;
 use crate::ledger::{Account, Holder, Owner};
 use crate::units::Bytes;
 
-/// A CUDA context takes about 700M that its program doesn't count, and NCCL as much again.
-const CONTEXT: Bytes = Bytes::gib(1);
-const CONTEXT_WITH_PEERS: Bytes = Bytes::gib(2);
+/// What a job may hold on each of its `gpus` beyond its framework's pool.
+///
+/// A CUDA context and its libraries take about 700M that the program doesn't count, and NCCL as much again.
+pub fn context_margin(gpus: usize) -> Bytes {
+    Bytes::gib(if gpus > 1 { 2 } else { 1 })
+}
 
 /// A GPU on which bookings and use add up to more than there is.
 #[derive(Debug, Clone, PartialEq)]
@@ -53,7 +56,7 @@ impl Shortfalls {
                 *widths.entry(job).or_default() += 1;
             }
         }
-        let tolerance = |job| if widths.get(&job) > Some(&1) { CONTEXT_WITH_PEERS } else { CONTEXT };
+        let tolerance = |job| context_margin(widths.get(&job).copied().unwrap_or(1));
         let mut earlier = std::mem::take(&mut self.devices);
         let mut found = Vec::new();
         for account in accounts {
@@ -148,7 +151,7 @@ impl History {
             let same_user = outsiders.clone().filter(|other| other.outside_user() == holder.outside_user());
             let holds: Bytes = same_user.clone().map(held).sum();
             let growth: Bytes = same_user.map(|other| self.growth(other)).sum();
-            holds > idle_memory && growth > CONTEXT && self.growth(holder) > Bytes::ZERO
+            holds > idle_memory && growth > context_margin(1) && self.growth(holder) > Bytes::ZERO
         };
         outsiders.clone().filter(is_to_blame).cloned().collect()
     }

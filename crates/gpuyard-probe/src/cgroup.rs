@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use gpuyard_core::process::JobCgroup;
 use gpuyard_core::units::Bytes;
-use serde::{Deserialize, Serialize};
 
 use crate::files::{Often, entries, field, record, text};
 
@@ -77,29 +77,21 @@ fn unescape(path: &str) -> String {
     path.replace(r"\040", " ").replace(r"\011", "\t").replace(r"\012", "\n").replace(r"\134", r"\")
 }
 
-/// The cgroup that was made for one attempt. It is stored in the attempt's record.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct JobCgroup {
-    /// One in version 2, and one for each hierarchy in version 1.
-    pub folders: Vec<String>,
-    pub is_version_2: bool,
-    /// Which of the folders counts RAM, and which CPU time.
-    pub memory: Option<usize>,
-    pub cpu: Option<usize>,
+/// What the files of a [`JobCgroup`] say.
+pub trait JobCgroupExt: Sized {
+    /// With those in any cgroups that the job has made below it.
+    fn members(&self) -> Vec<u32>;
+
+    fn gauges(&self) -> Gauges;
+
+    /// How many of its processes the kernel has killed for lack of memory, whether its own or the host's.
+    fn oom_kills(&self) -> Option<u64>;
+
+    fn has_hit_its_limit(&self) -> bool;
 }
 
-impl JobCgroup {
-    fn file(&self, folder: Option<usize>, [version_1, version_2]: [&str; 2]) -> Option<String> {
-        Some(format!(
-            "{}/{}",
-            self.folders.get(folder?)?,
-            if self.is_version_2 { version_2 } else { version_1 }
-        ))
-    }
-
-    /// With those in any cgroups that the job has made below it.
-    pub fn members(&self) -> Vec<u32> {
+impl JobCgroupExt for JobCgroup {
+    fn members(&self) -> Vec<u32> {
         const MOST_GROUPS: usize = 1024;
         let (mut pids, mut folders) = (Vec::new(), Vec::from_iter(self.folders.first().map(PathBuf::from)));
         for _ in 0..MOST_GROUPS {
@@ -113,24 +105,23 @@ impl JobCgroup {
         pids
     }
 
-    pub fn gauges(&self) -> Gauges {
+    fn gauges(&self) -> Gauges {
         Gauges {
             is_version_2: self.is_version_2,
-            cpu: self.file(self.cpu, ["cpuacct.usage", "cpu.stat"]).map(Often::new),
-            memory: self.file(self.memory, ["memory.stat"; 2]).map(Often::new),
-            charge: self.file(self.memory, ["memory.usage_in_bytes", "memory.current"]).map(Often::new),
+            cpu: file_of(self, self.cpu, ["cpuacct.usage", "cpu.stat"]).map(Often::new),
+            memory: file_of(self, self.memory, ["memory.stat"; 2]).map(Often::new),
+            charge: file_of(self, self.memory, ["memory.usage_in_bytes", "memory.current"]).map(Often::new),
             last: None,
         }
     }
 
-    /// How many of its processes the kernel has killed for lack of memory, whether its own or the host's.
-    pub fn oom_kills(&self) -> Option<u64> {
-        field(&record(self.file(self.memory, ["memory.oom_control", "memory.events"])?), "oom_kill")
+    fn oom_kills(&self) -> Option<u64> {
+        field(&record(file_of(self, self.memory, ["memory.oom_control", "memory.events"])?), "oom_kill")
     }
 
-    pub fn has_hit_its_limit(&self) -> bool {
+    fn has_hit_its_limit(&self) -> bool {
         let count = |names| {
-            self.file(self.memory, names)
+            file_of(self, self.memory, names)
                 .map(record)
                 .and_then(|text| text.trim().parse().ok().or(field(&text, "oom")))
         };
@@ -138,6 +129,14 @@ impl JobCgroup {
             .into_iter()
             .any(|names| count(names) > Some(0))
     }
+}
+
+fn file_of(cgroup: &JobCgroup, folder: Option<usize>, [version_1, version_2]: [&str; 2]) -> Option<String> {
+    Some(format!(
+        "{}/{}",
+        cgroup.folders.get(folder?)?,
+        if cgroup.is_version_2 { version_2 } else { version_1 }
+    ))
 }
 
 /// The files of a [`JobCgroup`] that count its use.

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::{Inventory, LocalProcess};
-use serde::{Deserialize, Serialize};
+use gpuyard_core::process::ProcessId;
 
 use crate::files::{entries, record, text};
 use crate::host;
@@ -19,36 +19,35 @@ const DEEPEST_LINEAGE: usize = 64;
 /// A process can change its name, its user and its ancestors, but seldom does.
 const DESCRIPTIONS_LAST: Duration = Duration::from_secs(30);
 
-/// A process, told apart from any that reuses its pid during this boot.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ProcessId {
-    /// As /proc numbers it.
-    pub pid: u32,
-    /// In clock ticks since boot.
-    pub start: u64,
-    /// The pid namespace in which `pid` means something.
-    pub namespace: u64,
+/// What procfs says of a [`ProcessId`].
+pub trait ProcessIdExt: Sized {
+    fn of(pid: u32) -> Option<Self>;
+
+    fn current() -> Option<Self>;
+
+    fn is_visible(&self) -> bool;
+
+    /// How it ended, as `wait` would put it, while its parent has yet to collect it.
+    fn wait_status(&self) -> Option<i32>;
+
+    /// False too for a process that we can't see.
+    fn is_alive(&self) -> bool;
 }
 
-impl ProcessId {
-    pub fn of(pid: u32) -> Option<Self> {
-        procfs_is_ours().then_some(Self::from_stat(&stat(pid)?))
+impl ProcessIdExt for ProcessId {
+    fn of(pid: u32) -> Option<Self> {
+        procfs_is_ours().then_some(id_from_stat(&stat(pid)?))
     }
 
-    pub fn current() -> Option<Self> {
-        Some(Self::from_stat(&Stat::parse(&record("/proc/self/stat"))?))
+    fn current() -> Option<Self> {
+        Some(id_from_stat(&Stat::parse(&record("/proc/self/stat"))?))
     }
 
-    fn from_stat(stat: &Stat) -> Self {
-        Self { pid: stat.pid, start: stat.start, namespace: pid_namespace() }
-    }
-
-    pub fn is_visible(&self) -> bool {
+    fn is_visible(&self) -> bool {
         self.namespace == pid_namespace()
     }
 
-    /// How it ended, as `wait` would put it, while its parent has yet to collect it.
-    pub fn wait_status(&self) -> Option<i32> {
+    fn wait_status(&self) -> Option<i32> {
         let line = record(format!("/proc/{}/stat", self.pid));
         Stat::parse(&line).filter(|stat| stat.start == self.start && !runs(stat))?;
         // Field 52 reads 0 to whoever may not trace the process, and so does its `wchan`, where a zombie's is 1.
@@ -56,10 +55,13 @@ impl ProcessId {
         fields.get(52 - 3).filter(|_| fields.get(35 - 3) != Some(&"0"))?.parse().ok()
     }
 
-    /// False too for a process that we can't see.
-    pub fn is_alive(&self) -> bool {
+    fn is_alive(&self) -> bool {
         self.is_visible() && stat(self.pid).is_some_and(|stat| stat.start == self.start && runs(&stat))
     }
+}
+
+fn id_from_stat(stat: &Stat) -> ProcessId {
+    ProcessId { pid: stat.pid, start: stat.start, namespace: pid_namespace() }
 }
 
 /// The fields of `/proc/PID/stat` that are used here. `procfs` parses all fifty, at several times the cost.
@@ -195,7 +197,7 @@ impl Tree {
         let mut children: BTreeMap<u32, Vec<Node>> = BTreeMap::new();
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         for stat in entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?)) {
-            let id = ProcessId::from_stat(&stat);
+            let id = crate::process::id_from_stat(&stat);
             children.entry(stat.parent).or_default().push(Node { id, runs: runs(&stat), name: stat.name });
         }
         Self { children }
@@ -216,7 +218,11 @@ impl Tree {
             let nodes = children.entry(parent).or_default();
             for stat in listed_children(parent, threads).into_iter().filter_map(stat) {
                 parents.push((stat.pid, stat.threads));
-                nodes.push(Node { id: ProcessId::from_stat(&stat), runs: runs(&stat), name: stat.name });
+                nodes.push(Node {
+                    id: crate::process::id_from_stat(&stat),
+                    runs: runs(&stat),
+                    name: stat.name,
+                });
             }
         }
         Self { children }

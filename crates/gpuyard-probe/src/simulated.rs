@@ -4,11 +4,12 @@
 use std::path::{Path, PathBuf};
 
 use gpuyard_core::inventory::{Device, GpuProcess, Inventory, Memory};
+use gpuyard_core::process::ProcessId;
 use gpuyard_core::units::Bytes;
 
 use crate::files::{entries, text};
 use crate::gpus::{GpuReader, Source};
-use crate::process::ProcessId;
+use crate::process::ProcessIdExt;
 use crate::{Depth, DriverFault};
 
 /// Names the folder.

@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use gpuyard_core::process::ProcessId;
+
 use crate::files::{cpu_list, entries, number, text};
-use crate::process::{ProcessId, stat};
+use crate::process::{ProcessIdExt, stat};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Allocation {

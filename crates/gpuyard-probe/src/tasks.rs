@@ -4,11 +4,12 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::metrics::TaskCounters;
+use gpuyard_core::process::{JobCgroup, ProcessId};
 use gpuyard_core::units::{Bytes, Millis};
 
-use crate::cgroup::{Cgroups, Gauges, JobCgroup};
+use crate::cgroup::{Cgroups, Gauges, JobCgroupExt};
 use crate::files::{self, Often, field, record, text};
-use crate::process::{ProcessId, Stat, Tree, listed_children, lists_children, stat};
+use crate::process::{ProcessIdExt, Stat, Tree, listed_children, lists_children, stat};
 
 const MOST_PROCESSES: usize = 4096;
 /// Finding a job's processes means a file for each thread, and a training job has hundreds.

@@ -1,7 +1,8 @@
 //! [`PhaseDetector`]: what a training process is doing now.
 
 use gpuyard_core::phases::{WorkloadPhase, samples};
-use gpuyard_probe::process::ProcessId;
+use gpuyard_core::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 use gpuyard_probe::rings::Detail;
 use gpuyard_probe::trainers::{self, Watched};
 

@@ -11,12 +11,12 @@ use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use gpuyard_probe::cgroup::JobCgroup;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_core::outcome::Outcome;
+use gpuyard_core::process::{JobCgroup, ProcessId};
 use rustix::fs::{CWD, Mode};
 use serde::{Deserialize, Serialize};
 
-use super::{Outcome, Whereabouts};
+use super::Whereabouts;
 use crate::error::{Doing, Result};
 use crate::home::{open_plain, read_plain};
 use crate::identity::FsUidGuard;
@@ -287,6 +287,8 @@ impl Record {
 
 #[cfg(test)]
 mod tests {
+    use gpuyard_probe::process::ProcessIdExt;
+
     use super::*;
 
     fn attempt() -> (tempfile::TempDir, Files, ProcessId) {

@@ -3,25 +3,25 @@
 //! A shim may be older than its daemon: add fields with defaults, and raise the record's `FORMAT` for anything else.
 
 mod files;
-mod outcome;
 
 use gpuyard_core::inventory::{DeviceLabel, Vendor};
 use gpuyard_core::job::{JobId, MoveMethod};
+use gpuyard_core::outcome::{Cause, Outcome};
+use gpuyard_core::process::{JobCgroup, ProcessId};
+use gpuyard_core::raw::Raw;
+use gpuyard_core::signal::Signal;
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 use gpuyard_core::visibility::Viewpoint;
-use gpuyard_probe::cgroup::JobCgroup;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::cgroup::JobCgroupExt;
+use gpuyard_probe::process::ProcessIdExt;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 pub use self::files::{Files, Record, Status};
-pub use self::outcome::{Cause, Outcome, RamShortage, Stop};
 use crate::cgroup::Confinement;
 use crate::container::Registration;
 use crate::driver::LibraryPath;
-use crate::invocation::Raw;
 use crate::shim::Allowance;
-use crate::signal::Signal;
 
 /// Every process of an attempt has this variable, set to its token.
 pub const MARKER: &str = "GPUYARD_ATTEMPT";
@@ -32,6 +32,14 @@ pub fn new_token(job: JobId) -> String {
 
 pub fn job_of(token: &str) -> Option<JobId> {
     token.split_once('-')?.0.parse().ok()
+}
+
+/// The outcome of an attempt that ends at this moment, by both clocks.
+pub fn outcome_now(exit_code: i32, cause: Cause) -> Outcome {
+    Outcome {
+        ended_monotonic: Some(crate::clock::monotonic()),
+        ..Outcome::new(exit_code, cause, crate::now())
+    }
 }
 
 /// What the daemon decided about an attempt.

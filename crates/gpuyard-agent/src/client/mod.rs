@@ -5,8 +5,9 @@ mod requests;
 
 use std::time::{Duration, Instant};
 
+use gpuyard_core::process::ProcessId;
 use gpuyard_probe::host;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 use gpuyard_probe::slurm::Allocation;
 
 use self::connection::Connection;

@@ -2,18 +2,20 @@
 
 use std::time::Duration;
 
-use gpuyard_core::job::JobId;
+use gpuyard_core::audit::AuditEntry;
+use gpuyard_core::job::{Change, JobId, MoveCommand, MoveRecord, Options};
+use gpuyard_core::process::ProcessId;
 use gpuyard_core::request;
 use gpuyard_core::units::Millis;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 
 use super::{Client, Heard, unexpected};
 use crate::daemon::launch::{self, StartReason};
 use crate::error::{Error, Result};
 use crate::invocation::{self, Command, Context};
 use crate::os;
-use crate::protocol::{Change, Mode, Options, Point, Reply, Request, Submission, Wish};
-use crate::view::{AuditView, GpuView, JobView, Look, MoveView, Omitted, PlanView, UsageView};
+use crate::protocol::{Mode, Point, Reply, Request, Submission};
+use crate::view::{GpuView, JobView, Look, Omitted, PlanView, UsageView};
 
 const MOST_REPLACEMENTS: usize = 3;
 
@@ -135,8 +137,8 @@ impl Client {
         }
     }
 
-    pub fn audit(&mut self, since: Millis) -> Result<Vec<AuditView>> {
-        let mut entries: Vec<AuditView> = Vec::new();
+    pub fn audit(&mut self, since: Millis) -> Result<Vec<AuditEntry>> {
+        let mut entries: Vec<AuditEntry> = Vec::new();
         loop {
             match self.call(&Request::Audit { since, after: entries.last().map_or(0, |last| last.id) })? {
                 Reply::Audit(page) if page.is_empty() => return Ok(entries),
@@ -213,7 +215,7 @@ impl Client {
         self.jobs(&Request::CancelGroup(name.to_owned())).map(drop)
     }
 
-    fn moves(&mut self, request: &Request) -> Result<Vec<MoveView>> {
+    fn moves(&mut self, request: &Request) -> Result<Vec<MoveRecord>> {
         match self.call(request)? {
             Reply::Moves(moves) => Ok(moves),
             _ => Err(unexpected()),
@@ -221,16 +223,16 @@ impl Client {
     }
 
     /// Returns once that is verified or has failed. `None` if no move was needed, which a notice explains.
-    pub fn wish(&mut self, job: JobId, wish: Wish) -> Result<Option<MoveView>> {
+    pub fn wish(&mut self, job: JobId, wish: MoveCommand) -> Result<Option<MoveRecord>> {
         Ok(self.moves(&Request::Move { job, wish, ticket: os::random() })?.pop())
     }
 
     /// Returns the moves that were made meanwhile.
-    pub fn drain(&mut self, gpus: Vec<u32>, undo: bool) -> Result<Vec<MoveView>> {
+    pub fn drain(&mut self, gpus: Vec<u32>, undo: bool) -> Result<Vec<MoveRecord>> {
         self.moves(&Request::Drain { gpus, undo })
     }
 
-    pub fn rebalance(&mut self) -> Result<Vec<MoveView>> {
+    pub fn rebalance(&mut self) -> Result<Vec<MoveRecord>> {
         self.moves(&Request::Rebalance)
     }
 

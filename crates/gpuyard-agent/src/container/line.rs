@@ -1,6 +1,6 @@
 //! Finding the parts of a command that starts a container.
 
-use crate::invocation::Raw;
+use gpuyard_core::raw::Raw;
 
 /// The options that take no value, of either engine, before its verb and after. Any other is followed by one.
 const GLOBAL_SWITCHES: (&str, &str) =

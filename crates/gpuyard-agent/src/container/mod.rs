@@ -11,15 +11,15 @@ use std::ffi::OsString;
 use std::io;
 
 use gpuyard_core::inventory::Vendor;
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::raw::Raw;
 use gpuyard_core::sweep;
 use gpuyard_core::units::{Bytes, MilliCpus};
-use gpuyard_probe::process::ProcessId;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::line::{Engine, Line};
 use crate::attempt::{Control, Files, MARKER};
 use crate::error::{Doing, Error, Result};
-use crate::invocation::Raw;
 use crate::lines;
 
 /// Holds a job's [`Berth`].

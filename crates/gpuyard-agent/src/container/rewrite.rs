@@ -1,11 +1,12 @@
 //! The options that give a container its job's GPUs, in place of any that it asked for.
 
 use gpuyard_core::inventory::Vendor;
+use gpuyard_core::raw::Raw;
 use gpuyard_core::visibility::{CUDA_MASK, HIP_MASK, ROCR_MASK};
 
 use super::line::{Engine, Flag, Line};
 use super::{Berth, amd};
-use crate::invocation::{Raw, first_numbers};
+use crate::invocation::first_numbers;
 use crate::shim::ALLOWANCE_VARIABLES;
 
 const CDI: &str = "nvidia.com/gpu=";

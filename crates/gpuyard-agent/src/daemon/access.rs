@@ -1,14 +1,16 @@
 //! Who may ask the service for what, what they are shown, and the trail of what they did.
 
-use gpuyard_core::job::JobId;
+use gpuyard_core::audit::AuditEntry;
+use gpuyard_core::identity::Identity;
+use gpuyard_core::job::{Change, JobId, MoveCommand};
 use gpuyard_core::text::{list, packed};
 
 use super::Daemon;
 use super::connections::Connection;
-use crate::identity::{Identity, user_id};
-use crate::protocol::{Change, Reply, Request, Wish};
+use crate::identity::user_id;
+use crate::protocol::{Reply, Request};
 use crate::store::GroupName;
-use crate::view::{AuditView, JobView};
+use crate::view::JobView;
 
 /// Each may cost a read of the database.
 const MOST_IDS: usize = 100_000;
@@ -26,9 +28,9 @@ pub fn deed(request: &Request) -> Option<(&'static str, String)> {
             Change::Rerun => ("rerun", jobs(ids)),
             Change::Priority(priority) => ("priority", format!("{} to {priority}", jobs(ids))),
         },
-        Request::Move { job, wish: Wish::Move(_), .. } => ("move", format!("job {job}")),
-        Request::Move { job, wish: Wish::Suspend, .. } => ("suspend", format!("job {job}")),
-        Request::Move { job, wish: Wish::Resume, .. } => ("resume", format!("job {job}")),
+        Request::Move { job, wish: MoveCommand::Move(_), .. } => ("move", format!("job {job}")),
+        Request::Move { job, wish: MoveCommand::Suspend, .. } => ("suspend", format!("job {job}")),
+        Request::Move { job, wish: MoveCommand::Resume, .. } => ("resume", format!("job {job}")),
         Request::Drain { gpus, undo } => {
             (if *undo { "undrain" } else { "drain" }, format!("GPU {}", packed(gpus.iter().take(64))))
         }
@@ -160,7 +162,7 @@ impl Daemon {
     ) {
         let brief = |text: &str| text.chars().take(LONGEST_DETAIL).collect();
         if self.home.is_service {
-            self.journal.audit(AuditView {
+            self.journal.audit(AuditEntry {
                 id: 0,
                 time_ms: crate::now(),
                 uid: caller.map(|caller| caller.uid),

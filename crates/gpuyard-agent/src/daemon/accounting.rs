@@ -11,12 +11,12 @@ use gpuyard_core::metrics::IDLE_PERCENT;
 use gpuyard_core::scheduler::{FairShare, Grant, Measured, decayed};
 use gpuyard_core::text::list;
 use gpuyard_core::units::Millis;
+use gpuyard_core::usage::Use;
 
 use super::users::User;
 use super::{Daemon, IDLE_TICK, TICK, log};
 use crate::identity::user_id;
 use crate::monitor::Snapshot;
-use crate::store::Use;
 use crate::view::UsageView;
 
 /// Older use counts for less than a millionth.
@@ -173,9 +173,9 @@ impl Daemon {
         &self,
         since: Millis,
         until: Millis,
-        mut visit: impl FnMut(crate::store::Hour, &str, Use),
+        mut visit: impl FnMut(gpuyard_core::usage::Hour, &str, Use),
     ) -> crate::Result<()> {
-        let hours = crate::store::Hour::of(since)..=crate::store::Hour::of(until - Millis(1));
+        let hours = gpuyard_core::usage::Hour::of(since)..=gpuyard_core::usage::Hour::of(until - Millis(1));
         let pending = self.journal.books.usage.iter().filter(|((hour, _), _)| hours.contains(hour));
         pending.for_each(|((hour, user), used)| visit(*hour, user, *used));
         self.store.usage(since, until, visit)

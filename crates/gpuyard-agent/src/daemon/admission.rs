@@ -1,12 +1,12 @@
 //! The one gate: whether a job could ever start here. Submissions, reruns and larger bookings all pass it.
 
+use gpuyard_core::identity::Identity;
 use gpuyard_core::job::{JobId, JobState, MoveMethod};
 use gpuyard_core::request::{Needs, Request};
 use gpuyard_core::units::{Bytes, Millis};
 
 use super::Daemon;
 use crate::OWN_FAILURE;
-use crate::identity::Identity;
 use crate::job::Job;
 
 impl Daemon {

@@ -1,24 +1,23 @@
 //! Making a job of a process that runs already. It has no shim, so the daemon watches it as it does an orphan.
 
+use gpuyard_core::identity::Identity;
 use gpuyard_core::inventory::{Device, GpuProcess};
-use gpuyard_core::job::{JobId, JobState};
+use gpuyard_core::job::{JobId, JobState, NotifyEvent};
 use gpuyard_core::ledger::{Account, Booking, Holder, Owner};
+use gpuyard_core::process::ProcessId;
 use gpuyard_core::request::{Needs, Portion, Request};
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::selector::{self, Selector};
 use gpuyard_core::text::list;
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_core::visibility::Viewpoint;
-use gpuyard_probe::process::{ProcessId, Tree};
+use gpuyard_probe::process::{ProcessIdExt, Tree};
 use gpuyard_probe::{host, inspect, tasks};
 
 use super::Daemon;
 use super::placement::NODE;
 use super::watch::{Link, Watch};
-
-use crate::identity::Identity;
 use crate::job::Attempt;
-use crate::notify::Event;
 
 /// Those of a GPU's processes that are `root` or its descendants.
 fn family_on(device: &Device, root: u32) -> impl Iterator<Item = &GpuProcess> {
@@ -182,6 +181,6 @@ impl Daemon {
         let claims = self.open_claims();
         self.keep_claim(id, claims.as_ref());
         self.settle_accounts(claims.as_ref());
-        self.announce(id, Event::Start, None);
+        self.announce(id, NotifyEvent::Start, None);
     }
 }

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use gpuyard_probe::process::ProcessId;
+use gpuyard_core::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 use gpuyard_probe::slurm::Allocation;
 
 use super::{Daemon, log};

@@ -3,13 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use gpuyard_core::job::{JobId, JobState};
+use gpuyard_core::identity::Identity;
+use gpuyard_core::job::{Change, JobId, JobState};
 
 use super::Daemon;
 use super::outcomes::never_succeeded;
-use crate::identity::Identity;
 use crate::job::{Dependencies, Job};
-use crate::protocol::Change;
 
 impl Daemon {
     /// Returns those that it changed.

@@ -2,10 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use gpuyard_core::job::{JobId, JobState, MoveMethod};
+use gpuyard_core::job::{JobId, JobState, MoveMethod, NotifyEvent};
+use gpuyard_core::live::Mask;
+use gpuyard_core::process::ProcessId;
 use gpuyard_core::scheduler::Grant;
+use gpuyard_core::signal::Signal;
 use gpuyard_core::visibility::Viewpoint;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 
 use super::poller::Source;
 use super::watch::{Link, Watch};
@@ -16,11 +19,8 @@ use crate::error::{Doing, Result};
 use crate::hook::Mode;
 use crate::identity::Handover;
 use crate::job::{Attempt, Job};
-use crate::mover::proof::Mask;
-use crate::notify::Event;
 use crate::shim::carrier::Carrier;
 use crate::shim::{Allowance, Destination, Launch, Setting};
-use crate::signal::Signal;
 
 /// A `run` that takes longer than this to start its shim has been stopped, and loses its turn.
 const OFFER_FOR: Duration = Duration::from_secs(5);
@@ -227,7 +227,7 @@ impl Daemon {
                 continue;
             }
             if self.jobs.get(&id).is_some_and(|job| job.flight.is_none()) {
-                self.announce(id, Event::Start, None);
+                self.announce(id, NotifyEvent::Start, None);
             }
         }
     }

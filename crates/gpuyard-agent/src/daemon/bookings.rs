@@ -172,7 +172,7 @@ impl Daemon {
     pub(super) fn describe_short_grace(&self, id: JobId) -> Option<String> {
         let (job, involvement) = (self.jobs.get(&id)?, &self.watches.get(&id)?.involvement);
         let (grace, sent) =
-            (involvement.grace(job), job.options.signal.unwrap_or(crate::signal::Signal::TERM));
+            (involvement.grace(job), job.options.signal.unwrap_or(gpuyard_core::signal::Signal::TERM));
         let why = if grace < job.grace { "it had a neighbour's memory" } else { "give it a longer --grace" };
         Some(format!("{grace} after {sent}, perhaps before it had saved; {why}"))
     }

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use gpuyard_core::process::ProcessId;
 use gpuyard_probe::cgroup::Cgroups;
-use gpuyard_probe::process::ProcessId;
 use gpuyard_probe::tasks::{self, Headroom};
 use rustix::process::Resource;
 

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use gpuyard_core::job::JobId;
 use gpuyard_core::ledger::Tenant;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_core::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use super::Daemon;

@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
+use gpuyard_core::identity::Identity;
 use gpuyard_core::job::JobId;
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_core::visibility::Viewpoint;
@@ -14,7 +15,6 @@ use super::moves::Petition;
 use super::poller::{Poller, Source};
 use super::users::Users;
 use super::waits::Wait;
-use crate::identity::Identity;
 use crate::lines::{self, Inbox};
 use crate::os;
 use crate::protocol::{Reply, Submission};

@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
+use gpuyard_core::identity::Identity;
 use gpuyard_core::job::{JobId, JobState};
 
 use super::Daemon;
 use super::outcomes::never_succeeded;
-use crate::identity::Identity;
 use crate::job::{Dependencies, Job};
 
 /// Why a job can never start.

@@ -1,12 +1,10 @@
 //! What the jobs of a group have in common. It is rebuilt from them when a daemon starts.
 
 use gpuyard_core::group::starts_afresh;
-use gpuyard_core::job::JobId;
+use gpuyard_core::job::{JobId, Options, Subscription};
 
 use super::Daemon;
 use crate::job::{Job, group_key};
-use crate::notify::Subscription;
-use crate::protocol::Options;
 use crate::store::GroupName;
 
 #[derive(Default)]

@@ -2,9 +2,9 @@
 
 use gpuyard_core::inventory::Vendor;
 use gpuyard_core::job::MoveMethod;
+use gpuyard_core::raw::Raw;
 use gpuyard_core::selector::MOST_SELECTORS;
 
-use crate::invocation::Raw;
 use crate::notify::LONGEST_LINE;
 use crate::protocol::{LONGEST_NAME, Mode, Submission};
 

@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use gpuyard_core::job::{JobId, JobState};
+use gpuyard_core::audit::AuditEntry;
+use gpuyard_core::job::{JobId, JobState, NotifyEvent};
 use gpuyard_core::units::Bytes;
+use gpuyard_core::usage::{Hour, Use};
 
 use super::connections::Pending;
 use super::{Daemon, TICK, log};
 use crate::attempt::Files;
 use crate::invocation::Command;
-use crate::notify::Event;
 use crate::protocol::Reply;
-use crate::store::{Arrival, Books, Hour, Use};
-use crate::view::AuditView;
+use crate::store::{Arrival, Books};
 
 /// A job's end is already in its attempt's record, so it may wait this long for a commit to share.
 const SHARE_COMMIT_WITHIN: Duration = Duration::from_millis(20);
@@ -60,7 +60,7 @@ impl Journal {
         *self.books.usage.entry((Hour::of(crate::now()), user)).or_default() += used;
     }
 
-    pub fn audit(&mut self, entry: AuditView) {
+    pub fn audit(&mut self, entry: AuditEntry) {
         if self.books.audit.len() < MOST_UNWRITTEN_ENTRIES {
             self.books.audit.push(entry);
         }
@@ -144,7 +144,7 @@ impl Daemon {
                 for id in std::mem::take(&mut self.journal.ended) {
                     // It may have been rerun since.
                     if self.jobs.get(&id).is_some_and(|job| job.state.is_final()) {
-                        self.announce(id, Event::End, None);
+                        self.announce(id, NotifyEvent::End, None);
                     }
                 }
                 for id in std::mem::take(&mut self.journal.changed) {

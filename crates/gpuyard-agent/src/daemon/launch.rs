@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::process::Stdio;
 
-use gpuyard_probe::process::ProcessId;
+use gpuyard_core::process::ProcessId;
 
 use super::allocation::KEEPER;
 use crate::driver::LibraryPath;

@@ -8,9 +8,11 @@ use std::process::ChildStdout;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::job::JobId;
+use gpuyard_core::process::ProcessId;
 use gpuyard_core::retention::{self, Relief, SMALL_LOG};
+use gpuyard_core::signal::Signal;
 use gpuyard_core::units::Bytes;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 
 use super::poller::Source;
 use super::{Daemon, log};
@@ -20,7 +22,7 @@ use crate::identity::FsUidGuard;
 use crate::job::Job;
 use crate::logs;
 use crate::logs::packer::{Loss, Task};
-use crate::signal::Signal;
+use crate::signal::SignalExt;
 
 /// Its user could stop a packer, and so keep their logs over their limit.
 const PACKING_DEADLINE: Duration = Duration::from_secs(1800);

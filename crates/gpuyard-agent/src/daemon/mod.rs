@@ -120,7 +120,7 @@ struct Daemon {
     /// What is unwise about the service's folder.
     home_problem: Option<String>,
     /// The process with which its Slurm allocation ends.
-    keeper: Option<gpuyard_probe::process::ProcessId>,
+    keeper: Option<gpuyard_core::process::ProcessId>,
     /// Those that have jobs yet to end.
     groups: BTreeMap<String, Group>,
     /// Jobs that are queued or running, or whose end is not yet on disk.

@@ -5,16 +5,17 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::Read;
 use std::process::ChildStdout;
 
-use gpuyard_core::job::JobId;
+use gpuyard_core::identity::Identity;
+use gpuyard_core::job::{JobId, NotifyEvent};
+use gpuyard_core::process::ProcessId;
 use gpuyard_core::text::digest;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 use serde::{Deserialize, Serialize};
 
 use super::poller::Source;
 use super::{Daemon, log};
 use crate::error::{Doing, Error, Result};
-use crate::identity::Identity;
-use crate::notify::{Backlog, Delivery, Event, MOST_OF_ONE_COMMAND};
+use crate::notify::{Backlog, Delivery, MOST_OF_ONE_COMMAND};
 
 const MOST_AT_ONCE: usize = 8;
 /// Enough for the start and the end of each job of the largest sweep.
@@ -51,7 +52,7 @@ pub struct Notice {
     pub subject: Subject,
     /// The job that asked for it.
     pub subscriber: JobId,
-    pub event: Event,
+    pub event: NotifyEvent,
     pub summary: String,
     /// Variables, by their names after `GPUYARD_`.
     pub details: Vec<(String, String)>,

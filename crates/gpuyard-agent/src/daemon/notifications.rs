@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use gpuyard_core::job::{JobId, JobState};
+use gpuyard_core::job::{JobId, JobState, NotifyEvent};
 use gpuyard_core::metrics::usage::Consumer;
 use gpuyard_core::phases::Verdict;
 use gpuyard_core::text::{count, packed};
@@ -11,7 +11,6 @@ use gpuyard_core::units::Millis;
 use super::Daemon;
 use super::notice_queue::{Notice, Subject};
 use crate::job::Job;
-use crate::notify::Event;
 
 /// What has been noticed of one attempt.
 #[derive(Default)]
@@ -24,7 +23,7 @@ pub struct Vigil {
 
 impl Vigil {
     /// What has begun with this sample, and how to say so.
-    pub fn observe(&mut self, usage: &Consumer, stall_after: Millis) -> Vec<(Event, String)> {
+    pub fn observe(&mut self, usage: &Consumer, stall_after: Millis) -> Vec<(NotifyEvent, String)> {
         let training = usage.training.as_ref().filter(|training| training.steps > 0);
         self.progress = training.map(|training| {
             self.progress
@@ -41,7 +40,7 @@ impl Vigil {
             _ => None,
         };
         let idleness = usage.held_idle.then(|| "it holds a GPU and does nothing on it".to_owned());
-        [(Event::Stall, &mut self.is_stalled, stall), (Event::Idle, &mut self.is_idle, idleness)]
+        [(NotifyEvent::Stall, &mut self.is_stalled, stall), (NotifyEvent::Idle, &mut self.is_idle, idleness)]
             .into_iter()
             .filter_map(|(event, was, now)| {
                 let is_new = !std::mem::replace(was, now.is_some());
@@ -53,7 +52,7 @@ impl Vigil {
 
 impl Daemon {
     /// `reason` is for a stall or idleness. An end must be on disk.
-    pub(super) fn announce(&mut self, id: JobId, event: Event, reason: Option<&str>) {
+    pub(super) fn announce(&mut self, id: JobId, event: NotifyEvent, reason: Option<&str>) {
         let Some(job) = self.jobs.get(&id) else { return };
         if let Some(own) = job.options.notify.clone().filter(|own| own.wants(event)) {
             self.post(job.uid(), &own.line, self.job_notice(job, event, reason));
@@ -62,21 +61,21 @@ impl Daemon {
         let Some((name, key)) = job.options.group.as_ref().zip(job.group_key()) else { return };
         let Some(group) = self.groups.get_mut(&key) else { return };
         let is_groups = match event {
-            Event::Start => !std::mem::replace(&mut group.has_started, true),
-            Event::End => self.scheduler.members_left(&key) == 0,
-            Event::Stall | Event::Idle => true,
+            NotifyEvent::Start => !std::mem::replace(&mut group.has_started, true),
+            NotifyEvent::End => self.scheduler.members_left(&key) == 0,
+            NotifyEvent::Stall | NotifyEvent::Idle => true,
         };
         let subscription =
             group.subscription.as_ref().filter(|(wanted, _)| is_groups && wanted.wants(event)).cloned();
-        if is_groups && event == Event::End {
+        if is_groups && event == NotifyEvent::End {
             self.groups.remove(&key);
         }
         if let Some((subscription, subscriber)) = subscription {
             let subject = Subject::Group(name.clone());
             let (summary, details) = match event {
-                Event::Start => (format!("group {name} has started"), vec![detail("GROUP", name)]),
-                Event::End => self.describe_groups_end(job.uid(), name),
-                Event::Stall | Event::Idle => {
+                NotifyEvent::Start => (format!("group {name} has started"), vec![detail("GROUP", name)]),
+                NotifyEvent::End => self.describe_groups_end(job.uid(), name),
+                NotifyEvent::Stall | NotifyEvent::Idle => {
                     let notice = self.job_notice(job, event, reason);
                     (notice.summary, notice.details)
                 }
@@ -85,7 +84,7 @@ impl Daemon {
         }
     }
 
-    fn job_notice(&self, job: &Job, event: Event, reason: Option<&str>) -> Notice {
+    fn job_notice(&self, job: &Job, event: NotifyEvent, reason: Option<&str>) -> Notice {
         let name = job
             .options
             .name
@@ -96,13 +95,13 @@ impl Daemon {
         let gpus =
             (!job.devices.is_empty()).then(|| packed(job.devices.iter().map(|device| device.label.index)));
         let news = match event {
-            Event::Start => format!(
+            NotifyEvent::Start => format!(
                 "has started{}",
                 gpus.as_ref().map(|gpus| format!(" on GPU {gpus}")).unwrap_or_default()
             ),
-            Event::End => job.state.to_string(),
-            Event::Stall => "has stalled".to_owned(),
-            Event::Idle => "is idle".to_owned(),
+            NotifyEvent::End => job.state.to_string(),
+            NotifyEvent::Stall => "has stalled".to_owned(),
+            NotifyEvent::Idle => "is idle".to_owned(),
         };
         let summary = format!(
             "job {} ({name}) {news}{}",

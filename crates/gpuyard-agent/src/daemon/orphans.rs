@@ -7,17 +7,20 @@ use std::process::ExitStatus;
 use std::time::Instant;
 
 use gpuyard_core::job::JobId;
-use gpuyard_probe::cgroup::JobCgroup;
-use gpuyard_probe::process::{ProcessId, Tree};
+use gpuyard_core::outcome::{Cause, Outcome};
+use gpuyard_core::process::{JobCgroup, ProcessId};
+use gpuyard_core::signal::Signal;
+use gpuyard_probe::cgroup::JobCgroupExt;
+use gpuyard_probe::process::{ProcessIdExt, Tree};
 use gpuyard_probe::{inspect, tasks};
 
 use super::Daemon;
 use super::watch::{Link, Watch};
-use crate::attempt::{Cause, MARKER, Outcome};
+use crate::attempt::{MARKER, outcome_now};
 use crate::flight::Flight;
 use crate::mover::savers::Savers;
 use crate::role::INDEPENDENT;
-use crate::signal::Signal;
+use crate::signal::SignalExt;
 
 pub struct Orphans {
     processes: Vec<ProcessId>,
@@ -51,7 +54,7 @@ impl Orphans {
             adopted.wait_status().or_else(|| crate::os::wait_status(self.pidfd.as_ref()?.as_fd()))?,
         );
         let exit_code = status.code().or(status.signal().map(|signal| 128 + signal))?;
-        Some(Outcome { signal: status.signal(), ..Outcome::new(exit_code, cause) })
+        Some(Outcome { signal: status.signal(), ..outcome_now(exit_code, cause) })
     }
 
     pub fn pids(&self) -> Vec<u32> {

@@ -2,15 +2,16 @@
 
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::ledger::Owner;
+use gpuyard_core::outcome::{Cause, Outcome, Stop};
+use gpuyard_core::signal;
 use gpuyard_core::text::list;
 use gpuyard_core::units::{Bytes, Millis};
+use gpuyard_probe::process::ProcessIdExt;
 
 use super::Daemon;
 use super::watch::{Link, Watch};
-use crate::attempt::{Cause, Outcome, Stop};
 use crate::clock;
 use crate::job::Job;
-use crate::signal;
 
 const CLIENT_GONE: &str = "its `gpuyard run` was interrupted or killed";
 /// How long a `run` in another pid namespace, which can't be looked up, has to find a new daemon.

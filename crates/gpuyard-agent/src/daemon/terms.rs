@@ -1,16 +1,17 @@
 //! Holding a submission to what the service allows its user.
 
-use gpuyard_core::job::MoveMethod;
+use gpuyard_core::identity::Identity;
+use gpuyard_core::job::{MoveMethod, Options};
+use gpuyard_core::raw::Raw;
 use gpuyard_core::request::Request;
 use gpuyard_core::units::Bytes;
 use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::inspect;
 
 use super::Daemon;
-use crate::identity::Identity;
-use crate::invocation::{Context, Raw};
+use crate::invocation::Context;
 use crate::job::Dependencies;
-use crate::protocol::{Mode, Options, Submission};
+use crate::protocol::{Mode, Submission};
 use crate::{lines, os};
 
 /// What one user's commands and environments may take of the database.

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use gpuyard_core::identity::Identity;
 use gpuyard_core::scheduler::Quota;
 use gpuyard_core::units::Bytes;
 use gpuyard_probe::host;
 
 use super::{Daemon, log};
 use crate::config::{Allowed, Config, GroupLimits, Limits};
-use crate::identity::{Identity, group_id, user_id};
+use crate::identity::{group_id, user_id};
 use crate::job::Job;
 
 /// The daemon works for one user this long at a stretch, and beyond that for half of the time.
@@ -85,7 +86,7 @@ impl Users {
     pub fn identify(&mut self, name: &str) -> Option<Identity> {
         let known = self.known.iter().find(|(_, user)| user.name == name).map(|(uid, _)| *uid);
         let uid = known.or_else(|| user_id(name))?;
-        Some(self.meet(uid).identity.get_or_insert_with(|| Identity::look_up(uid)).clone())
+        Some(self.meet(uid).identity.get_or_insert_with(|| crate::identity::look_up(uid)).clone())
     }
 
     pub fn name(&self, uid: u32) -> String {

@@ -4,6 +4,7 @@ use std::cell::OnceCell;
 
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::ledger::{Account, Holder, Owner};
+use gpuyard_core::raw::Raw;
 use gpuyard_core::scheduler::{Scheduler, Shortage, Wait};
 use gpuyard_core::text::count;
 use gpuyard_core::units::{Bytes, Millis};
@@ -11,7 +12,6 @@ use gpuyard_core::visibility::Viewpoint;
 
 use super::Daemon;
 use super::overview::Overview;
-use crate::invocation::Raw;
 use crate::job::Job;
 use crate::view::{GpuView, JobView, Look, MemoryView, OwnerKind, OwnerView, RequestView, StatusView};
 

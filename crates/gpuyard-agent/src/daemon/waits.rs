@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use gpuyard_core::identity::Identity;
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::text::{count, list};
 use gpuyard_core::units::Millis;
@@ -10,7 +11,6 @@ use gpuyard_probe::host;
 use super::connections::Connection;
 use super::views::Positions;
 use super::{Daemon, log};
-use crate::identity::Identity;
 use crate::job::Job;
 use crate::protocol::Reply;
 use crate::store::GroupName;

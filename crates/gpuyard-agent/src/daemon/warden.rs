@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::{Device, Inventory};
 use gpuyard_core::job::{JobId, MoveMethod};
+use gpuyard_core::outcome::Outcome;
 use gpuyard_core::phases::Verdict;
+use gpuyard_core::process::JobCgroup;
 use gpuyard_core::units::{Bytes, Millis};
-use gpuyard_probe::cgroup::JobCgroup;
 
 use super::orphans::Orphans;
 use super::watch::Link;
 use super::{Daemon, log};
-use crate::attempt::Outcome;
 use crate::cgroup::{self, Confinement};
 use crate::config::Config;
 use crate::fence::Fence;

@@ -3,14 +3,15 @@
 use std::fs::File;
 use std::time::{Duration, Instant};
 
+use gpuyard_core::identity::Identity;
 use gpuyard_core::job::JobId;
 use gpuyard_core::ledger::{Owner, Tenant};
 use gpuyard_core::metrics::usage::Consumer;
+use gpuyard_core::process::{JobCgroup, ProcessId};
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::Millis;
-use gpuyard_probe::cgroup::JobCgroup;
+use gpuyard_probe::cgroup::JobCgroupExt;
 use gpuyard_probe::inspect;
-use gpuyard_probe::process::ProcessId;
 
 use super::bookings::Involvement;
 use super::notifications::Vigil;
@@ -22,7 +23,7 @@ use super::{Daemon, log};
 use crate::attempt::{Control, Files, Order, Status, Whereabouts};
 use crate::claims::Published;
 use crate::home::Home;
-use crate::identity::{Identity, group_id};
+use crate::identity::group_id;
 use crate::job::Job;
 
 /// A shim exits just after it has recorded the end. Whatever is in its cgroup after this long is killed.

@@ -4,12 +4,14 @@ use std::io::{self, Read};
 use std::process::{ChildStdin, ExitCode, Stdio};
 use std::time::Duration;
 
-use gpuyard_probe::process::ProcessId;
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::signal::Signal;
+use gpuyard_probe::process::ProcessIdExt;
 
 use super::launch::{self, StartReason};
 use crate::home::Home;
 use crate::role::Role;
-use crate::signal::Signal;
+use crate::signal::SignalExt;
 
 /// At a shutdown the watchdog's own signal comes within this, and a supervisor gets to restart its daemon first.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);

@@ -5,9 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::Command;
 
+use gpuyard_core::raw::Raw;
 use serde::{Deserialize, Serialize};
-
-use crate::invocation::Raw;
 
 const VARIABLE: &str = "LD_LIBRARY_PATH";
 const LIBRARY: &str = "libnvidia-ml.so.1";

@@ -1,7 +1,9 @@
 //! The exporter's own state, the host and the queue.
 
+use gpuyard_core::job::MoveTally;
+
 use super::page::{Labels, Metric, Page, flag, from_megabytes, ratio};
-use crate::monitor::{MoveTally, Snapshot};
+use crate::monitor::Snapshot;
 
 const STATUS: [Metric<Snapshot>; 2] = [
     ("gpuyard_last_sample_timestamp_seconds", "When the machine was last sampled.", |it| {

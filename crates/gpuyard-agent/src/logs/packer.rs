@@ -7,6 +7,8 @@ use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ExitCode, Stdio};
 
+use gpuyard_core::identity::Identity;
+use gpuyard_core::raw::Raw;
 use gpuyard_core::retention::SMALL_LOG;
 use gpuyard_core::units::Bytes;
 use serde::{Deserialize, Serialize};
@@ -16,8 +18,7 @@ use super::parts;
 use super::reader::{Reader, Stretch};
 use super::redraws::{LOOKAHEAD, without_redraws};
 use super::writer::open_for_writing;
-use crate::identity::{Handover, Identity};
-use crate::invocation::Raw;
+use crate::identity::Handover;
 use crate::lines;
 use crate::role::Role;
 

@@ -4,17 +4,14 @@ mod alone;
 mod subjects;
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use gpuyard_core::inventory::{DeviceKey, Inventory, XidTallies};
-use gpuyard_core::job::{JobId, MoveMethod};
+use gpuyard_core::job::{JobId, MoveTally};
 use gpuyard_core::ledger::{Booking, Ledger, Owner, Tenant};
 use gpuyard_core::metrics::usage::{Consumer, PodUse, Totals, Tracker};
 use gpuyard_core::metrics::{Meter, Metrics, Sample};
-
-use gpuyard_core::moves::Purpose;
 use gpuyard_core::units::Millis;
 use gpuyard_probe::counters::Counters;
 use gpuyard_probe::host;
@@ -60,15 +57,6 @@ pub struct Queue {
     pub moving_jobs: usize,
     #[serde(default)]
     pub suspended_jobs: usize,
-}
-
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct MoveTally {
-    pub means: MoveMethod,
-    pub purpose: Purpose,
-    pub succeeded: u64,
-    pub failed: u64,
-    pub took_ms: Millis,
 }
 
 /// What only a daemon knows.

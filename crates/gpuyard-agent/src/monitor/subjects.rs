@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use gpuyard_core::ledger::{Account, Owner, Tenant};
 use gpuyard_core::metrics::usage::{Consumer, HoldsAs, Origin, Subject};
 use gpuyard_core::phases::Training;
+use gpuyard_core::process::ProcessId;
 use gpuyard_probe::origin;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 use gpuyard_probe::rings::Detail;
 use gpuyard_probe::tasks::{self, Family};
 

@@ -7,8 +7,9 @@ use std::process::{Child, ExitCode, Stdio};
 use std::time::Duration;
 
 use gpuyard_core::inventory::Vendor;
+use gpuyard_core::process::ProcessId;
 use gpuyard_probe::nvidia::cuda::Cuda;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 
 use crate::role::Role;
 

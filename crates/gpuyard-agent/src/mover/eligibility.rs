@@ -1,12 +1,12 @@
 //! Whether the driver can be trusted with a process. Each error is a reason to leave it alone.
 
 use gpuyard_core::inventory::{Device, DeviceKey, DeviceKind, Health, Inventory};
+use gpuyard_core::live::Image;
+use gpuyard_core::process::ProcessId;
 use gpuyard_core::units::Bytes;
 use gpuyard_probe::inspect;
 use gpuyard_probe::nvidia::checkpoint::{REMAPS_FROM, Uuid, parse_uuid};
-use gpuyard_probe::process::ProcessId;
-
-use super::Image;
+use gpuyard_probe::process::ProcessIdExt;
 
 /// Beyond what the process had, on a GPU and in RAM alike.
 const MARGIN: Bytes = Bytes::mib(256);

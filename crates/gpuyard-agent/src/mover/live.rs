@@ -8,16 +8,18 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::{DeviceKey, Inventory};
+use gpuyard_core::live::{Image, Report};
 use gpuyard_core::phases::Training;
 use gpuyard_core::units::Millis;
 use gpuyard_probe::nvidia::checkpoint::{State, Uuid};
 use gpuyard_probe::nvidia::cuda::{Cuda, CudaError};
+use gpuyard_probe::process::ProcessIdExt;
 use gpuyard_probe::rings::{self, Detail};
 use gpuyard_probe::{Depth, Gpus};
 use nix::sys::signal::Signal;
 
 use super::logbook::{Call, Failure, Line, Logbook, Story};
-use super::{Errand, Image, Order, Report, eligibility};
+use super::{Errand, Order, eligibility};
 use crate::os;
 
 /// A checkpoint or a restore may be this slow, in bytes a second: a quarter of the slowest that is reported.

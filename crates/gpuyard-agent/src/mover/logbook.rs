@@ -8,10 +8,11 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use gpuyard_core::inventory::DeviceKey;
+use gpuyard_core::live::{Image, Report};
 use gpuyard_probe::nvidia::cuda::CudaError;
 use serde::{Deserialize, Serialize};
 
-use super::{Image, Order, Report};
+use super::Order;
 use crate::error::{Doing, Result};
 use crate::lines;
 

@@ -7,17 +7,19 @@ mod canary;
 mod eligibility;
 mod live;
 mod logbook;
-pub mod proof;
 pub mod savers;
+pub mod self_test;
 
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use gpuyard_core::identity::Identity;
 use gpuyard_core::inventory::DeviceKey;
-use gpuyard_core::units::{Bytes, Millis};
+use gpuyard_core::live::{Image, Report};
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::units::Millis;
 use gpuyard_core::visibility::CUDA_MASK;
-use gpuyard_probe::process::ProcessId;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::canary::run as run_canary;
@@ -25,7 +27,7 @@ pub(crate) use self::live::run;
 pub(crate) use self::logbook::Logbook;
 use crate::driver::LibraryPath;
 use crate::error::{Doing, Result};
-use crate::identity::{Handover, Identity};
+use crate::identity::Handover;
 use crate::role::Role;
 
 /// How long a call that copies nothing may take, unless the config says otherwise.
@@ -48,56 +50,6 @@ pub enum Errand {
     Move { root: ProcessId, source: DeviceKey, target: DeviceKey },
     Suspend { root: ProcessId, source: DeviceKey },
     Resume { image: Image, target: DeviceKey },
-}
-
-/// A process whose GPU memory is, or is about to be, in its RAM.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Image {
-    pub process: ProcessId,
-    pub source: DeviceKey,
-    pub bytes: Bytes,
-    /// What a GPU must have free to take it back. A restore that runs out loses the process.
-    pub room: Bytes,
-    /// The driver has refused to put it on another GPU.
-    pub is_pinned: bool,
-}
-
-/// Where the process has ended up. `trouble` is the first thing that went wrong on the way.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Report {
-    /// It was not touched.
-    Refused(String),
-    /// The driver lists it there, and nowhere else.
-    Running {
-        on: DeviceKey,
-        bytes: Bytes,
-        trouble: Option<String>,
-    },
-    Parked {
-        image: Image,
-        trouble: Option<String>,
-    },
-    /// It lives, and will never get its GPU back.
-    Lost(String),
-    Gone {
-        trouble: Option<String>,
-    },
-}
-
-impl Report {
-    /// The bytes that were moved if it runs on `target`, and otherwise what became of it.
-    pub fn arrival(self, target: &DeviceKey) -> Result<Bytes, String> {
-        let (fate, trouble) = match self {
-            Self::Running { on, bytes, .. } if on == *target => return Ok(bytes),
-            Self::Refused(reason) => return Err(reason),
-            Self::Running { trouble, .. } => ("it runs where it was", trouble),
-            Self::Parked { trouble, .. } => ("it is suspended, with its GPU memory in RAM", trouble),
-            Self::Lost(trouble) => ("its GPU memory is lost", Some(trouble)),
-            Self::Gone { trouble } => ("its process has ended", trouble),
-        };
-        Err(trouble.map_or(fate.to_owned(), |trouble| format!("{trouble}, and {fate}")))
-    }
 }
 
 /// Starts a helper, which inherits the logbook's lock. `program` is gpuyard's, where this process isn't.

@@ -5,11 +5,13 @@
 
 use std::time::{Duration, Instant};
 
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::signal::Signal;
 use gpuyard_probe::inspect;
-use gpuyard_probe::process::{ProcessId, Tree};
+use gpuyard_probe::process::{ProcessIdExt, Tree};
 
 use crate::role::INDEPENDENT;
-use crate::signal::Signal;
+use crate::signal::SignalExt;
 
 const SHELLS: [&str; 7] = ["sh", "bash", "dash", "zsh", "ksh", "ash", "fish"];
 /// A launcher gives one of these to its ranks, and has none itself.

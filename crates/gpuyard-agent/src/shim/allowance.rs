@@ -2,10 +2,10 @@
 //!
 //! PyTorch is left to the hook, since a version that doesn't know its setting refuses to start.
 
+use gpuyard_core::raw::Raw;
+use gpuyard_core::shortfall::context_margin;
 use gpuyard_core::units::Bytes;
 use serde::{Deserialize, Serialize};
-
-use crate::invocation::Raw;
 
 const BYTES: &str = "GPUYARD_MEM_BYTES";
 const FRACTION: &str = "GPUYARD_MEM_FRACTION";
@@ -18,10 +18,6 @@ const SWITCH: &str = "GPUYARD_MEM_LIMIT";
 const JAX: [&str; 2] = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"];
 const TENSORFLOW: &str = "TF_FORCE_GPU_ALLOW_GROWTH";
 pub const VARIABLES: [&str; 6] = [BYTES, FRACTION, POOL, OURS, JAX[0], TENSORFLOW];
-/// A process's context and libraries come on top of its framework's pool: about 700M in training.
-const MARGIN: Bytes = Bytes::gib(1);
-/// NCCL's buffers bring that to about 1.5G.
-const MARGIN_WITH_SEVERAL_GPUS: Bytes = Bytes::gib(2);
 
 /// A job's `--mem`.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -40,8 +36,7 @@ fn fraction(part: Bytes, of: Bytes) -> String {
 
 /// A context doesn't shrink with the booking, so the margin gives way only to leave the pool a quarter.
 fn pool(booked: Bytes, gpus: usize) -> Bytes {
-    let margin = if gpus > 1 { MARGIN_WITH_SEVERAL_GPUS } else { MARGIN };
-    (booked - margin).max(Bytes(booked.0 / 4))
+    (booked - context_margin(gpus)).max(Bytes(booked.0 / 4))
 }
 
 /// Returns whether the job is kept to its booking.

@@ -6,11 +6,12 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::background::{Effort, Exit, IDLE_AFTER, early_exit_fails_job, ending_signal};
+use gpuyard_core::process::ProcessId;
 use gpuyard_core::text::{list, printable};
 use gpuyard_core::units::Millis;
-use gpuyard_probe::process::{ProcessId, Tree};
-use gpuyard_probe::tasks::Vitals;
-use gpuyard_probe::{inspect, tasks};
+use gpuyard_probe::inspect;
+use gpuyard_probe::process::Tree;
+use gpuyard_probe::tasks::{self, Vitals};
 
 use super::branch::{Branch, name_of};
 use super::gpu_users::GpuUsers;
@@ -40,7 +41,7 @@ pub struct Failure {
 impl Failure {
     pub fn describe(&self) -> String {
         let how = match self.status.signal {
-            Some(signal) => format!("was killed by {}", crate::signal::name(signal)),
+            Some(signal) => format!("was killed by {}", gpuyard_core::signal::name(signal)),
             None => format!("exited with status {}", self.status.code),
         };
         format!("`{}`, which it left in the background, {how}", self.name)

@@ -4,14 +4,15 @@ use std::fs::File;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::metrics::TaskCounters;
+use gpuyard_core::outcome::{Cause, Outcome, RamShortage};
+use gpuyard_core::process::{JobCgroup, ProcessId};
 use gpuyard_core::units::Bytes;
-use gpuyard_probe::cgroup::JobCgroup;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::cgroup::JobCgroupExt;
 use gpuyard_probe::tasks;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
-use crate::attempt::{Cause, Order, Outcome, RamShortage};
+use crate::attempt::Order;
 use crate::cgroup;
 use crate::role::INDEPENDENT;
 

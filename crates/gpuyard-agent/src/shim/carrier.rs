@@ -6,13 +6,15 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::process::{Child, ExitCode, Stdio};
 use std::time::Instant;
 
-use gpuyard_probe::process::{ProcessId, Tree};
+use gpuyard_core::outcome::Cause;
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::raw::Raw;
+use gpuyard_probe::process::{ProcessIdExt, Tree};
 use serde::{Deserialize, Serialize};
 
 use super::output::{Destination, Output};
-use crate::attempt::{Cause, MARKER, Outcome};
+use crate::attempt::{MARKER, outcome_now};
 use crate::identity::Handover;
-use crate::invocation::Raw;
 use crate::role::Role;
 use crate::{lines, os};
 
@@ -75,6 +77,6 @@ pub fn run() -> ExitCode {
         output.tend();
     }
     output.drain();
-    output.close(&mut Outcome::new(0, Cause::Exited));
+    output.close(&mut outcome_now(0, Cause::Exited));
     ExitCode::SUCCESS
 }

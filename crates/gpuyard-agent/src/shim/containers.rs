@@ -3,15 +3,18 @@
 use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::raw::Raw;
+use gpuyard_core::signal::Signal;
 use gpuyard_core::units::Millis;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 use gpuyard_probe::{origin, tasks};
 
 use crate::attempt::Files;
 use crate::container::Registration;
 use crate::errand;
-use crate::invocation::{Context, Raw};
-use crate::signal::Signal;
+use crate::invocation::Context;
+use crate::signal::SignalExt;
 
 /// What engines start beside a container, as the kernel names them. They end by themselves, a container needs them while
 /// it saves and when it is cleaned up, and some serve all the user's containers.

@@ -1,9 +1,10 @@
 //! A job's status, from how its first process ended and what became of the rest.
 
 use gpuyard_core::background::IDLE_AFTER;
+use gpuyard_core::outcome::{Cause, Outcome};
 
 use super::background::{Background, Status};
-use crate::attempt::{Cause, Outcome};
+use crate::attempt::outcome_now;
 
 /// The processes that had to be ended once the job was over.
 pub struct Leftovers {
@@ -63,6 +64,6 @@ impl Ending<'_> {
                 _ => status = self.stopped_status.unwrap_or(status),
             }
         }
-        Outcome { signal: status.signal, warnings, failure, ..Outcome::new(status.code, self.cause) }
+        Outcome { signal: status.signal, warnings, failure, ..outcome_now(status.code, self.cause) }
     }
 }

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::raw::Raw;
 use gpuyard_core::unhooked::{self, Reason};
-use gpuyard_probe::process::ProcessId;
 use gpuyard_probe::{inspect, rings, tasks};
 
 use crate::hook;
-use crate::invocation::Raw;
 use crate::role::INDEPENDENT;
 
 /// Looks are a tenth of the job's age apart, within these bounds. Importing PyTorch takes longer than the first.

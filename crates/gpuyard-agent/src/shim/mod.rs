@@ -26,7 +26,10 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, ExitCode, Stdio};
 use std::time::Duration;
 
-use gpuyard_probe::process::ProcessId;
+use gpuyard_core::outcome::{Cause, Outcome};
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::raw::Raw;
+use gpuyard_probe::process::ProcessIdExt;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
@@ -38,13 +41,13 @@ use self::output::Output;
 use self::relay::Relay;
 pub use self::relay::{Report, relayed};
 use self::supervisor::{Links, Supervisor};
-use crate::attempt::{Cause, Files, Order, Outcome};
+use crate::attempt::{Files, Order, outcome_now};
 use crate::client::Client;
 use crate::error::{Doing, Result};
 use crate::home::Home;
 use crate::hook::{self, Hook};
 use crate::identity::Handover;
-use crate::invocation::{Command, Context, Raw};
+use crate::invocation::{Command, Context};
 use crate::role::Role;
 use crate::{OWN_FAILURE, claims, lines, os};
 
@@ -182,7 +185,7 @@ fn attend(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> 
             if let (Cause::Unstartable(reason), Some(output)) = (&cause, &mut output) {
                 output.write(format!("gpuyard: {reason}\n").as_bytes());
             }
-            Outcome::new(exit_code, cause)
+            outcome_now(exit_code, cause)
         }
     };
     bounds.close(own, &mut outcome);

@@ -6,13 +6,13 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
+use gpuyard_core::outcome::Outcome;
+use gpuyard_core::raw::Raw;
 use gpuyard_core::units::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::spool::Spool;
-use crate::attempt::Outcome;
 use crate::home::Home;
-use crate::invocation::Raw;
 use crate::{client, logs};
 
 const CHUNK: usize = 32 << 10;

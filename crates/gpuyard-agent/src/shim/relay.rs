@@ -8,13 +8,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use gpuyard_core::outcome::Outcome;
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd;
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use crate::attempt::Outcome;
 use crate::lines::{self, Inbox};
 
 /// A signal whose copy takes longer than this was sent to the shim alone.

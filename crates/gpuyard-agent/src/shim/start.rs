@@ -8,19 +8,19 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::process::Stdio;
 use std::sync::Arc;
 
+use gpuyard_core::outcome::Cause;
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::raw::Raw;
 use gpuyard_core::units::MilliCpus;
-use gpuyard_probe::process::ProcessId;
 
 use super::allowance;
 use super::hook_watch::HookWatch;
 use super::output::Output;
-use crate::attempt::{Cause, Files, MARKER, Order};
+use crate::attempt::{Files, MARKER, Order};
 use crate::container::{self, BERTH, Berth};
 use crate::error::{Error, is_shortage};
 use crate::hook::{self, Hook};
-use crate::invocation::{
-    BOUND_CPUS, Command, Context, GIVEN_MASK, OUTER_MASK, Raw, allowed_cpus, is_on_path,
-};
+use crate::invocation::{BOUND_CPUS, Command, Context, GIVEN_MASK, OUTER_MASK, allowed_cpus, is_on_path};
 use crate::{OWN_FAILURE, os};
 
 /// Below the ports that the kernel gives to outgoing connections, and below PyTorch's default.

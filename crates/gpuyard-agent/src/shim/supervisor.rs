@@ -4,7 +4,10 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use gpuyard_probe::process::{ProcessId, Tree};
+use gpuyard_core::outcome::{Cause, Outcome, Stop};
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::signal::Signal;
+use gpuyard_probe::process::Tree;
 use gpuyard_probe::tasks;
 use nix::sys::signalfd::SignalFd;
 use rustix::process::{Pid, WaitOptions};
@@ -16,13 +19,13 @@ use super::ending::{Ending, Leftovers};
 use super::output::Output;
 use super::relay::{Relay, Report};
 use super::start::Started;
-use crate::attempt::{Cause, Control, Order, Outcome, Record, Stop};
+use crate::attempt::{Control, Order, Record};
 use crate::claims::Held;
 use crate::lines::Inbox;
 use crate::mover::savers::Savers;
 use crate::os;
 use crate::role::INDEPENDENT;
-use crate::signal::Signal;
+use crate::signal::SignalExt;
 
 /// Helpers of a job that has crashed get this long to finish by themselves, as a `tee` does.
 const LINGER: Duration = Duration::from_secs(1);

@@ -1,17 +1,17 @@
 //! Who did what.
 
+use gpuyard_core::audit::AuditEntry;
 use gpuyard_core::units::Millis;
 use rusqlite::{Connection, params};
 
 use super::{Json, Store, json};
 use crate::error::Result;
-use crate::view::AuditView;
 
 /// For each user, so that nobody can push out another's.
 const MOST_ENTRIES: usize = 100_000;
 const PAGE: usize = 1000;
 
-pub(super) fn add(database: &Connection, entries: &[AuditView]) -> rusqlite::Result<()> {
+pub(super) fn add(database: &Connection, entries: &[AuditEntry]) -> rusqlite::Result<()> {
     for entry in entries {
         let insert = "INSERT INTO audit (time, uid, entry) VALUES (?, ?, ?)";
         database.prepare_cached(insert)?.execute(params![entry.time_ms.0, entry.uid, json(entry)?])?;
@@ -21,7 +21,7 @@ pub(super) fn add(database: &Connection, entries: &[AuditView]) -> rusqlite::Res
 
 impl Store {
     /// One page, of one user's or of all.
-    pub fn audit(&self, uid: Option<u32>, since: Millis, after: u64) -> Result<Vec<AuditView>> {
+    pub fn audit(&self, uid: Option<u32>, since: Millis, after: u64) -> Result<Vec<AuditEntry>> {
         let query = "SELECT json_set(entry, '$.id', id) FROM audit WHERE id > ?1 AND time >= ?2 AND (?3 ISNULL OR uid = ?3) ORDER BY id LIMIT ?4";
         Ok(self
             .rows(query, params![after, since.0, uid, PAGE])?

@@ -13,9 +13,11 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use gpuyard_core::audit::AuditEntry;
 use gpuyard_core::group::LAPSES_AFTER;
 use gpuyard_core::job::JobId;
 use gpuyard_core::units::{Bytes, Millis};
+use gpuyard_core::usage::{Hour, Use};
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, ErrorCode, Params, Row, params};
 use serde::Serialize;
@@ -25,11 +27,9 @@ use self::clock::Clock;
 pub use self::groups::GroupName;
 pub use self::pruning::{Forgotten, Spared};
 use self::schema::MIGRATIONS;
-pub use self::usage::{Hour, Use};
 use crate::error::{Error, Result};
 use crate::invocation::{Command, Context};
 use crate::job::{Dependencies, Job};
-use crate::view::AuditView;
 
 /// What is stored once, when a job is submitted.
 pub struct Arrival {
@@ -45,7 +45,7 @@ pub struct Arrival {
 #[derive(Default)]
 pub struct Books {
     pub usage: std::collections::BTreeMap<(Hour, String), Use>,
-    pub audit: Vec<AuditView>,
+    pub audit: Vec<AuditEntry>,
     /// The names that stand for a new group from these jobs on.
     pub new_groups: Vec<(GroupName, JobId)>,
     /// Those of which a job is being rerun, each with the last such job.

@@ -3,45 +3,11 @@
 use std::collections::BTreeMap;
 
 use gpuyard_core::units::Millis;
+use gpuyard_core::usage::{HOUR, Hour, Use};
 use rusqlite::{Connection, params};
 
 use super::{Store, describe};
 use crate::error::Result;
-
-const HOUR: u64 = 3_600_000;
-
-/// Counted from the Unix epoch.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Hour(u64);
-
-impl Hour {
-    pub fn of(moment: Millis) -> Self {
-        Self(moment.0 / HOUR)
-    }
-
-    pub fn middle(self) -> Millis {
-        Millis(self.0 * HOUR + HOUR / 2)
-    }
-}
-
-/// In GPU-seconds, but for the energy.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Use {
-    pub booked: f64,
-    pub outside: f64,
-    pub idle: Option<f64>,
-    pub joules: Option<f64>,
-}
-
-impl std::ops::AddAssign for Use {
-    fn add_assign(&mut self, more: Self) {
-        let both = |one: Option<f64>, other: Option<f64>| {
-            one.into_iter().chain(other).reduce(|sum, part| sum + part)
-        };
-        (self.booked, self.outside) = (self.booked + more.booked, self.outside + more.outside);
-        (self.idle, self.joules) = (both(self.idle, more.idle), both(self.joules, more.joules));
-    }
-}
 
 pub(super) fn add(database: &Connection, usage: &BTreeMap<(Hour, String), Use>) -> rusqlite::Result<()> {
     let upsert = "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE SET booked = booked + ?3,

@@ -3,11 +3,12 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use gpuyard_agent::home::Home;
-use gpuyard_agent::mover::proof::Proof;
-use gpuyard_agent::mover::{self, Errand, Image, Order, Report};
+use gpuyard_agent::mover::{self, Errand, Order, self_test};
 use gpuyard_core::inventory::DeviceKey;
+use gpuyard_core::live::{Image, Report};
 use gpuyard_core::load_balancer::MigratableWorkload;
-use gpuyard_probe::process::ProcessId;
+use gpuyard_core::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
 use gpuyard_probe::{Depth, Gpus};
 
 use super::{GpuDevice, Migrator, MigratorError, locked};
@@ -75,7 +76,8 @@ impl Migrator for LiveMigrator {
             .get(&id)
             .cloned()
             .ok_or_else(|| format!("workload {id} has no process; `attach` one"))?;
-        if let Some(limit) = Proof::require(&Home::locate()?, &Gpus::default().read(Depth::Features)?)?.limit
+        if let Some(limit) =
+            self_test::require(&Home::locate()?, &Gpus::default().read(Depth::Features)?)?.limit
         {
             return Err(format!("no process can be moved live here, since {limit}").into());
         }

@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 
 use gpuyard_agent::invocation::set_mask;
 use gpuyard_agent::mover::savers::Savers;
-use gpuyard_agent::signal::Signal;
+use gpuyard_agent::signal::SignalExt;
 use gpuyard_core::load_balancer::MigratableWorkload;
-use gpuyard_probe::process::{ProcessId, Tree};
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::signal::Signal;
+use gpuyard_probe::process::{ProcessIdExt, Tree};
 use gpuyard_probe::{Depth, Gpus};
 
 use super::{GpuDevice, Migrator, MigratorError, locked};

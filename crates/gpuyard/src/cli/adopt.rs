@@ -1,6 +1,6 @@
 use std::process::ExitCode;
 
-use gpuyard_agent::protocol::Options;
+use gpuyard_core::job::Options;
 use gpuyard_core::request::Request;
 use gpuyard_core::selector::Selector;
 use gpuyard_core::units::{Bytes, Millis};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::ExitCode;
 
-use gpuyard_agent::protocol::Change;
+use gpuyard_core::job::Change;
 use gpuyard_core::text::{count, list};
 
 use super::selection::Selection;

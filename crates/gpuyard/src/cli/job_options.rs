@@ -5,12 +5,10 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use gpuyard_agent::invocation::{self, Command};
-use gpuyard_agent::notify::{Event, Subscription};
-use gpuyard_agent::protocol::Options;
-use gpuyard_agent::signal::Signal;
-use gpuyard_core::job::MoveMethod;
+use gpuyard_core::job::{MoveMethod, NotifyEvent, Options, Subscription};
 use gpuyard_core::request::Request;
 use gpuyard_core::selector::Selector;
+use gpuyard_core::signal::Signal;
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 
 use super::ids::{self, Ids};
@@ -89,7 +87,7 @@ pub struct Notify {
     line: Option<String>,
     /// Notify only of these events, such as end,stall [default: all]
     #[arg(long = "notify-on", value_name = "EVENT", value_delimiter = ',', requires = "subscription")]
-    events: Vec<Event>,
+    events: Vec<NotifyEvent>,
 }
 
 impl Notify {

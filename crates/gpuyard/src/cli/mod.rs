@@ -50,7 +50,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use gpuyard_agent::OWN_FAILURE;
 use gpuyard_agent::client::Client;
-use gpuyard_agent::protocol::Change;
+use gpuyard_core::job::Change;
 
 use self::selection::Selection;
 pub use self::top::run_helper;

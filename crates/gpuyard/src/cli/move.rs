@@ -1,8 +1,6 @@
 use std::process::ExitCode;
 
-use gpuyard_agent::protocol::Wish;
-use gpuyard_agent::view::{MoveOutcome, MoveView};
-use gpuyard_core::job::JobId;
+use gpuyard_core::job::{JobId, MoveCommand, MoveOutcome, MoveRecord};
 use gpuyard_core::text::printable;
 
 use super::job_options::gpu_index;
@@ -25,12 +23,12 @@ pub struct Move {
 
 impl Move {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        report(super::client()?.wish(self.id, Wish::Move(self.to))?)
+        report(super::client()?.wish(self.id, MoveCommand::Move(self.to))?)
     }
 }
 
 /// Says how moves went. It fails if any did.
-pub fn report(moves: impl IntoIterator<Item = MoveView>) -> anyhow::Result<ExitCode> {
+pub fn report(moves: impl IntoIterator<Item = MoveRecord>) -> anyhow::Result<ExitCode> {
     let mut status = ExitCode::SUCCESS;
     for view in moves {
         let sentence = format!("job {} was {view}", view.job);

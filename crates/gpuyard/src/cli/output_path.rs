@@ -5,8 +5,9 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use anyhow::{Context, bail, ensure};
-use gpuyard_agent::invocation::{Command, Raw};
+use gpuyard_agent::invocation::Command;
 use gpuyard_agent::protocol::Point;
+use gpuyard_core::raw::Raw;
 use gpuyard_core::sweep::{Axis, Grid, SweepError};
 
 /// No argument can hold a NUL, so no value is ever taken for one of these.

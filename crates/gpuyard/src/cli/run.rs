@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use gpuyard_agent::foreground::{self, Progress};
 use gpuyard_agent::hook;
 use gpuyard_agent::invocation::Command;
-use gpuyard_agent::protocol::Options;
+use gpuyard_core::job::Options;
 use gpuyard_core::phases::Report;
 use gpuyard_core::request::Request;
 use gpuyard_core::text::list;

@@ -1,7 +1,7 @@
 use std::io::{IsTerminal, stdin};
 use std::process::ExitCode;
 
-use gpuyard_agent::signal::Signal;
+use gpuyard_core::signal::Signal;
 
 use super::job_options::JobOptions;
 use super::output;

@@ -1,7 +1,6 @@
 use std::process::ExitCode;
 
-use gpuyard_agent::protocol::Wish;
-use gpuyard_core::job::JobId;
+use gpuyard_core::job::{JobId, MoveCommand};
 
 const HELP: &str = "\
 Examples:
@@ -18,6 +17,6 @@ pub struct Suspend {
 
 impl Suspend {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        super::r#move::report(super::client()?.wish(self.id, Wish::Suspend)?)
+        super::r#move::report(super::client()?.wish(self.id, MoveCommand::Suspend)?)
     }
 }

@@ -6,16 +6,17 @@ use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::{Device, DeviceKey};
 use gpuyard_core::job::JobId;
+use gpuyard_core::live::{Image, Report, SelfTest};
 use gpuyard_core::moves::{Movable, Purpose};
 use gpuyard_core::request::Needs;
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::Bytes;
+use gpuyard_probe::process::ProcessIdExt;
 
 use crate::daemon::Daemon;
 use crate::flight::{Flight, Stage};
 use crate::job::Job;
-use crate::mover::proof::Proof;
-use crate::mover::{self, Errand, Image, Logbook, Order, Report};
+use crate::mover::{self, Errand, Logbook, Order, self_test};
 
 /// Movers that hang may never die, so after this many the next waits for a new daemon.
 const MOST_RUNS: u32 = 32;
@@ -23,8 +24,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const NAP: Duration = Duration::from_secs(5);
 
 impl Daemon {
-    pub(in crate::daemon) fn proof(&self) -> Result<Proof, String> {
-        Proof::require(
+    pub(in crate::daemon) fn proof(&self) -> Result<SelfTest, String> {
+        self_test::require(
             &self.home,
             self.sensor
                 .inventory
@@ -34,7 +35,12 @@ impl Daemon {
     }
 
     /// The GPUs that the driver could restore a job on that left `source`, which is one of them.
-    pub(super) fn twins(&self, job: &Job, source: &DeviceKey, proof: Option<&Proof>) -> BTreeSet<DeviceKey> {
+    pub(super) fn twins(
+        &self,
+        job: &Job,
+        source: &DeviceKey,
+        proof: Option<&SelfTest>,
+    ) -> BTreeSet<DeviceKey> {
         let devices = self.sensor.inventory.iter().flat_map(|inventory| &inventory.devices);
         let own = devices.clone().find(|device| device.key() == *source);
         let mask = job.attempt.as_ref().and_then(|attempt| attempt.mask);

@@ -12,7 +12,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::DeviceKey;
-use gpuyard_core::job::{JobId, JobState, MoveMethod};
+use gpuyard_core::job::{JobId, JobState, MoveMethod, MoveOutcome, MoveRecord, MoveTally};
+use gpuyard_core::live::Report;
 use gpuyard_core::moves::{Movable, Purpose, Rebalancer};
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::units::Millis;
@@ -24,9 +25,6 @@ use crate::attempt::Control;
 use crate::flight::{Flight, Stage, Suspension};
 use crate::job::Placed;
 use crate::lines;
-use crate::monitor::MoveTally;
-use crate::mover::Report;
-use crate::view::{MoveOutcome, MoveView};
 
 const MOVES_KEPT_FOR_CLIENTS: usize = 256;
 
@@ -42,7 +40,7 @@ pub struct Moves {
     keeps_room: bool,
     /// Suspended jobs whose resumption failed, and when to try again.
     naps: BTreeMap<JobId, Instant>,
-    recent: VecDeque<(Instant, MoveView)>,
+    recent: VecDeque<(Instant, MoveRecord)>,
     tallies: BTreeMap<(MoveMethod, Purpose), MoveTally>,
 }
 
@@ -178,8 +176,8 @@ impl Daemon {
         target: Option<&Grant>,
         purpose: Purpose,
         reason: String,
-    ) -> MoveView {
-        MoveView {
+    ) -> MoveRecord {
+        MoveRecord {
             job: id,
             means: self.jobs.get(&id).map(|job| job.options.means).unwrap_or_default(),
             purpose,
@@ -276,7 +274,7 @@ impl Daemon {
     }
 
     /// Closes the record of a flight, whatever has become of its job.
-    pub(super) fn record_flight(&mut self, id: JobId, outcome: Result<(), String>) -> Option<MoveView> {
+    pub(super) fn record_flight(&mut self, id: JobId, outcome: Result<(), String>) -> Option<MoveRecord> {
         let logbook = self.logbook_path(id);
         let job = self.jobs.get_mut(&id)?;
         let Flight { ticket, mut view, bytes, .. } = *job.flight.take()?;

@@ -4,16 +4,16 @@ use std::time::{Duration, Instant};
 
 use gpuyard_core::job::{JobId, MoveMethod};
 use gpuyard_core::ledger::{Booking, Owner};
+use gpuyard_core::outcome::{Cause, Outcome, Stop};
 use gpuyard_core::scheduler::Grant;
+use gpuyard_core::signal::Signal;
 use gpuyard_core::units::{Bytes, Millis};
 
 use super::Progress;
-use crate::attempt::{Cause, Outcome, Stop};
 use crate::claims::Folder;
 use crate::daemon::Daemon;
 use crate::daemon::watch::Link;
 use crate::flight::Stage;
-use crate::signal::Signal;
 
 /// A job may have a large data set to load before it touches its GPU.
 const ARRIVAL_WITHIN: Duration = Duration::from_secs(600);

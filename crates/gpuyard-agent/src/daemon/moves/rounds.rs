@@ -4,15 +4,16 @@ use std::time::Instant;
 
 use gpuyard_core::job::{JobId, JobState, MoveMethod};
 use gpuyard_core::ledger::Owner;
+use gpuyard_core::live::SelfTest;
 use gpuyard_core::moves::{Movable, Plan, PlanContext, Purpose, Step};
 use gpuyard_core::request::Needs;
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_probe::inspect;
+use gpuyard_probe::process::ProcessIdExt;
 
 use crate::claims::Folder;
 use crate::daemon::watch::Link;
 use crate::daemon::{Daemon, log};
-use crate::mover::proof::Proof;
 use crate::view::{PlanView, StepView};
 
 impl Daemon {
@@ -29,7 +30,7 @@ impl Daemon {
     }
 
     /// The job as the rebalancer sees it, or why it can't be moved now.
-    pub(super) fn movable(&self, id: JobId, proof: &Result<Proof, String>) -> Result<Movable, String> {
+    pub(super) fn movable(&self, id: JobId, proof: &Result<SelfTest, String>) -> Result<Movable, String> {
         let job = self.find(id)?;
         let (Some(grant), Some(needs), Some(watch), JobState::Running) =
             (self.scheduler.grant_of(id), &job.needs, self.watches.get(&id), job.state)

@@ -1,13 +1,12 @@
 //! Jobs that have given up their GPUs. Each waits in the queue at its old rank, parked until it is to resume.
 
-use gpuyard_core::job::{JobId, JobState};
+use gpuyard_core::job::{JobId, JobState, MoveOutcome, MoveRecord};
+use gpuyard_core::live::Image;
 use gpuyard_core::moves::Purpose;
 use gpuyard_core::scheduler::Grant;
 
 use crate::daemon::Daemon;
 use crate::flight::{Flight, Suspension};
-use crate::mover::Image;
-use crate::view::{MoveOutcome, MoveView};
 
 impl Daemon {
     pub(super) fn suspend_as(&mut self, id: JobId, suspension: Suspension) {
@@ -35,12 +34,15 @@ impl Daemon {
         if self.jobs.get(&id).is_some_and(|job| job.suspension.is_some()) {
             let view = self.resumption_view(id, grant);
             self.jobs.entry(id).and_modify(|job| {
-                job.note_move(crate::os::random(), MoveView { outcome: Some(MoveOutcome::Succeeded), ..view })
+                job.note_move(
+                    crate::os::random(),
+                    MoveRecord { outcome: Some(MoveOutcome::Succeeded), ..view },
+                )
             });
         }
     }
 
-    pub(super) fn resumption_view(&self, id: JobId, target: &Grant) -> MoveView {
+    pub(super) fn resumption_view(&self, id: JobId, target: &Grant) -> MoveRecord {
         self.move_view(
             id,
             &Grant::default(),

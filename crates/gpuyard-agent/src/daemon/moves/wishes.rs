@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::{Device, DeviceKey};
-use gpuyard_core::job::{JobId, JobState, MoveMethod};
+use gpuyard_core::job::{JobId, JobState, MoveCommand, MoveMethod};
+use gpuyard_core::live::SelfTest;
 use gpuyard_core::moves::{Movable, Purpose};
 use gpuyard_core::request::Needs;
 use gpuyard_core::scheduler::{Grant, Wait};
@@ -14,8 +15,7 @@ use gpuyard_core::units::Millis;
 use crate::daemon::connections::{Connection, Pending};
 use crate::daemon::{Daemon, log};
 use crate::lines;
-use crate::mover::proof::Proof;
-use crate::protocol::{Reply, Wish};
+use crate::protocol::Reply;
 
 /// A job that has only just been started gets this long to be ready for a move.
 const START_WITHIN: Duration = Duration::from_secs(6);
@@ -25,7 +25,7 @@ const MOST_GPUS_NAMED: usize = 256;
 pub enum Petition {
     Move {
         job: JobId,
-        wish: Wish,
+        wish: MoveCommand,
         ticket: u64,
         since: Instant,
     },
@@ -80,7 +80,7 @@ impl Daemon {
     pub(in crate::daemon) fn receive_wish(
         &mut self,
         job: JobId,
-        wish: Wish,
+        wish: MoveCommand,
         ticket: u64,
         again: bool,
     ) -> Result<Petition, String> {
@@ -93,7 +93,7 @@ impl Daemon {
         if tickets.into_iter().any(|known| known == ticket) {
             return Ok(Petition::Flying { job, ticket });
         }
-        if wish != Wish::Resume {
+        if wish != MoveCommand::Resume {
             return Ok(Petition::Move { job, wish, ticket, since: Instant::now() });
         }
         let (state, resumption) =
@@ -132,7 +132,7 @@ impl Daemon {
                 }
                 Petition::Move { job, wish, ticket, .. } => {
                     let (job, wish, ticket) = (*job, wish.clone(), *ticket);
-                    let verb = if wish == Wish::Suspend { "suspended" } else { "moved" };
+                    let verb = if wish == MoveCommand::Suspend { "suspended" } else { "moved" };
                     self.grant_wish(connection, job, &wish, ticket)
                         .map_err(|reason| format!("job {job} can't be {verb}: {reason}"))
                 }
@@ -170,7 +170,7 @@ impl Daemon {
         &mut self,
         connection: &mut Connection,
         id: JobId,
-        wish: &Wish,
+        wish: &MoveCommand,
         ticket: u64,
     ) -> Result<Option<Petition>, String> {
         let asked = self.wish_of(connection.caller.as_ref(), id);
@@ -179,8 +179,10 @@ impl Daemon {
             connection.send(&Reply::Moves(Vec::new()));
             Ok(None)
         };
-        let suspended =
-            self.jobs.get_mut(&id).filter(|job| job.state == JobState::Suspended && *wish == Wish::Suspend);
+        let suspended = self
+            .jobs
+            .get_mut(&id)
+            .filter(|job| job.state == JobState::Suspended && *wish == MoveCommand::Suspend);
         if let Some(suspension) = suspended.and_then(|job| job.suspension.as_mut()) {
             (suspension.wakes, suspension.reason) = (false, asked);
             self.journal.changed(id);
@@ -190,8 +192,8 @@ impl Daemon {
         let proof = self.proof();
         let job = self.movable(id, &proof)?;
         let target = match wish {
-            Wish::Move(indexes) => Some(self.target(&job, indexes, proof.ok())?),
-            Wish::Suspend | Wish::Resume => None,
+            MoveCommand::Move(indexes) => Some(self.target(&job, indexes, proof.ok())?),
+            MoveCommand::Suspend | MoveCommand::Resume => None,
         };
         if let Some(same) = target
             .as_ref()
@@ -220,7 +222,7 @@ impl Daemon {
         &mut self,
         job: &Movable,
         indexes: &[u32],
-        proof: Option<Proof>,
+        proof: Option<SelfTest>,
     ) -> Result<Grant, String> {
         let own = self.scheduler.grant_of(job.job).cloned().unwrap_or_default();
         let mut keys: BTreeSet<DeviceKey> = self.named(indexes)?.into_iter().map(Device::key).collect();

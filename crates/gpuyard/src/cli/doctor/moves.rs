@@ -2,8 +2,9 @@
 
 use gpuyard_agent::config::Config;
 use gpuyard_agent::home::Home;
-use gpuyard_agent::mover::proof::{Doubt, Mask, Proof};
+use gpuyard_agent::mover::self_test::{self, SelfTestError};
 use gpuyard_core::inventory::Inventory;
+use gpuyard_core::live::{Mask, SelfTest};
 
 use super::{Finding, Level};
 
@@ -14,7 +15,7 @@ pub fn check(inventory: &Inventory, again: bool) -> Option<Finding> {
     // What is wrong with these is another check's to say.
     let home = Home::locate().ok()?;
     let config = Config::load(&home.config).ok()?;
-    let known = Proof::load(&home, inventory);
+    let known = self_test::load(&home, inventory);
     if home.is_service && !rustix::process::geteuid().is_root() {
         return Some(Finding::ok(
             CHECK,
@@ -27,25 +28,25 @@ pub fn check(inventory: &Inventory, again: bool) -> Option<Finding> {
     let proof = match known
         .clone()
         .filter(|proof| proof.can_move() && !again)
-        .map_or_else(|| Proof::obtain(inventory, &config), Ok)
+        .map_or_else(|| self_test::obtain(inventory, &config), Ok)
     {
-        Err(Doubt::Unsupported(reason)) if known.is_none() => {
+        Err(SelfTestError::Unsupported(reason)) if known.is_none() => {
             return Some(Finding::ok(CHECK, format!("not offered, since {reason}; --move restart works")));
         }
-        Err(Doubt::Unsupported(_)) => Ok(known.clone()?),
-        Err(Doubt::Failed(cause)) => Err(cause),
+        Err(SelfTestError::Unsupported(_)) => Ok(known.clone()?),
+        Err(SelfTestError::Failed(cause)) => Err(cause),
         Ok(proof) => Ok(proof),
     };
     if proof.as_ref().ok() != known.as_ref()
-        && let Err(error) = Proof::store(proof.as_ref().ok(), &home)
+        && let Err(error) = self_test::store(proof.as_ref().ok(), &home)
     {
         return Some(Finding::new(CHECK, Level::Warning, error));
     }
     Some(match proof {
-        Ok(Proof { limit: Some(limit), .. }) => {
+        Ok(SelfTest { limit: Some(limit), .. }) => {
             Finding::ok(CHECK, format!("a test process was suspended and resumed, but not moved: {limit}"))
         }
-        Ok(Proof { masks, .. }) if masks == [Mask::All] => Finding::ok(
+        Ok(SelfTest { masks, .. }) if masks == [Mask::All] => Finding::ok(
             CHECK,
             "a test process was moved there and back, but only while it saw every GPU, so live jobs will too",
         ),

@@ -16,7 +16,7 @@ use anyhow::bail;
 use gpuyard::Labels;
 use gpuyard_agent::driver::Surveyor;
 use gpuyard_agent::home::Home;
-use gpuyard_agent::mover::proof::Proof;
+use gpuyard_agent::mover::self_test;
 use gpuyard_core::labels::{self, Draft, resources};
 
 use self::flags::Given;
@@ -184,7 +184,7 @@ impl<'a> Service<'a> {
 
     fn make_labels(&mut self) -> anyhow::Result<Draft> {
         let mut survey = self.surveyor.survey(&self.plan.config, DRIVER_PATIENCE)?;
-        let proof = |inventory| Proof::load(&Home::locate().ok()?, inventory);
+        let proof = |inventory| self_test::load(&Home::locate().ok()?, inventory);
         survey.moves_live = self.plan.config.extra_labels
             && survey.nvidia.as_ref().ok().and_then(proof).is_some_and(|proof| proof.can_move());
         self.awaits_driver = survey.nvidia.is_err();

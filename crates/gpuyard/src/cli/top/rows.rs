@@ -1,7 +1,7 @@
 //! The lines of the lists: jobs, outside processes and the queue, filtered and in order.
 
-use gpuyard_agent::view::{JobView, Look, MoveView};
-use gpuyard_core::job::{JobId, JobState};
+use gpuyard_agent::view::{JobView, Look};
+use gpuyard_core::job::{JobId, JobState, MoveRecord};
 use gpuyard_core::metrics::usage::Consumer;
 use gpuyard_core::units::Millis;
 
@@ -95,10 +95,10 @@ impl<'a> Row<'a> {
         let training = self.usage.and_then(|usage| usage.training.as_ref());
         let live = training.map(crate::cli::report::text::live);
         let alarm = live.clone().and_then(|(text, is_alarm)| is_alarm.then_some(text));
-        let is_recent = |view: &&MoveView| {
+        let is_recent = |view: &&MoveRecord| {
             gpuyard_agent::now() < view.began_ms + view.took_ms.unwrap_or_default() + MOVE_SHOWN_FOR
         };
-        let moved = self.job.and_then(|job| job.moves.last()).filter(is_recent).map(MoveView::to_string);
+        let moved = self.job.and_then(|job| job.moves.last()).filter(is_recent).map(MoveRecord::to_string);
         let warning = alarm.or(moved).or(idle).or_else(|| self.job?.warnings.last().cloned());
         let plain = || match (&self.key, self.job) {
             (_, Some(job)) => match training.zip(live.as_ref()) {

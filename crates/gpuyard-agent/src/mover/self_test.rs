@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use gpuyard_core::inventory::{ComputeMode, Device, DeviceKind, Inventory, Vendor};
+use gpuyard_core::live::{Mask, Report, SelfTest};
 use gpuyard_core::units::Bytes;
 use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::nvidia::checkpoint::{REMAPS_FROM, SUSPENDS_FROM};
-use serde::{Deserialize, Serialize};
 
 use super::canary::Canary;
-use super::{Errand, Order, Report, carry_out};
+use super::{Errand, Order, carry_out};
 use crate::claims::Folder;
 use crate::config::Config;
 use crate::error::{Doing, Result};
@@ -21,101 +21,62 @@ use crate::lines;
 /// The test takes a context's worth, and must not be what fills a GPU.
 const ROOM_FOR_TEST: Bytes = Bytes::gib(2);
 
-/// How a process is told its GPU, which may decide whether it can leave it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Mask {
-    Number,
-    Uuid,
-    /// It sees every GPU, with its own first.
-    All,
-}
-
-impl Mask {
-    pub fn text(self, viewpoint: &Viewpoint, inventory: &Inventory, gpu: &Device) -> String {
-        let others = inventory
-            .devices
-            .iter()
-            .filter(|other| self == Self::All && other.index != gpu.index && other.is_twin_of(gpu));
-        viewpoint.visible_devices(
-            inventory,
-            &[gpu].into_iter().chain(others).collect::<Vec<_>>(),
-            self == Self::Uuid,
-        )
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Proof {
-    pub driver_version: String,
-    /// Those under which the test passed, best first.
-    pub masks: Vec<Mask>,
-    /// Why only suspending works, and not moving.
-    pub limit: Option<String>,
-}
-
-/// Why there is no proof.
-pub enum Doubt {
+/// Why the self-test did not pass.
+pub enum SelfTestError {
     /// The machine lacks what it takes.
     Unsupported(String),
     Failed(String),
 }
 
-impl Proof {
-    /// The one for the driver that runs now.
-    pub fn load(home: &Home, inventory: &Inventory) -> Option<Self> {
-        let proof: Self =
-            serde_json::from_slice(&gpuyard_probe::read_up_to(&home.proof(), 4096).ok()?).ok()?;
-        (Some(&proof.driver_version) == inventory.driver_version.as_ref() && !proof.masks.is_empty())
-            .then_some(proof)
-    }
+/// The result for the driver that runs now.
+pub fn load(home: &Home, inventory: &Inventory) -> Option<SelfTest> {
+    let proof: SelfTest =
+        serde_json::from_slice(&gpuyard_probe::read_up_to(&home.proof(), 4096).ok()?).ok()?;
+    (Some(&proof.driver_version) == inventory.driver_version.as_ref() && !proof.masks.is_empty())
+        .then_some(proof)
+}
 
-    /// The same, or what to do about there being none.
-    pub fn require(home: &Home, inventory: &Inventory) -> Result<Self, String> {
-        Self::load(home, inventory).ok_or_else(|| match unsupported(inventory) {
+/// The stored result, or what to do about there being none.
+pub fn require(home: &Home, inventory: &Inventory) -> Result<SelfTest, String> {
+    load(home, inventory).ok_or_else(|| match unsupported(inventory) {
             Some(reason) => format!("live moves can't work here, since {reason}; use --move restart"),
             None => "live moves have not passed their test under this driver; run `gpuyard doctor`, or use --move restart".to_owned(),
         })
-    }
+}
 
-    pub fn can_move(&self) -> bool {
-        self.limit.is_none()
-    }
-
-    /// `None` withdraws it.
-    pub fn store(proof: Option<&Self>, home: &Home) -> Result<()> {
-        match proof {
-            Some(proof) => {
-                home.create().and_then(|()| crate::home::replace(&home.proof(), &lines::encode(proof)))
-            }
-            None if home.proof().exists() => fs::remove_file(home.proof()).doing_to("delete", &home.proof()),
-            None => Ok(()),
+/// `None` withdraws the result.
+pub fn store(proof: Option<&SelfTest>, home: &Home) -> Result<()> {
+    match proof {
+        Some(proof) => {
+            home.create().and_then(|()| crate::home::replace(&home.proof(), &lines::encode(proof)))
         }
+        None if home.proof().exists() => fs::remove_file(home.proof()).doing_to("delete", &home.proof()),
+        None => Ok(()),
     }
+}
 
-    /// Moves a throwaway process there and back, or where that can't be done, suspends and resumes it.
-    pub fn obtain(inventory: &Inventory, config: &Config) -> Result<Self, Doubt> {
-        unsupported(inventory).map_or(Ok(()), |reason| Err(Doubt::Unsupported(reason)))?;
-        let gpus = quietest(inventory, config);
-        let first = *gpus.first().ok_or_else(|| {
-            Doubt::Unsupported(format!("no GPU in persistence mode has {ROOM_FOR_TEST} free for the test"))
-        })?;
-        let pair = gpus
-            .iter()
-            .enumerate()
-            .find_map(|(at, one)| Some((*one, *gpus[at + 1..].iter().find(|other| other.is_twin_of(one))?)));
-        let trial = Trial { inventory, config };
-        let moved = match pair {
-            _ if inventory.cuda_version < Some(REMAPS_FROM) => {
-                Err("moving needs driver 580 or later".to_owned())
-            }
-            None => Err("no two GPUs of one model had room for the test".to_owned()),
-            Some((source, target)) => trial.masks(source, Some(target)),
-        };
-        let limit = moved.as_ref().err().cloned();
-        let masks = moved.or_else(|_| trial.masks(first, None)).map_err(Doubt::Failed)?;
-        Ok(Self { driver_version: inventory.driver_version.clone().unwrap_or_default(), masks, limit })
-    }
+/// Moves a throwaway process there and back, or where that can't be done, suspends and resumes it.
+pub fn obtain(inventory: &Inventory, config: &Config) -> Result<SelfTest, SelfTestError> {
+    unsupported(inventory).map_or(Ok(()), |reason| Err(SelfTestError::Unsupported(reason)))?;
+    let gpus = quietest(inventory, config);
+    let first = *gpus.first().ok_or_else(|| {
+        SelfTestError::Unsupported(format!(
+            "no GPU in persistence mode has {ROOM_FOR_TEST} free for the test"
+        ))
+    })?;
+    let pair = gpus
+        .iter()
+        .enumerate()
+        .find_map(|(at, one)| Some((*one, *gpus[at + 1..].iter().find(|other| other.is_twin_of(one))?)));
+    let trial = Trial { inventory, config };
+    let moved = match pair {
+        _ if inventory.cuda_version < Some(REMAPS_FROM) => Err("moving needs driver 580 or later".to_owned()),
+        None => Err("no two GPUs of one model had room for the test".to_owned()),
+        Some((source, target)) => trial.masks(source, Some(target)),
+    };
+    let limit = moved.as_ref().err().cloned();
+    let masks = moved.or_else(|_| trial.masks(first, None)).map_err(SelfTestError::Failed)?;
+    Ok(SelfTest { driver_version: inventory.driver_version.clone().unwrap_or_default(), masks, limit })
 }
 
 fn unsupported(inventory: &Inventory) -> Option<String> {

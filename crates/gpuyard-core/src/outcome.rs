@@ -1,8 +1,9 @@
 //! How an attempt ended.
 
-use gpuyard_core::metrics::usage::Totals;
-use gpuyard_core::units::{Bytes, Millis};
 use serde::{Deserialize, Serialize};
+
+use crate::metrics::usage::Totals;
+use crate::units::{Bytes, Millis};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
@@ -77,13 +78,13 @@ impl std::fmt::Display for RamShortage {
 }
 
 impl Outcome {
-    pub fn new(exit_code: i32, cause: Cause) -> Self {
+    pub fn new(exit_code: i32, cause: Cause, ended: Millis) -> Self {
         Self {
             exit_code,
             signal: None,
             cause,
-            ended: crate::now(),
-            ended_monotonic: Some(crate::clock::monotonic()),
+            ended,
+            ended_monotonic: None,
             log_bytes: None,
             unwritten_bytes: Bytes::ZERO,
             warnings: Vec::new(),

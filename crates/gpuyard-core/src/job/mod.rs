@@ -1,9 +1,19 @@
 //! A job's identity and states.
 
+mod commands;
+mod move_record;
+mod options;
+mod subscription;
+
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+
+pub use self::commands::{Change, MoveCommand};
+pub use self::move_record::{MoveOutcome, MoveRecord, MoveTally};
+pub use self::options::Options;
+pub use self::subscription::{NotifyEvent, Subscription};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
