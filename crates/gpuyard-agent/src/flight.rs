@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 /// A move, a suspension or a resumption that is under way. Meanwhile the job's attempt holds both places.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Flight {
-    /// Chosen by whoever asked, so that asking again doesn't make a second. It also names the logbook.
+    /// Chosen by whoever asked, so that asking again doesn't make a second. It also names the move log.
     pub ticket: u64,
     pub view: MoveRecord,
     pub source: Grant,

@@ -5,6 +5,10 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
+use gpuyard_api::invocation::Command;
+use gpuyard_api::lines::{self, Inbox};
+use gpuyard_api::order::Order;
+use gpuyard_api::protocol::{Mode, Reply, Request};
 use gpuyard_core::inventory::DeviceLabel;
 use gpuyard_core::job::{JobId, Options};
 use gpuyard_core::outcome::{Cause, Outcome};
@@ -15,14 +19,11 @@ use nix::sys::signalfd::SignalFd;
 use nix::unistd;
 use rustix::termios::{OptionalActions, Termios};
 
-use crate::attempt::Order;
 use crate::client::{Awaited, Client, unexpected};
-use crate::error::{Doing, Error, Result};
-use crate::invocation::{Command, Context};
-use crate::lines::{self, Inbox};
-use crate::os;
-use crate::protocol::{Mode, Reply, Request};
-use crate::shim::{Launch, Report, Setting, relayed};
+use crate::helpers::shim::{Launch, Report, Setting, relayed};
+use crate::sys::error::{Doing, Error, Result};
+use crate::sys::invocation::context_for_notifications;
+use crate::sys::os;
 
 pub enum Progress<'a> {
     Waiting {
@@ -54,7 +55,7 @@ impl Ending {
         // A session or group whose leader is outside our pid namespace is numbered 0, which rustix's pids can't hold.
         let under_a_shell = unistd::getsid(None).is_ok_and(|session| session != unistd::getpid());
         if self.interrupted && under_a_shell {
-            os::suffer(Signal::SIGINT);
+            os::raise_with_default_action(Signal::SIGINT);
         }
     }
 }
@@ -78,7 +79,7 @@ pub fn run(
 ) -> Result<Ending> {
     let own = os::this_process()?;
     // Until here a signal simply ends this process, and the daemon drops the job with the connection.
-    let mode = Mode::Foreground(own, Context::for_notifications(&options));
+    let mode = Mode::Foreground(own, context_for_notifications(&options));
     let job = client.submit_as(request, options, command.clone(), mode, Vec::new())?;
     let signals = os::catch(relayed()).doing("catch signals")?;
     let mut run = Foreground { client, job, command, signals, progress, keyed_interrupt: false };
@@ -158,7 +159,7 @@ impl Foreground<'_> {
             while let Some(signal) = self.next_signal() {
                 match signal {
                     Signal::SIGCONT => {}
-                    Signal::SIGTSTP => os::suffer(signal),
+                    Signal::SIGTSTP => os::raise_with_default_action(signal),
                     _ => {
                         return Ok(Err(Ending {
                             job: self.job,
@@ -176,7 +177,7 @@ impl Foreground<'_> {
     fn attempt(&mut self, order: &Order) -> Result<Option<Outcome>> {
         (self.progress)(Progress::Starting { job: self.job, devices: &order.devices });
         let (shim_socket, theirs) = UnixStream::pair().doing("make a socket for the shim")?;
-        os::bequeath(&theirs).doing("make a socket for the shim")?;
+        os::make_inheritable(&theirs).doing("make a socket for the shim")?;
         let setting = Setting::Foreground {
             client: theirs.as_raw_fd(),
             service: self.client.home.is_service.then(|| self.client.home.root.clone().into()),
@@ -190,7 +191,7 @@ impl Foreground<'_> {
         let modes = rustix::termios::tcgetattr(io::stdin()).ok();
         let mut shim = launch.spawn(Stdio::inherit(), None)?;
         drop(theirs);
-        let result = self.attend(&shim_socket);
+        let result = self.supervise(&shim_socket);
         _ = shim.wait();
         if let (Some(modes), Ok(Some(Outcome { signal: Some(_), .. }))) = (modes, &result) {
             restore_terminal(&modes);
@@ -199,7 +200,7 @@ impl Foreground<'_> {
     }
 
     /// Needs no daemon: if that dies meanwhile, the job runs on.
-    fn attend(&mut self, shim: &UnixStream) -> Result<Option<Outcome>> {
+    fn supervise(&mut self, shim: &UnixStream) -> Result<Option<Outcome>> {
         let mut reports = Inbox::default();
         loop {
             let daemon = self.client.connection.as_ref().map(|connection| connection.socket());
@@ -209,14 +210,14 @@ impl Foreground<'_> {
                 _ = lines::send(shim, &(signal as i32));
             }
             let shim_lives = !shim_wrote || reports.fill(shim);
-            while let Some(report) = reports.next() {
+            while let Some(report) = reports.next_message() {
                 match report.map_err(|_| unexpected())? {
                     Report::Started => self
                         .client
                         .connection
                         .iter()
                         .try_for_each(|daemon| daemon.send(&Request::Started(self.job), false))?,
-                    Report::Stopped => os::suffer(Signal::SIGTSTP),
+                    Report::Stopped => os::raise_with_default_action(Signal::SIGTSTP),
                     Report::Ended(outcome) => return Ok(Some(outcome)),
                     Report::Notice(text) => self.client.notice(format!("job {}: {text}", self.job)),
                     Report::Void => return Ok(None),

@@ -136,7 +136,7 @@ pub struct Attempt {
     /// How many GPUs it counts as, and until when its owner has been charged for them.
     #[serde(default)]
     pub charge: (f64, Millis),
-    /// The [`crate::clock::offset`] under which its job's moments were taken.
+    /// The [`crate::sys::clock::offset`] under which its job's moments were taken.
     #[serde(default)]
     pub clock_offset: Option<i64>,
 }
@@ -209,7 +209,7 @@ impl Job {
         self.options.group.as_ref().map(|name| group_key(self.uid(), name))
     }
 
-    pub fn group_name(&self) -> Option<crate::store::GroupName> {
+    pub fn group_name(&self) -> Option<(u32, String)> {
         Some((self.uid().unwrap_or(0), self.options.group.clone()?))
     }
 
@@ -260,7 +260,7 @@ impl Job {
     /// Moves its moments along with a jump of the clock, so that the time between them and now stays what it was.
     pub fn follow_clock(&mut self) {
         let Some(attempt) = &mut self.attempt else { return };
-        let offset = crate::clock::offset();
+        let offset = crate::sys::clock::offset();
         let jump = attempt.clock_offset.map_or(0, |known| offset - known);
         attempt.clock_offset = Some(offset);
         let mut moments = vec![&mut self.submitted, &mut attempt.charge.1];
@@ -272,7 +272,7 @@ impl Job {
             moments.extend(flight.target.as_mut().and_then(|target| target.until.as_mut()));
         }
         for moment in moments {
-            *moment = crate::clock::shifted(*moment, jump);
+            *moment = crate::sys::clock::shifted(*moment, jump);
         }
     }
 

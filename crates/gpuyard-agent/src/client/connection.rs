@@ -4,16 +4,16 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
+use gpuyard_api::library_path::LibraryPath;
+use gpuyard_api::lines::{self, Inbox};
+use gpuyard_api::protocol::{Envelope, LARGEST_REQUEST, Reply, Request};
 use gpuyard_core::units::Bytes;
 use gpuyard_probe::host;
 
 use super::PATIENCE;
-use crate::driver::LibraryPath;
-use crate::error::{Doing, Error, Result};
-use crate::home::Home;
-use crate::lines::{self, Inbox};
-use crate::os;
-use crate::protocol::{Envelope, LARGEST_REQUEST, Reply, Request};
+use crate::formats::home::Home;
+use crate::sys::error::{Doing, Error, Result};
+use crate::sys::os;
 
 pub(crate) struct Connection {
     stream: UnixStream,
@@ -79,7 +79,7 @@ impl Connection {
     }
 
     pub fn next_reply(&mut self) -> Result<Option<Reply>> {
-        match self.inbox.next().transpose().map_err(|_| unexpected())? {
+        match self.inbox.next_message().transpose().map_err(|_| unexpected())? {
             Some(Reply::Refused(reason)) => Err(Error::Refused(reason)),
             reply => Ok(reply),
         }

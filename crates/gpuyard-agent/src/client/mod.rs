@@ -1,10 +1,14 @@
 //! Talking to the daemon, and starting it when none runs.
 
 mod connection;
+pub(crate) mod launch;
 mod requests;
 
 use std::time::{Duration, Instant};
 
+use gpuyard_api::metrics::RunningJobs;
+use gpuyard_api::protocol::{Reply, Request};
+use gpuyard_api::view::StatusView;
 use gpuyard_core::process::ProcessId;
 use gpuyard_probe::host;
 use gpuyard_probe::process::ProcessIdExt;
@@ -13,19 +17,16 @@ use gpuyard_probe::slurm::Allocation;
 use self::connection::Connection;
 pub(crate) use self::connection::unexpected;
 pub use self::requests::Awaited;
-use crate::daemon::launch::{self, StartReason};
-use crate::error::{Error, Result};
-use crate::home::Home;
-use crate::monitor::Roster;
-use crate::os;
-use crate::protocol::{Reply, Request};
-use crate::view::StatusView;
+use crate::client::launch::StartReason;
+use crate::formats::home::Home;
+use crate::sys::error::{Error, Result};
+use crate::sys::os;
 
 /// How long a daemon may take to start, or to answer a request that waits for nothing.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// How long a new command waits for a system service that is being restarted.
 const SERVICE_PATIENCE: Duration = Duration::from_secs(5);
-const ROSTER_LASTS: Duration = Duration::from_secs(5);
+const RUNNING_JOBS_LAST: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
 /// What came of waiting for a reply.
@@ -41,9 +42,9 @@ pub struct Client {
     /// Shows a notice to the user.
     notify: fn(&str),
     shown: Vec<String>,
-    /// A `Wait` or a `Roster` is outstanding on the connection.
+    /// A `Wait` or a `RunningJobs` is outstanding on the connection.
     waiting: bool,
-    roster_asked: Instant,
+    running_jobs_asked: Instant,
     has_connected: bool,
     /// When the daemon last had no room for this client, and how often it has had none.
     turned_away: Option<(Instant, u32)>,
@@ -68,7 +69,7 @@ impl Client {
             notify,
             shown: Vec::new(),
             waiting: false,
-            roster_asked: Instant::now(),
+            running_jobs_asked: Instant::now(),
             has_connected: false,
             turned_away: None,
         }
@@ -105,7 +106,7 @@ impl Client {
             }
             std::thread::sleep(pause);
             pause = (pause * 2 + Duration::from_millis(1)).min(RETRY_PAUSE * 5);
-            if !self.home.is_service && !crate::daemon::is_running(&self.home) {
+            if !self.home.is_service && !launch::is_running(&self.home) {
                 self.start_daemon()?;
             }
         }
@@ -203,7 +204,7 @@ impl Client {
     }
 
     /// Brings `known` up to date without starting a daemon. If the daemon is slow, it stays as it is for a few seconds.
-    pub(crate) fn refresh_roster(&mut self, known: &mut Option<Roster>, patience: Duration) {
+    pub(crate) fn refresh_running_jobs(&mut self, known: &mut Option<RunningJobs>, patience: Duration) {
         if self.connection.is_none() {
             (self.connection, self.waiting) = (Connection::open(&self.home).ok().flatten(), false);
         }
@@ -211,13 +212,15 @@ impl Client {
         self.connection
             .iter()
             .filter(|_| !was_waiting)
-            .for_each(|daemon| _ = daemon.send(&Request::Roster, false));
+            .for_each(|daemon| _ = daemon.send(&Request::RunningJobs, false));
         if !was_waiting {
-            self.roster_asked = Instant::now();
+            self.running_jobs_asked = Instant::now();
         }
         match self.listen(Some(if was_waiting { Duration::ZERO } else { patience })) {
-            Ok(Heard::Nothing) => _ = known.take_if(|_| self.roster_asked.elapsed() > ROSTER_LASTS),
-            Ok(Heard::Reply(Reply::Roster(roster))) => (*known, self.waiting) = (Some(*roster), false),
+            Ok(Heard::Nothing) => {
+                _ = known.take_if(|_| self.running_jobs_asked.elapsed() > RUNNING_JOBS_LAST)
+            }
+            Ok(Heard::Reply(Reply::RunningJobs(running))) => (*known, self.waiting) = (Some(*running), false),
             _ => (*known, self.connection) = (None, None),
         }
     }
@@ -234,7 +237,7 @@ impl Client {
                     return Ok(Some(StatusView { pid: pid.unwrap_or(status.pid), ..status }));
                 }
                 Heard::Reply(_) => return Err(unexpected()),
-                Heard::HungUp if self.home.is_service || !crate::daemon::is_running(&self.home) => {
+                Heard::HungUp if self.home.is_service || !launch::is_running(&self.home) => {
                     return Ok(None);
                 }
                 // It is starting or stopping.

@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+use gpuyard_api::invocation::Command;
+use gpuyard_api::protocol::{Mode, Point, Reply, Request, Submission};
+use gpuyard_api::view::{GpuView, JobView, Omitted, PlanView, TopSnapshot, UsageView};
 use gpuyard_core::audit::AuditEntry;
 use gpuyard_core::job::{Change, JobId, MoveCommand, MoveRecord, Options};
 use gpuyard_core::process::ProcessId;
@@ -10,12 +13,10 @@ use gpuyard_core::units::Millis;
 use gpuyard_probe::process::ProcessIdExt;
 
 use super::{Client, Heard, unexpected};
-use crate::daemon::launch::{self, StartReason};
-use crate::error::{Error, Result};
-use crate::invocation::{self, Command, Context};
-use crate::os;
-use crate::protocol::{Mode, Point, Reply, Request, Submission};
-use crate::view::{GpuView, JobView, Look, Omitted, PlanView, UsageView};
+use crate::client::launch::{self, StartReason};
+use crate::sys::error::{Error, Result};
+use crate::sys::invocation::{self, capture_context, context_for_notifications};
+use crate::sys::os;
 
 const MOST_REPLACEMENTS: usize = 3;
 
@@ -35,7 +36,7 @@ impl Client {
         mode: Mode,
         more: Vec<Point>,
     ) -> Result<JobId> {
-        let options = Options { parent: std::env::var(crate::attempt::MARKER).ok(), ..options };
+        let options = Options { parent: std::env::var(crate::formats::attempt::MARKER).ok(), ..options };
         let token = os::random() as i64;
         let submission =
             Submission { token, request, options, command, mode, more, may_replace_daemon: true };
@@ -65,7 +66,7 @@ impl Client {
         more: Vec<Point>,
     ) -> Result<Vec<JobId>> {
         let further = more.len() as u64;
-        let last = self.submit_as(request, options, command, Mode::Detached(Context::capture()), more)?;
+        let last = self.submit_as(request, options, command, Mode::Detached(capture_context()), more)?;
         Ok((last.0.saturating_sub(further)..=last.0).map(JobId).collect())
     }
 
@@ -75,7 +76,7 @@ impl Client {
         let (process, command) = found.ok_or_else(|| {
             Error::Refused(format!("there is no process {pid}; `gpuyard gpus` lists those on the GPUs"))
         })?;
-        let mode = Mode::Adopted(process, Context::for_notifications(&options));
+        let mode = Mode::Adopted(process, context_for_notifications(&options));
         self.submit_as(request, options, command, mode, Vec::new())
     }
 
@@ -172,7 +173,7 @@ impl Client {
             Awaited::Group(name) => (Request::WatchGroup(name), 0),
             Awaited::All => (
                 Request::WatchAll {
-                    attempt: std::env::var(crate::attempt::MARKER).ok(),
+                    attempt: std::env::var(crate::formats::attempt::MARKER).ok(),
                     began: gpuyard_probe::host::uptime(),
                 },
                 0,
@@ -223,8 +224,8 @@ impl Client {
     }
 
     /// Returns once that is verified or has failed. `None` if no move was needed, which a notice explains.
-    pub fn wish(&mut self, job: JobId, wish: MoveCommand) -> Result<Option<MoveRecord>> {
-        Ok(self.moves(&Request::Move { job, wish, ticket: os::random() })?.pop())
+    pub fn move_job(&mut self, job: JobId, command: MoveCommand) -> Result<Option<MoveRecord>> {
+        Ok(self.moves(&Request::Move { job, command, ticket: os::random() })?.pop())
     }
 
     /// Returns the moves that were made meanwhile.
@@ -250,9 +251,9 @@ impl Client {
         }
     }
 
-    pub fn look(&mut self) -> Result<Look> {
-        match self.call(&Request::Look)? {
-            Reply::Look(look) => Ok(*look),
+    pub fn top_snapshot(&mut self) -> Result<TopSnapshot> {
+        match self.call(&Request::TopSnapshot)? {
+            Reply::TopSnapshot(snapshot) => Ok(*snapshot),
             _ => Err(unexpected()),
         }
     }

@@ -1,5 +1,7 @@
 //! Who may ask the service for what, what they are shown, and the trail of what they did.
 
+use gpuyard_api::protocol::{Reply, Request};
+use gpuyard_api::view::JobView;
 use gpuyard_core::audit::AuditEntry;
 use gpuyard_core::identity::Identity;
 use gpuyard_core::job::{Change, JobId, MoveCommand};
@@ -7,10 +9,8 @@ use gpuyard_core::text::{list, packed};
 
 use super::Daemon;
 use super::connections::Connection;
-use crate::identity::user_id;
-use crate::protocol::{Reply, Request};
-use crate::store::GroupName;
-use crate::view::JobView;
+use crate::formats::store::GroupName;
+use crate::sys::identity::user_id;
 
 /// Each may cost a read of the database.
 const MOST_IDS: usize = 100_000;
@@ -28,9 +28,9 @@ pub fn deed(request: &Request) -> Option<(&'static str, String)> {
             Change::Rerun => ("rerun", jobs(ids)),
             Change::Priority(priority) => ("priority", format!("{} to {priority}", jobs(ids))),
         },
-        Request::Move { job, wish: MoveCommand::Move(_), .. } => ("move", format!("job {job}")),
-        Request::Move { job, wish: MoveCommand::Suspend, .. } => ("suspend", format!("job {job}")),
-        Request::Move { job, wish: MoveCommand::Resume, .. } => ("resume", format!("job {job}")),
+        Request::Move { job, command: MoveCommand::Move(_), .. } => ("move", format!("job {job}")),
+        Request::Move { job, command: MoveCommand::Suspend, .. } => ("suspend", format!("job {job}")),
+        Request::Move { job, command: MoveCommand::Resume, .. } => ("resume", format!("job {job}")),
         Request::Drain { gpus, undo } => {
             (if *undo { "undrain" } else { "drain" }, format!("GPU {}", packed(gpus.iter().take(64))))
         }
@@ -91,8 +91,8 @@ impl Daemon {
             | Request::Show(_)
             | Request::Plan
             | Request::Gpus(_)
-            | Request::Look
-            | Request::Roster
+            | Request::TopSnapshot
+            | Request::RunningJobs
             | Request::Usage { .. }
             | Request::Audit { .. }
             | Request::Status => Ok(()),
@@ -135,7 +135,7 @@ impl Daemon {
         let Some(caller) = caller.filter(|caller| !self.users.is_admin(caller)) else { return };
         let jobs = match reply {
             Reply::Jobs { jobs, .. } | Reply::Overview { jobs, .. } => jobs,
-            Reply::Look(look) => {
+            Reply::TopSnapshot(look) => {
                 let is_own = |id| self.jobs.get(&id).is_some_and(|job| job.uid() == Some(caller.uid));
                 let usages = look.snapshot.iter_mut().flat_map(|snapshot| &mut snapshot.jobs);
                 usages.filter(|usage| !usage.job.is_some_and(is_own)).for_each(|usage| usage.training = None);

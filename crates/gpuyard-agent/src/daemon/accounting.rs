@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use gpuyard_api::metrics::Snapshot;
+use gpuyard_api::view::UsageView;
 use gpuyard_core::charges::{Charges, Meter, part_of};
 use gpuyard_core::inventory::DeviceLabel;
 use gpuyard_core::job::JobId;
@@ -15,9 +17,7 @@ use gpuyard_core::usage::Use;
 
 use super::users::User;
 use super::{Daemon, IDLE_TICK, TICK, log};
-use crate::identity::user_id;
-use crate::monitor::Snapshot;
-use crate::view::UsageView;
+use crate::sys::identity::user_id;
 
 /// Older use counts for less than a millionth.
 const HALF_LIVES: u64 = 20;
@@ -45,7 +45,7 @@ fn seconds_since(last: &mut Option<Instant>) -> f64 {
 impl Accounting {
     /// A jump is no time that has passed, and must not wipe out anybody's use.
     pub fn follow_clock(&mut self, jump: i64) {
-        self.decayed_at = crate::clock::shifted(self.decayed_at, jump);
+        self.decayed_at = crate::sys::clock::shifted(self.decayed_at, jump);
     }
 }
 
@@ -90,7 +90,8 @@ impl Daemon {
         let mut meter = std::mem::take(&mut self.accounting.meter);
         let user_of = |id| self.jobs.get(&id).map(|job| self.user_of(job));
         let tolerance = self.config.current.gpus.tolerance();
-        let charges = meter.measure(crate::clock::monotonic(), self.scheduler.accounts(), tolerance, user_of);
+        let charges =
+            meter.measure(crate::sys::clock::monotonic(), self.scheduler.accounts(), tolerance, user_of);
         self.accounting.meter = meter;
 
         let seconds = seconds_since(&mut self.accounting.counted_at);

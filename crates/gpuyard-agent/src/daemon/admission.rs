@@ -60,8 +60,8 @@ impl Daemon {
 
     /// A job's needs with another `--mem`, if it could ever start with that.
     pub(super) fn readmit_with(&self, job: &Job, mem: Bytes) -> Result<Needs, String> {
-        let needs = Needs { mem: Some(mem), ..job.needs.clone().ok_or(crate::driver::SLOW)? };
-        let inventory = self.sensor.inventory.as_ref().ok_or(crate::driver::SLOW)?;
+        let needs = Needs { mem: Some(mem), ..job.needs.clone().ok_or(crate::helpers::driver::SLOW)? };
+        let inventory = self.sensor.inventory.as_ref().ok_or(crate::helpers::driver::SLOW)?;
         needs.check_pool(&self.host, inventory, &self.withheld()).map_err(|refusal| refusal.to_string())?;
         self.check_needs(job.owner.as_ref(), &needs)?;
         Ok(needs)

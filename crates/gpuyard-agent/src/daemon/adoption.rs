@@ -17,6 +17,7 @@ use gpuyard_probe::{host, inspect, tasks};
 use super::Daemon;
 use super::placement::NODE;
 use super::watch::{Link, Watch};
+use crate::formats::attempt::WhereaboutsExt;
 use crate::job::Attempt;
 
 /// Those of a GPU's processes that are `root` or its descendants.
@@ -75,7 +76,8 @@ impl Daemon {
         )?;
         let claims = self.open_claims();
         self.settle_accounts(claims.as_ref());
-        let (pid, inventory) = (process.pid, self.sensor.inventory.as_ref().ok_or(crate::driver::SLOW)?);
+        let (pid, inventory) =
+            (process.pid, self.sensor.inventory.as_ref().ok_or(crate::helpers::driver::SLOW)?);
         let mut keys = selector::selected(&request.pin, inventory);
         keys.extend(
             inventory
@@ -136,7 +138,10 @@ impl Daemon {
         }
         let overlaps = |root: &u32| {
             is_within(pid, *root)
-                || tree.descendants(pid, &crate::role::INDEPENDENT).iter().any(|below| below.pid == *root)
+                || tree
+                    .descendants(pid, &crate::sys::role::INDEPENDENT)
+                    .iter()
+                    .any(|below| below.pid == *root)
         };
         let holder = self
             .watches
@@ -149,7 +154,7 @@ impl Daemon {
 
     /// For a job that has just been enlisted.
     pub(super) fn adopt(&mut self, id: JobId, process: ProcessId, grant: Grant) {
-        let (token, devices) = (crate::attempt::new_token(id), self.placed(&grant));
+        let (token, devices) = (crate::formats::attempt::new_token(id), self.placed(&grant));
         let charge = (self.gpus_in(&grant), crate::now());
         let Some(job) = self.jobs.get_mut(&id) else { return };
         // It has counted its GPUs already, so it gets no fence.
@@ -157,12 +162,12 @@ impl Daemon {
             .owner
             .as_ref()
             .and_then(|_| self.warden.confine(job, &token, None, None, &self.config.current).0);
-        let family =
-            std::iter::once(process.pid).chain(tasks::descendants(process.pid, &crate::role::INDEPENDENT));
+        let family = std::iter::once(process.pid)
+            .chain(tasks::descendants(process.pid, &crate::sys::role::INDEPENDENT));
         let cgroup = confinement.map(|made| made.cgroup).inspect(|cgroup| {
             family
                 .filter(|pid| inspect::owner(*pid) == job.uid())
-                .for_each(|pid| _ = crate::cgroup::admit(cgroup, pid));
+                .for_each(|pid| _ = crate::sys::cgroup::admit(cgroup, pid));
         });
         let watch = Watch::new(&self.home, job, &token, &grant, cgroup.clone(), Link::Polled);
         self.watches.insert(id, watch.over(process));
@@ -175,7 +180,7 @@ impl Daemon {
             mask: None,
             cgroup,
             charge,
-            clock_offset: Some(crate::clock::offset()),
+            clock_offset: Some(crate::sys::clock::offset()),
         }));
         self.scheduler.adopt(id, grant);
         let claims = self.open_claims();

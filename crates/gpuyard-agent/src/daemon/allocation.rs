@@ -2,20 +2,10 @@
 
 use std::fs;
 
-use gpuyard_core::process::ProcessId;
 use gpuyard_probe::process::ProcessIdExt;
-use gpuyard_probe::slurm::Allocation;
 
 use super::{Daemon, log};
-use crate::home::ALLOCATION_PREFIX;
-
-/// From the client that starts the daemon, which has no ancestors of its own.
-pub const KEEPER: &str = "GPUYARD_SLURM_KEEPER";
-
-pub fn keeper() -> Option<ProcessId> {
-    Allocation::current()?;
-    std::env::var(KEEPER).ok().and_then(|text| serde_json::from_str(&text).ok()).or_else(Allocation::keeper)
-}
+use crate::formats::home::ALLOCATION_PREFIX;
 
 impl Daemon {
     /// At each tick. The GPUs may be another user's by now.

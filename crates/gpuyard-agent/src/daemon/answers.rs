@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use gpuyard_api::protocol::Reply;
 use gpuyard_core::job::JobId;
 use gpuyard_core::scheduler::Wait;
 use gpuyard_core::units::Millis;
@@ -11,9 +12,8 @@ use super::connections::{Connection, Follower, Pending};
 use super::users::work_clock;
 use super::views::Positions;
 use super::watch::{Link, Watch};
-use crate::driver;
-use crate::protocol::Reply;
-use crate::store::GroupName;
+use crate::formats::store::GroupName;
+use crate::helpers::driver;
 
 /// A long list is sent in pages, so that other clients are served in between and the daemon stays small.
 const PAGE_JOBS: usize = 256;
@@ -80,8 +80,8 @@ impl Daemon {
             {
                 None
             }
-            Pending::Look => Some(Reply::Look(Box::new(self.look(positions)?))),
-            Pending::Roster => Some(Reply::Roster(Box::new(self.roster()))),
+            Pending::TopSnapshot => Some(Reply::TopSnapshot(Box::new(self.look(positions)?))),
+            Pending::RunningJobs => Some(Reply::RunningJobs(Box::new(self.roster()))),
             Pending::Status => Some(Reply::Status(self.status_view())),
             Pending::Show(job) => {
                 Some(Reply::Jobs { jobs: vec![self.job_view(*job, positions)?], more: false })

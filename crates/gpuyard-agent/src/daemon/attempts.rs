@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use gpuyard_api::order::{Allowance, HookMode, Order};
 use gpuyard_core::job::{JobId, JobState, MoveMethod, NotifyEvent};
 use gpuyard_core::live::Mask;
 use gpuyard_core::process::ProcessId;
@@ -13,14 +14,12 @@ use gpuyard_probe::process::ProcessIdExt;
 use super::poller::Source;
 use super::watch::{Link, Watch};
 use super::{Daemon, log};
-use crate::attempt::Order;
-use crate::claims::{Folder, Published};
-use crate::error::{Doing, Result};
-use crate::hook::Mode;
-use crate::identity::Handover;
+use crate::formats::claims::{Folder, Published};
+use crate::helpers::shim::output_copier::OutputCopier;
+use crate::helpers::shim::{Destination, Launch, Setting};
 use crate::job::{Attempt, Job};
-use crate::shim::carrier::Carrier;
-use crate::shim::{Allowance, Destination, Launch, Setting};
+use crate::sys::error::{Doing, Result};
+use crate::sys::identity::Handover;
 
 /// A `run` that takes longer than this to start its shim has been stopped, and loses its turn.
 const OFFER_FOR: Duration = Duration::from_secs(5);
@@ -47,7 +46,7 @@ impl Daemon {
         self.log_keeper.let_go(id);
         self.restore_folders(id);
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        let token = crate::attempt::new_token(id);
+        let token = crate::formats::attempt::new_token(id);
         let inventory = self.sensor.inventory.as_ref();
         let devices: Vec<_> =
             grant.bookings.iter().filter_map(|booking| inventory?.device(&booking.device)).collect();
@@ -110,9 +109,9 @@ impl Daemon {
             wants_cgroup: self.config.current.jobs.cgroups && job.owner.is_none(),
             confinement,
             hook: match (self.config.current.jobs.hook, self.config.current.jobs.boost) {
-                (false, _) => Mode::Off,
-                (true, false) => Mode::Watch,
-                (true, true) => Mode::Boost,
+                (false, _) => HookMode::Off,
+                (true, false) => HookMode::Watch,
+                (true, true) => HookMode::Boost,
             },
             near_cpus,
             restarts: job.restarts,
@@ -131,7 +130,7 @@ impl Daemon {
         let created = watch.files.create();
         self.watches.insert(id, watch);
         if let Some(uid) = job.uid().filter(|_| self.config.current.jobs.hook) {
-            _ = crate::logout::make_rings_folder(&token, uid, self.users.admins);
+            _ = crate::helpers::logout::make_rings_folder(&token, uid, self.users.admins);
         }
         job.devices = placed;
         job.placement = (!devices.is_empty()).then_some(reason);
@@ -145,7 +144,7 @@ impl Daemon {
             mask,
             cgroup,
             charge,
-            clock_offset: Some(crate::clock::offset()),
+            clock_offset: Some(crate::sys::clock::offset()),
         }));
         job.packed_log_bytes = None;
         job.unwritten_bytes = None;
@@ -165,8 +164,8 @@ impl Daemon {
         let home = self.home.of_user(uid);
         if !home.attempts().exists() || (uid.is_some() && !home.logs().exists()) {
             match uid {
-                Some(uid) => _ = self.home.furnish(uid, self.users.admins),
-                None => _ = crate::home::create_folder(&home.attempts()),
+                Some(uid) => _ = crate::helpers::hook::set_up_user(&self.home, uid, self.users.admins),
+                None => _ = crate::formats::home::create_folder(&home.attempts()),
             }
         }
     }
@@ -251,7 +250,8 @@ impl Daemon {
             .as_ref()
             .map(|owner| Handover { cgroup: attempt.cgroup.clone(), ..Handover::to(owner) });
         let cwd = self.store.command(id).ok()?.cwd;
-        let carrier = Carrier { token: attempt.token.clone(), main, cwd, destination: self.destination(job) };
+        let carrier =
+            OutputCopier { token: attempt.token.clone(), main, cwd, destination: self.destination(job) };
         let helper = carrier
             .spawn(handover)
             .inspect_err(|error| log(format_args!("job {id}'s output can't be carried on: {error}")));

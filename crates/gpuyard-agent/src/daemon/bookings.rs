@@ -11,8 +11,8 @@ use gpuyard_core::text::list;
 use gpuyard_core::units::Millis;
 
 use super::{Daemon, log};
-use crate::config::Overuse;
 use crate::flight::Flight;
+use crate::formats::config::Overuse;
 use crate::job::Job;
 
 /// The neighbour may allocate at any moment, so an offender has this long to save, whatever its `--grace`.

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use gpuyard_api::invocation::{Attributes, Limit};
 use gpuyard_core::process::ProcessId;
 use gpuyard_probe::cgroup::Cgroups;
 use gpuyard_probe::tasks::{self, Headroom};
 use rustix::process::Resource;
 
-use crate::invocation::{Attributes, Limit};
-use crate::os;
+use crate::sys::os;
 
 /// The daemon's own files and helpers, and what starting a job needs for a moment.
 const OWN_DESCRIPTORS: usize = 48;
@@ -33,7 +33,7 @@ pub struct Capacity {
 impl Capacity {
     pub fn new() -> Self {
         let limit = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        Self { descriptors: limit.min(1 << 24) as usize, cgroups: crate::cgroup::own(), counted: None }
+        Self { descriptors: limit.min(1 << 24) as usize, cgroups: crate::sys::cgroup::own(), counted: None }
     }
 
     /// Sampling keeps up to an eighth open. Clients get half of the rest, and jobs the other half.

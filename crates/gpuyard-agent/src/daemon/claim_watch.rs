@@ -14,7 +14,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use super::Daemon;
 use super::poller::{Poller, Source};
-use crate::claims::SUFFIX;
+use crate::formats::claims::SUFFIX;
 
 /// An `rm -r` of the folder gets this long to finish, and would fail if a claim came back sooner.
 const RESTORE_AFTER: Duration = Duration::from_millis(5);
@@ -52,7 +52,7 @@ impl ClaimWatch {
         while let Ok(event) = events.next() {
             match event.file_name().map(|name| name.to_string_lossy()) {
                 Some(name) => {
-                    self.suspects.extend(name.strip_suffix(SUFFIX).and_then(crate::attempt::job_of))
+                    self.suspects.extend(name.strip_suffix(SUFFIX).and_then(crate::formats::attempt::job_of))
                 }
                 None => self.is_folder_gone = true,
             }

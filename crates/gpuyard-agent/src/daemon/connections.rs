@@ -5,6 +5,8 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
+use gpuyard_api::lines::{self, Inbox};
+use gpuyard_api::protocol::{Reply, Submission};
 use gpuyard_core::identity::Identity;
 use gpuyard_core::job::JobId;
 use gpuyard_core::units::{Bytes, Millis};
@@ -15,9 +17,7 @@ use super::moves::Petition;
 use super::poller::{Poller, Source};
 use super::users::Users;
 use super::waits::Wait;
-use crate::lines::{self, Inbox};
-use crate::os;
-use crate::protocol::{Reply, Submission};
+use crate::sys::os;
 
 /// So that a flood of them leaves time for all else.
 const MOST_ACCEPTED_AT_ONCE: usize = 64;
@@ -59,8 +59,8 @@ pub enum Pending {
         since: Millis,
         after: u64,
     },
-    Look,
-    Roster,
+    TopSnapshot,
+    RunningJobs,
     Status,
     Ends(Wait),
     Gpus {

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use gpuyard_api::lines;
 use gpuyard_core::inventory::{DeviceKey, XidTallies};
 use serde::{Deserialize, Serialize};
 
 use super::{Daemon, log};
-use crate::lines;
 
 #[derive(Serialize, Deserialize)]
 struct Faults {
@@ -53,7 +53,7 @@ impl Daemon {
             return;
         }
         let faults = Faults { boot_id: self.boot_id.clone(), gpus };
-        match crate::home::replace(&self.home.faults(), &lines::encode(&faults)) {
+        match crate::formats::home::replace(&self.home.faults(), &lines::encode(&faults)) {
             Ok(()) => self.faulty = Stored { codes, problem: None },
             Err(error) => {
                 let problem = format!("a new daemon would not know which GPUs are faulty: {error}");

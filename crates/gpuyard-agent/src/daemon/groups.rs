@@ -4,8 +4,8 @@ use gpuyard_core::group::starts_afresh;
 use gpuyard_core::job::{JobId, Options, Subscription};
 
 use super::Daemon;
+use crate::formats::store::GroupName;
 use crate::job::{Job, group_key};
-use crate::store::GroupName;
 
 #[derive(Default)]
 pub struct Group {

@@ -6,11 +6,11 @@ use gpuyard_core::job::JobId;
 use gpuyard_core::units::{Bytes, Millis};
 
 use super::{Daemon, Stop, log};
-use crate::error::Result;
-use crate::identity::FsUidGuard;
+use crate::formats::logs;
+use crate::formats::store::{Forgotten, Spared};
 use crate::job::Job;
-use crate::logs;
-use crate::store::{Forgotten, Spared};
+use crate::sys::error::Result;
+use crate::sys::identity::FsUidGuard;
 
 /// Pruning reads every finished job, so it is done once for this many.
 const JOBS_BETWEEN_PRUNINGS: usize = 1000;
@@ -53,10 +53,10 @@ impl Daemon {
         }
         if self.chores.changed_since_trim >= JOBS_BETWEEN_TRIMS {
             self.chores.changed_since_trim = 0;
-            crate::os::trim_memory();
+            crate::sys::os::trim_memory();
         }
         if self.home.is_service && self.stopping.is_none() {
-            self.home.beat();
+            self.home.heartbeat();
         }
         let own_log = rustix::stdio::stderr();
         if self.seat.is_detached
@@ -123,7 +123,7 @@ impl Daemon {
                 let home = self.home.of_user(Some(job.uid));
                 let _as_user = FsUidGuard::of(self.home.is_service.then_some(job.uid));
                 logs::remove(&home.log(job.id));
-                _ = std::fs::remove_file(crate::hook::stored_path(&home.state, job.id));
+                _ = std::fs::remove_file(crate::helpers::hook::stored_path(&home.state, job.id));
             }
         }
     }

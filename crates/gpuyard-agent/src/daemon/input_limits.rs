@@ -1,12 +1,12 @@
 //! What no submission may be, whatever the state of the queue.
 
+use gpuyard_api::protocol::{LONGEST_NAME, Mode, Submission};
 use gpuyard_core::inventory::Vendor;
 use gpuyard_core::job::MoveMethod;
 use gpuyard_core::raw::Raw;
 use gpuyard_core::selector::MOST_SELECTORS;
 
-use crate::notify::LONGEST_LINE;
-use crate::protocol::{LONGEST_NAME, Mode, Submission};
+use crate::helpers::notifier::LONGEST_LINE;
 
 const MOST_DEPENDENCIES: usize = 100_000;
 const MOST_AWAITED_GROUPS: usize = 64;
@@ -25,7 +25,7 @@ pub fn check_limits(submission: &Submission) -> Result<(), String> {
     let is_too_long =
         |path: &Vec<Raw>| path.iter().map(|piece| piece.as_os_str().len() + 1).sum::<usize>() > LONGEST_PATH;
     let problem = if options.parent.as_ref().is_some_and(|token| token.len() > LONGEST_NAME) {
-        format!("{} is limited to {LONGEST_NAME} bytes", crate::attempt::MARKER)
+        format!("{} is limited to {LONGEST_NAME} bytes", crate::formats::attempt::MARKER)
     } else if command.argv.is_empty() || more.iter().any(|point| point.1.is_empty()) {
         "the command is empty".to_owned()
     } else if names.any(|name| name.len() > LONGEST_NAME) {

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use gpuyard_api::invocation::Command;
+use gpuyard_api::protocol::Reply;
 use gpuyard_core::audit::AuditEntry;
 use gpuyard_core::job::{JobId, JobState, NotifyEvent};
 use gpuyard_core::units::Bytes;
@@ -11,10 +13,8 @@ use gpuyard_core::usage::{Hour, Use};
 
 use super::connections::Pending;
 use super::{Daemon, TICK, log};
-use crate::attempt::Files;
-use crate::invocation::Command;
-use crate::protocol::Reply;
-use crate::store::{Arrival, Books};
+use crate::formats::attempt::Files;
+use crate::formats::store::{Arrival, Books};
 
 /// A job's end is already in its attempt's record, so it may wait this long for a commit to share.
 const SHARE_COMMIT_WITHIN: Duration = Duration::from_millis(20);

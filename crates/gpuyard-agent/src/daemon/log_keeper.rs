@@ -16,13 +16,13 @@ use gpuyard_probe::process::ProcessIdExt;
 
 use super::poller::Source;
 use super::{Daemon, log};
-use crate::error::{Result, is_lack_of_space};
-use crate::home::{Disk, open_plain};
-use crate::identity::FsUidGuard;
+use crate::formats::home::{Disk, open_plain};
+use crate::formats::logs::{self, Loss};
+use crate::helpers::packer::Task;
 use crate::job::Job;
-use crate::logs;
-use crate::logs::packer::{Loss, Task};
-use crate::signal::SignalExt;
+use crate::sys::error::{Result, is_lack_of_space};
+use crate::sys::identity::FsUidGuard;
+use crate::sys::signal::SignalExt;
 
 /// Its user could stop a packer, and so keep their logs over their limit.
 const PACKING_DEADLINE: Duration = Duration::from_secs(1800);
@@ -197,8 +197,10 @@ impl Daemon {
         let path = self.home.of_user(whose).attempts().join("probe");
         let opened = open_plain(&path, std::fs::File::options().write(true).create(true));
         // Zeros would take no space on a disk that compresses. NFS tells only at the sync.
-        let noise: Vec<u8> =
-            std::iter::repeat_with(crate::os::random).take(PROBE / 8).flat_map(u64::to_le_bytes).collect();
+        let noise: Vec<u8> = std::iter::repeat_with(crate::sys::os::random)
+            .take(PROBE / 8)
+            .flat_map(u64::to_le_bytes)
+            .collect();
         let written = opened.and_then(|mut file| file.write_all(&noise).and_then(|()| file.sync_data()));
         _ = std::fs::remove_file(&path);
         written.is_err_and(|error| is_lack_of_space(&error))

@@ -1,11 +1,11 @@
 //! Having the whole server empty by a deadline.
 
+use gpuyard_api::lines;
 use gpuyard_core::job::{JobId, JobState, MoveMethod};
 use gpuyard_core::moves::Purpose;
 use gpuyard_core::units::Millis;
 
 use super::{Daemon, TICK, log};
-use crate::lines;
 
 const FURTHEST: Millis = Millis::days(365);
 
@@ -32,7 +32,7 @@ impl Daemon {
             return Err(format!("a drain can be set at most {FURTHEST} ahead"));
         }
         let moment = within.map(|within| crate::now() + within);
-        crate::home::replace(&self.home.maintenance(), &lines::encode(&moment))
+        crate::formats::home::replace(&self.home.maintenance(), &lines::encode(&moment))
             .map_err(|error| error.to_string())?;
         self.set_closing(moment);
         Ok(self

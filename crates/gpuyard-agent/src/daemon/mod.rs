@@ -21,7 +21,6 @@ mod groups;
 mod housekeeping;
 mod input_limits;
 mod journal;
-pub(crate) mod launch;
 mod layout;
 mod log_keeper;
 mod maintenance;
@@ -45,7 +44,6 @@ mod views;
 mod waits;
 mod warden;
 mod watch;
-pub(crate) mod watchdog;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
@@ -72,20 +70,18 @@ use self::notice_queue::NoticeQueue;
 use self::observer::Observer;
 use self::placement::Placement;
 use self::poller::{Poller, Source};
-use self::watch::Watch;
-use self::watchdog::Watchdog;
-
-pub use self::overview::MOST_UNFOLDED;
 use self::startup::Seat;
 pub use self::startup::run;
-pub(crate) use self::startup::{is_running, run_detached};
+pub(crate) use self::startup::run_detached;
 use self::users::Users;
 use self::warden::Warden;
-use crate::config::Watched;
-use crate::driver::Sensor;
-use crate::home::Home;
+use self::watch::Watch;
+use crate::formats::config::Watched;
+use crate::formats::home::Home;
+use crate::formats::store::Store;
+use crate::helpers::driver::Sensor;
+use crate::helpers::watchdog::Watchdog;
 use crate::job::Job;
-use crate::store::Store;
 
 /// For what gives no event: outside use of the GPUs, free RAM, a job whose shim is gone.
 const TICK: Duration = Duration::from_secs(1);
@@ -223,8 +219,8 @@ impl Daemon {
     }
 
     fn follow_clock(&mut self) {
-        let Some(jump) = crate::clock::follow() else { return };
-        self.started = crate::clock::shifted(self.started, jump);
+        let Some(jump) = crate::sys::clock::follow() else { return };
+        self.started = crate::sys::clock::shifted(self.started, jump);
         self.accounting.follow_clock(jump);
         for id in self.watches.keys() {
             let Some(job) = self.jobs.get_mut(id) else { continue };

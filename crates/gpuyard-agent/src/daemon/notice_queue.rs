@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::poller::Source;
 use super::{Daemon, log};
-use crate::error::{Doing, Error, Result};
-use crate::notify::{Backlog, Delivery, MOST_OF_ONE_COMMAND};
+use crate::helpers::notifier::{Backlog, Delivery, MOST_OF_ONE_COMMAND};
+use crate::sys::error::{Doing, Error, Result};
 
 const MOST_AT_ONCE: usize = 8;
 /// Enough for the start and the end of each job of the largest sweep.

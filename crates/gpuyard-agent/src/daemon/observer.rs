@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use gpuyard_api::metrics::{Queue, RunningJob, RunningJobs, Snapshot};
 use gpuyard_core::inventory::{DeviceKey, Inventory};
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::metrics::history::Point;
@@ -14,12 +15,12 @@ use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_probe::Depth;
 
 use super::{Daemon, IDLE_TICK, TICK, log};
-use crate::config;
-use crate::error::{Doing, Result};
-use crate::exporter::Server;
-use crate::history::Recorder;
-use crate::home::Home;
-use crate::monitor::{Entry, Input, Latest, Monitor, Queue, Roster, Snapshot};
+use crate::formats::config;
+use crate::formats::history::Recorder;
+use crate::formats::home::Home;
+use crate::monitor::exporter::Server;
+use crate::monitor::{Input, Latest, Monitor};
+use crate::sys::error::{Doing, Result};
 
 /// An open driver keeps an administrator from resetting a GPU or reloading the module.
 const RELEASE_DRIVER_AFTER: Duration = Duration::from_secs(600);
@@ -182,7 +183,7 @@ impl Daemon {
         let input = Input {
             inventory,
             driver_problem,
-            roster: Some(self.roster()),
+            running: Some(self.roster()),
             config: self.config.current.clone(),
         };
         // While the thread is stuck, samples are skipped, and their absence shows.
@@ -240,14 +241,14 @@ impl Daemon {
         }
     }
 
-    pub(super) fn roster(&mut self) -> Roster {
+    pub(super) fn roster(&mut self) -> RunningJobs {
         let running: Vec<JobId> = self.watches.keys().copied().collect();
         let entry = |id| {
             let (name, whereabouts) = (self.name_of_running(id), self.watches.get_mut(&id)?.locate().clone());
             let job = self.jobs.get(&id)?;
             let attempt = job.attempt.as_ref()?;
             let (token, bookings) = (attempt.token.clone(), attempt.grant.bookings.clone());
-            Some(Entry {
+            Some(RunningJob {
                 id,
                 user: self.user_of(job),
                 uid: job.uid(),
@@ -283,7 +284,7 @@ impl Daemon {
             .filter_map(|gpu| Some((DeviceKey(gpu.uuid.clone()?), Millis(gpu.idle_ms?))))
             .collect();
         let xids = self.sensor.inventory.as_ref().map(Inventory::xid_tallies).unwrap_or_default();
-        Roster {
+        RunningJobs {
             idle,
             xids,
             jobs,

@@ -16,17 +16,17 @@ use gpuyard_probe::{inspect, tasks};
 
 use super::Daemon;
 use super::watch::{Link, Watch};
-use crate::attempt::{MARKER, outcome_now};
 use crate::flight::Flight;
-use crate::mover::savers::Savers;
-use crate::role::INDEPENDENT;
-use crate::signal::SignalExt;
+use crate::formats::attempt::{MARKER, outcome_now};
+use crate::sys::role::INDEPENDENT;
+use crate::sys::signal::SignalExt;
+use crate::sys::signal_targets::SignalTargets;
 
 pub struct Orphans {
     processes: Vec<ProcessId>,
     kill_at: Option<Instant>,
     /// Those that were asked to save, while any is left.
-    savers: Option<Savers>,
+    savers: Option<SignalTargets>,
     /// For an adopted process's exit status.
     pidfd: Option<OwnedFd>,
 }
@@ -51,7 +51,7 @@ impl Orphans {
     /// `None` where the kernel doesn't say.
     fn outcome(&self, adopted: ProcessId, cause: Cause) -> Option<Outcome> {
         let status = ExitStatus::from_raw(
-            adopted.wait_status().or_else(|| crate::os::wait_status(self.pidfd.as_ref()?.as_fd()))?,
+            adopted.wait_status().or_else(|| crate::sys::os::wait_status(self.pidfd.as_ref()?.as_fd()))?,
         );
         let exit_code = status.code().or(status.signal().map(|signal| 128 + signal))?;
         Some(Outcome { signal: status.signal(), ..outcome_now(exit_code, cause) })
@@ -72,7 +72,7 @@ impl Orphans {
             .filter(|process| !below.contains(&process.pid))
             .map(|top| (*top, ""))
             .collect();
-        self.savers = Some(Savers::signal(&tree, &tops, signal, Vec::new()));
+        self.savers = Some(SignalTargets::signal(&tree, &tops, signal, Vec::new()));
     }
 
     /// With no common parent left, they are those known so far, those in its cgroup or with its token, and their descendants.
@@ -117,7 +117,7 @@ impl Daemon {
         }
         // A search reads every process, so it waits until those already known are gone.
         if let Some(cgroup) = confinement {
-            orphans.processes = crate::cgroup::members(cgroup);
+            orphans.processes = crate::sys::cgroup::members(cgroup);
         } else if must_stop || !orphans.processes.iter().any(ProcessId::is_alive) {
             orphans.search(&attempt.token, whereabouts.cgroup.as_ref());
             // Anybody can carry the token, and the record may name anybody.
@@ -145,7 +145,7 @@ impl Daemon {
                 };
             }
             _ if orphans.processes.is_empty() => {
-                whereabouts.cgroup.iter().for_each(crate::cgroup::remove);
+                whereabouts.cgroup.iter().for_each(crate::sys::cgroup::remove);
                 return self.lose(id, "its shim was killed, so its exit status is unknown", signalled);
             }
             None if must_stop => {
@@ -153,10 +153,10 @@ impl Daemon {
                 orphans.kill_at = Some(grace_ends);
             }
             Some(kill_at) if Instant::now() >= kill_at => {
-                confinement.iter().for_each(crate::cgroup::purge);
+                confinement.iter().for_each(crate::sys::cgroup::purge);
                 Signal::KILL.send_to(&orphans.processes);
             }
-            _ if orphans.savers.take_if(Savers::have_finished).is_some() => {
+            _ if orphans.savers.take_if(SignalTargets::have_finished).is_some() => {
                 Signal::TERM.send_to(&orphans.processes)
             }
             _ => {}

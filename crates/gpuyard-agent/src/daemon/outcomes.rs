@@ -10,8 +10,8 @@ use gpuyard_probe::process::ProcessIdExt;
 
 use super::Daemon;
 use super::watch::{Link, Watch};
-use crate::clock;
 use crate::job::Job;
+use crate::sys::clock;
 
 const CLIENT_GONE: &str = "its `gpuyard run` was interrupted or killed";
 /// How long a `run` in another pid namespace, which can't be looked up, has to find a new daemon.
@@ -228,7 +228,7 @@ impl Daemon {
     fn salvage(&mut self, id: JobId) {
         let Some(job) = self.jobs.get(&id) else { return };
         if let Some(attempt) = &job.attempt {
-            crate::hook::store(&attempt.token, job.uid(), &self.home.of_user(job.uid()).state, id);
+            crate::helpers::hook::store(&attempt.token, job.uid(), &self.home.of_user(job.uid()).state, id);
         }
         let log_bytes = self.measure_log(job);
         self.jobs.entry(id).and_modify(|job| job.log_bytes = log_bytes);

@@ -2,19 +2,17 @@
 
 use std::collections::BTreeMap;
 
+use gpuyard_api::view::{MOST_UNFOLDED, Omitted};
 use gpuyard_core::job::{JobId, JobState};
 
 use super::Daemon;
 use super::views::Positions;
 use crate::job::Job;
-use crate::view::Omitted;
 
 /// A queue of up to this many is shown whole.
 const LONGEST_SHOWN: usize = 200;
 /// Of a longer one, the users have this many lines between them, and at least two each.
 const LINES: usize = 20;
-/// `ps` gives a larger group one line.
-pub const MOST_UNFOLDED: usize = 8;
 
 #[derive(Default)]
 pub struct Overview {

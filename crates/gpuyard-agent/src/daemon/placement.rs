@@ -15,7 +15,7 @@ use gpuyard_probe::{DriverFault, host};
 
 use super::bookings::Enforcement;
 use super::{Daemon, TICK, log};
-use crate::claims::Folder;
+use crate::formats::claims::Folder;
 
 /// Daemons hold the claims lock for about a millisecond. One that holds it this long is stopped or hostile.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
@@ -199,7 +199,8 @@ impl Daemon {
     fn remember_library_path(&mut self) {
         if !self.home.is_service && !self.placement.has_stored_library_path && self.sensor.has_seen_gpus() {
             let path = self.sensor.library_path().if_it_has_the_driver();
-            self.placement.has_stored_library_path = path.store(&self.home.library_path()).is_ok();
+            self.placement.has_stored_library_path =
+                crate::helpers::driver::store_library_path(&path, &self.home.library_path()).is_ok();
         }
     }
 

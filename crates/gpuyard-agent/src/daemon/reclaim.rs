@@ -27,7 +27,7 @@ impl HostWork {
             read: totals.read_bytes.unwrap_or_default() - before.read_bytes.unwrap_or_default(),
             written: totals.written_bytes.unwrap_or_default() - before.written_bytes.unwrap_or_default(),
         };
-        self.activity.record(crate::clock::monotonic(), effort);
+        self.activity.record(crate::sys::clock::monotonic(), effort);
         if totals.cpu_ms.is_none() || self.activity.is_working() {
             self.idle_since = None;
         } else {

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use gpuyard_api::protocol::{BASE_VERSION, Envelope, LARGEST_REQUEST, Reply, Request, VERSION};
 use gpuyard_core::visibility::Viewpoint;
 use serde::de::IgnoredAny;
 
@@ -12,7 +13,6 @@ use super::users::work_clock;
 use super::waits::{Purpose, Scope};
 use super::watch::{Link, Watch};
 use super::{Daemon, Stop};
-use crate::protocol::{BASE_VERSION, Envelope, LARGEST_REQUEST, Reply, Request, VERSION};
 
 /// How long `gpus` waits for a new reading when there is an old one to show, and when there is none.
 const READING_PATIENCE: Duration = Duration::from_secs(2);
@@ -83,12 +83,12 @@ impl Daemon {
     }
 
     fn handle(&mut self, connection: &mut Connection, envelope: Envelope<Request>) -> Result<(), String> {
-        if !matches!(envelope.request, Request::Roster | Request::Status) {
+        if !matches!(envelope.request, Request::RunningJobs | Request::Status) {
             self.note_client();
         }
         if !matches!(
             envelope.request,
-            Request::Status | Request::Stop | Request::Started(_) | Request::Roster
+            Request::Status | Request::Stop | Request::Started(_) | Request::RunningJobs
         ) {
             self.config.problem.iter().for_each(|problem| connection.send(&Reply::Notice(problem.clone())));
         }
@@ -147,7 +147,7 @@ impl Daemon {
                 self.log_keeper.note_lack_of_space(connection.caller.as_ref().map(|caller| caller.uid));
                 return Ok(());
             }
-            Request::Move { job, wish, ticket } => {
+            Request::Move { job, command: wish, ticket } => {
                 Pending::Petition(self.receive_wish(job, wish, ticket, envelope.again)?)
             }
             Request::Drain { gpus, undo } => {
@@ -169,11 +169,11 @@ impl Daemon {
                     until: asked + patience,
                 }
             }
-            Request::Look => {
+            Request::TopSnapshot => {
                 self.note_look();
-                Pending::Look
+                Pending::TopSnapshot
             }
-            Request::Roster => Pending::Roster,
+            Request::RunningJobs => Pending::RunningJobs,
             Request::Status => Pending::Status,
             Request::Stop => {
                 self.stopping = Some(Stop::Deliberate);

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use gpuyard_core::job::{JobId, JobState};
 
 use super::Daemon;
-use crate::error::Error;
-use crate::home::SPACE_TO_KEEP;
+use crate::formats::home::SPACE_TO_KEEP;
 use crate::job::Job;
+use crate::sys::error::Error;
 
 /// How long a user's jobs wait under the service before the next is tried.
 const POSTPONE_FOR: Duration = Duration::from_secs(2);

@@ -12,23 +12,21 @@ use gpuyard_core::job::JobState;
 use gpuyard_probe::host;
 use nix::sys::signal::Signal;
 use rustix::fs::{FlockOperation, Mode};
-use rustix::process::{Flock, FlockType, Resource, Rlimit};
+use rustix::process::{Resource, Rlimit};
 
 use super::capacity::Capacity;
-use super::launch::{COMPLAINT, StartReason};
 use super::observer::Observer;
 use super::poller::{Poller, Source};
 use super::watch::{Link, Watch};
 use super::{Daemon, Stop, log};
-
 use crate::client::Client;
-use crate::config::Watched;
-use crate::driver::LibraryPath;
-use crate::error::{Doing, Error, Result};
-use crate::home::Home;
-use crate::identity::FsUidGuard;
-use crate::os;
-use crate::store::Store;
+use crate::client::launch::{COMPLAINT, StartReason};
+use crate::formats::config::Watched;
+use crate::formats::home::Home;
+use crate::formats::store::Store;
+use crate::sys::error::{Doing, Error, Result};
+use crate::sys::identity::FsUidGuard;
+use crate::sys::os;
 
 /// How long the daemon that is being replaced gets to let go.
 const HANDOVER_WITHIN: Duration = Duration::from_secs(10);
@@ -41,14 +39,6 @@ pub struct Seat {
     pub listener: UnixListener,
     /// A command started it, and not a person or systemd. Its standard error is then its own log.
     pub is_detached: bool,
-}
-
-/// Asks who has the lock without taking it, so that asking can't keep a daemon from starting.
-pub fn is_running(home: &Home) -> bool {
-    let holder = File::open(home.lock())
-        .ok()
-        .and_then(|lock| rustix::process::fcntl_getlk(lock, &Flock::from(FlockType::WriteLock)).ok());
-    holder.flatten().is_some()
 }
 
 fn lock(home: &Home) -> Result<File> {
@@ -185,29 +175,29 @@ impl Daemon {
         os::restore_default(libc::SIGCHLD);
         let signals = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGCHLD, Signal::SIGXFSZ];
         let signals = os::catch(signals).doing("catch signals")?;
-        crate::cgroup::leave_any_job(&crate::cgroup::own());
+        crate::sys::cgroup::leave_any_job(&crate::sys::cgroup::own());
         let home_problem =
             if home.is_service { home.create_service()? } else { home.create().map(|()| None)? };
         if home.is_service {
             // So that the daemon has none of root's groups while it reaches files as a user.
             nix::unistd::setgroups(&[]).doing("leave root's groups")?;
         }
-        crate::clock::follow();
+        crate::sys::clock::follow();
         let lock = take_seat(&home, reason)?;
         home.stamp();
         let config = Watched::load(&home)?;
         if config.current.jobs.cgroups || home.is_service {
-            crate::cgroup::prepare_for_jobs(home.is_service);
+            crate::sys::cgroup::prepare_for_jobs(home.is_service);
         }
         if home.is_service {
-            crate::logout::keep_shared_memory().unwrap_or_else(log);
+            crate::helpers::logout::keep_shared_memory().unwrap_or_else(log);
         }
         let store = Store::open(&home.database())?;
         let (jobs, last_id) = (store.live_jobs()?, store.last_id()?);
         let poller = Poller::new()?;
         poller.watch(&signals, Source::Signals)?;
         if home.is_service {
-            home.beat();
+            home.heartbeat();
         }
         let seat = Seat { lock, listener: listen(&home, &poller)?, is_detached: false };
         let mut daemon = Self {
@@ -236,7 +226,7 @@ impl Daemon {
             warden: Default::default(),
             closes_at: None,
             home_problem,
-            keeper: super::allocation::keeper(),
+            keeper: crate::client::launch::keeper(),
             jobs: Default::default(),
             watches: Default::default(),
             unadmitted: Default::default(),
@@ -302,7 +292,7 @@ impl Daemon {
             let stale: Vec<_> = stale.collect();
             drop(as_user);
             if uid.is_some() {
-                crate::cgroup::sweep(&stale);
+                crate::sys::cgroup::sweep(&stale);
             }
         }
     }
@@ -329,7 +319,7 @@ impl Daemon {
         self.chores.prune_soon();
         self.load_notices();
         self.find_unpacked_logs();
-        let remembered = LibraryPath::load(&self.home.library_path());
+        let remembered = crate::helpers::driver::load_library_path(&self.home.library_path());
         if !self.home.is_service && !remembered.is_empty() {
             self.sensor.offer_library_path(remembered.if_it_has_the_driver());
         }

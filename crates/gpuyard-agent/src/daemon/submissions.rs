@@ -3,9 +3,10 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use gpuyard_api::invocation::{Command, Context};
+use gpuyard_api::protocol::{Mode, Point, Reply, Submission};
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::placement::spread::affinity_key;
-
 use gpuyard_core::scheduler;
 use gpuyard_core::units::Bytes;
 
@@ -14,12 +15,9 @@ use super::input_limits::check_limits;
 use super::terms::Footprint;
 use super::users::work_clock;
 use super::{Daemon, capacity};
-
-use crate::home::SPACE_TO_KEEP;
-use crate::invocation::{Command, Context};
+use crate::formats::home::SPACE_TO_KEEP;
+use crate::formats::store::Arrival;
 use crate::job::Job;
-use crate::protocol::{Mode, Point, Reply, Submission};
-use crate::store::Arrival;
 
 /// After this, a job is accepted unchecked, and judged once the driver answers.
 const DRIVER_PATIENCE: Duration = Duration::from_secs(3);
@@ -242,7 +240,7 @@ impl Daemon {
 
     /// The job whose current attempt has this token.
     pub(super) fn job_with_attempt(&self, token: &str) -> Option<JobId> {
-        let job = self.jobs.get(&crate::attempt::job_of(token)?)?;
+        let job = self.jobs.get(&crate::formats::attempt::job_of(token)?)?;
         job.attempt.as_ref().filter(|attempt| attempt.token == token).map(|_| job.id)
     }
 

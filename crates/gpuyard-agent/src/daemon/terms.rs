@@ -1,5 +1,8 @@
 //! Holding a submission to what the service allows its user.
 
+use gpuyard_api::invocation::Context;
+use gpuyard_api::lines;
+use gpuyard_api::protocol::{Mode, Submission};
 use gpuyard_core::identity::Identity;
 use gpuyard_core::job::{MoveMethod, Options};
 use gpuyard_core::raw::Raw;
@@ -9,10 +12,8 @@ use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::inspect;
 
 use super::Daemon;
-use crate::invocation::Context;
 use crate::job::Dependencies;
-use crate::protocol::{Mode, Submission};
-use crate::{lines, os};
+use crate::sys::os;
 
 /// What one user's commands and environments may take of the database.
 const MOST_STORED: Bytes = Bytes::mib(256);
@@ -81,7 +82,7 @@ impl Daemon {
             verify_limits(context, caller, pid);
         }
 
-        let parent_id = options.parent.as_deref().and_then(crate::attempt::job_of);
+        let parent_id = options.parent.as_deref().and_then(crate::formats::attempt::job_of);
         let parent =
             parent_id.and_then(|id| self.jobs.get(&id)).filter(|parent| parent.uid() == Some(caller.uid));
         options.parent.take_if(|_| parent.is_none());
@@ -94,7 +95,8 @@ impl Daemon {
             request.viewpoint = outer.clone();
         }
         if !self.home.of_user(Some(caller.uid)).attempts().exists() {
-            self.home.furnish(caller.uid, self.users.admins).map_err(|error| error.to_string())?;
+            crate::helpers::hook::set_up_user(&self.home, caller.uid, self.users.admins)
+                .map_err(|error| error.to_string())?;
         }
         Ok(())
     }

@@ -9,9 +9,9 @@ use gpuyard_core::units::Bytes;
 use gpuyard_probe::host;
 
 use super::{Daemon, log};
-use crate::config::{Allowed, Config, GroupLimits, Limits};
-use crate::identity::{group_id, user_id};
+use crate::formats::config::{Allowed, Config, GroupLimits, Limits};
 use crate::job::Job;
+use crate::sys::identity::{group_id, user_id};
 
 /// The daemon works for one user this long at a stretch, and beyond that for half of the time.
 const STRETCH: Duration = Duration::from_millis(250);
@@ -86,7 +86,7 @@ impl Users {
     pub fn identify(&mut self, name: &str) -> Option<Identity> {
         let known = self.known.iter().find(|(_, user)| user.name == name).map(|(uid, _)| *uid);
         let uid = known.or_else(|| user_id(name))?;
-        Some(self.meet(uid).identity.get_or_insert_with(|| crate::identity::look_up(uid)).clone())
+        Some(self.meet(uid).identity.get_or_insert_with(|| crate::sys::identity::look_up(uid)).clone())
     }
 
     pub fn name(&self, uid: u32) -> String {
@@ -141,7 +141,10 @@ impl Daemon {
         self.users.configure(&self.config.current);
         for uid in self.home.users() {
             self.users.meet(uid);
-            self.home.furnish(uid, self.users.admins).err().into_iter().for_each(log);
+            crate::helpers::hook::set_up_user(&self.home, uid, self.users.admins)
+                .err()
+                .into_iter()
+                .for_each(log);
         }
         self.recall_usage();
     }

@@ -2,6 +2,9 @@
 
 use std::cell::OnceCell;
 
+use gpuyard_api::view::{
+    GpuView, JobView, MemoryView, OwnerKind, OwnerView, RequestView, StatusView, TopSnapshot,
+};
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::ledger::{Account, Holder, Owner};
 use gpuyard_core::raw::Raw;
@@ -13,7 +16,6 @@ use gpuyard_core::visibility::Viewpoint;
 use super::Daemon;
 use super::overview::Overview;
 use crate::job::Job;
-use crate::view::{GpuView, JobView, Look, MemoryView, OwnerKind, OwnerView, RequestView, StatusView};
 
 /// `top` shows no more of the queue than this, nor of a command.
 const MOST_QUEUED_SHOWN: usize = 100;
@@ -172,7 +174,7 @@ impl Daemon {
         Ok(job)
     }
 
-    pub(super) fn look(&self, positions: &Positions) -> Result<Look, String> {
+    pub(super) fn look(&self, positions: &Positions) -> Result<TopSnapshot, String> {
         let mut queued: Vec<JobId> = self.scheduler.order().take(MOST_QUEUED_SHOWN).collect();
         if queued.len() < MOST_QUEUED_SHOWN {
             let blocked = self.queued().map(|job| job.id).filter(|id| !queued.contains(id));
@@ -183,7 +185,7 @@ impl Daemon {
             self.in_state(JobState::Suspended).map(|job| job.id).filter(|id| !self.watches.contains_key(id));
         let started = self.watches.keys().copied().chain(suspended.take(MOST_QUEUED_SHOWN));
 
-        Ok(Look {
+        Ok(TopSnapshot {
             snapshot: self.observer.snapshot().cloned(),
             jobs: started
                 .chain(queued)

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use gpuyard_api::protocol::Reply;
 use gpuyard_core::identity::Identity;
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::text::{count, list};
@@ -11,9 +12,8 @@ use gpuyard_probe::host;
 use super::connections::Connection;
 use super::views::Positions;
 use super::{Daemon, log};
+use crate::formats::store::GroupName;
 use crate::job::Job;
-use crate::protocol::Reply;
-use crate::store::GroupName;
 
 const MOST_FAILURES_TOLD: usize = 20;
 const MOST_NOTICES: usize = 20;

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use gpuyard_api::order::Confinement;
 use gpuyard_core::inventory::{Device, Inventory};
 use gpuyard_core::job::{JobId, MoveMethod};
 use gpuyard_core::outcome::Outcome;
@@ -12,11 +13,11 @@ use gpuyard_core::units::{Bytes, Millis};
 use super::orphans::Orphans;
 use super::watch::Link;
 use super::{Daemon, log};
-use crate::cgroup::{self, Confinement};
-use crate::config::Config;
-use crate::fence::Fence;
 use crate::flight::Flight;
+use crate::formats::config::Config;
 use crate::job::Job;
+use crate::sys::cgroup;
+use crate::sys::fence::Fence;
 
 /// What a shim gets beyond the job's grace, to end it by itself.
 const LEEWAY: Duration = Duration::from_secs(3);
@@ -86,7 +87,7 @@ impl Warden {
                 self.note(None);
                 (Some(made), Some(inside))
             }
-            Err((cause, is_spoilt)) => {
+            Err((cause, is_replaced)) => {
                 self.note(Some(format!(
                     "jobs aren't fenced off other GPUs, since {cause}; service.fence = false accepts that"
                 )));
@@ -95,7 +96,7 @@ impl Warden {
                     cgroup::remove(&made.cgroup);
                     make()
                 };
-                (if is_spoilt { afresh() } else { Some(made) }, None)
+                (if is_replaced { afresh() } else { Some(made) }, None)
             }
         }
     }

@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::time::{Duration, Instant};
 
+use gpuyard_api::metrics::Whereabouts;
+use gpuyard_api::order::Order;
 use gpuyard_core::identity::Identity;
 use gpuyard_core::job::JobId;
 use gpuyard_core::ledger::{Owner, Tenant};
@@ -20,11 +22,11 @@ use super::poller::Source;
 use super::reclaim::HostWork;
 use super::warden::Ward;
 use super::{Daemon, log};
-use crate::attempt::{Control, Files, Order, Status, Whereabouts};
-use crate::claims::Published;
-use crate::home::Home;
-use crate::identity::group_id;
+use crate::formats::attempt::{Control, Files, Status, WhereaboutsExt};
+use crate::formats::claims::Published;
+use crate::formats::home::Home;
 use crate::job::Job;
+use crate::sys::identity::group_id;
 
 /// A shim exits just after it has recorded the end. Whatever is in its cgroup after this long is killed.
 const EXIT_WITHIN: Duration = Duration::from_secs(1);
@@ -129,7 +131,7 @@ impl Watch {
     /// The shim can't see that for itself without asking the driver all the time.
     pub fn tell_of_gpu_use(&mut self) {
         if let (Link::Pipe(pipe), false) = (&self.link, self.has_told_of_gpu_use) {
-            self.has_told_of_gpu_use = crate::lines::send(pipe, &Control::UsedGpu).is_ok();
+            self.has_told_of_gpu_use = gpuyard_api::lines::send(pipe, &Control::UsedGpu).is_ok();
         }
     }
 
@@ -189,7 +191,7 @@ impl Daemon {
                 let since = if let Link::Emptying(since) = link { since } else { Instant::now() };
                 watch.link = Link::Emptying(since);
                 if let Some(cgroup) = occupied.filter(|_| since.elapsed() > EXIT_WITHIN) {
-                    crate::cgroup::purge(&cgroup);
+                    crate::sys::cgroup::purge(&cgroup);
                 }
             }
             (Ok(Status::Ended(outcome)), _) => self.conclude(id, outcome),

@@ -1,98 +1,31 @@
 //! One sample of everything: the host, the GPUs, every gpuyard's jobs, and the processes outside them.
 
-mod alone;
+pub mod exporter;
+mod standalone;
 mod subjects;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use gpuyard_core::inventory::{DeviceKey, Inventory, XidTallies};
-use gpuyard_core::job::{JobId, MoveTally};
-use gpuyard_core::ledger::{Booking, Ledger, Owner, Tenant};
-use gpuyard_core::metrics::usage::{Consumer, PodUse, Totals, Tracker};
-use gpuyard_core::metrics::{Meter, Metrics, Sample};
-use gpuyard_core::units::Millis;
+use gpuyard_api::metrics::{RunningJobs, Snapshot};
+use gpuyard_core::inventory::Inventory;
+use gpuyard_core::ledger::{Ledger, Owner, Tenant};
+use gpuyard_core::metrics::usage::Tracker;
+use gpuyard_core::metrics::{Meter, Sample};
 use gpuyard_probe::counters::Counters;
 use gpuyard_probe::host;
-use serde::{Deserialize, Serialize};
 
-pub use self::alone::Alone;
+pub use self::standalone::StandaloneMonitor;
 use self::subjects::Subjects;
-use crate::attempt::Whereabouts;
-use crate::claims::Folder;
-use crate::config::Config;
-
-/// This is what `metrics --json` prints, so users' programs rely on them.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Snapshot {
-    #[serde(flatten)]
-    pub metrics: Metrics,
-    pub jobs: Vec<Consumer>,
-    pub processes: Vec<Consumer>,
-    /// `None` while this user's daemon isn't running.
-    pub queue: Option<Queue>,
-    /// Those that its daemon has made since it started.
-    #[serde(default)]
-    pub moves: Vec<MoveTally>,
-    /// Filled in by `kube node`.
-    #[serde(skip)]
-    pub pods: Vec<PodUse>,
-    /// The attempt of each of `jobs`.
-    #[serde(skip)]
-    pub(crate) tokens: Vec<String>,
-    /// Since the first sample.
-    #[serde(skip)]
-    pub(crate) network_bytes: Option<f64>,
-    #[serde(skip)]
-    pub(crate) disk_bytes: Option<f64>,
-}
-
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Queue {
-    pub running_jobs: usize,
-    pub queued_jobs: usize,
-    pub longest_wait_ms: Option<Millis>,
-    #[serde(default)]
-    pub moving_jobs: usize,
-    #[serde(default)]
-    pub suspended_jobs: usize,
-}
-
-/// What only a daemon knows.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Roster {
-    /// In order of id.
-    pub jobs: Vec<Entry>,
-    pub queue: Queue,
-    #[serde(default)]
-    pub moves: Vec<MoveTally>,
-    #[serde(default)]
-    pub drained: BTreeSet<DeviceKey>,
-    pub out_of_memory: BTreeMap<DeviceKey, u32>,
-    /// What a monitor that has only just started can't have seen: each device's idle time and its Xids.
-    pub idle: BTreeMap<DeviceKey, Millis>,
-    pub xids: XidTallies,
-}
-
-/// A running job.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Entry {
-    pub id: JobId,
-    pub user: String,
-    /// Under the service.
-    pub uid: Option<u32>,
-    pub name: Option<String>,
-    pub token: String,
-    pub bookings: Vec<Booking>,
-    pub whereabouts: Whereabouts,
-    pub totals: Totals,
-}
+use crate::formats::attempt::WhereaboutsExt;
+use crate::formats::claims::Folder;
+use crate::formats::config::Config;
 
 pub(crate) struct Input {
     pub inventory: Option<Inventory>,
     pub driver_problem: Option<String>,
-    pub roster: Option<Roster>,
+    pub running: Option<RunningJobs>,
     pub config: Config,
 }
 
@@ -143,14 +76,14 @@ impl Monitor {
 
     pub fn sample(&mut self, input: &Input) -> Snapshot {
         let (now, timestamp, host) = (Instant::now(), crate::now(), self.counters.read());
-        let (at, roster, idle_after) =
-            (now - self.started, input.roster.as_ref(), input.config.metrics.idle_after);
+        let (at, running, idle_after) =
+            (now - self.started, input.running.as_ref(), input.config.metrics.idle_after);
         let tenants = self.tenants(input);
         let settle =
             |inventory| self.ledger.settle(timestamp, inventory, &tenants, input.config.gpus.tolerance());
         let accounts = input.inventory.as_ref().map(settle).unwrap_or_default();
 
-        let subjects = self.subjects.read(&tenants, roster, &accounts);
+        let subjects = self.subjects.read(&tenants, running, &accounts);
         let mut jobs = self.tracker.measure(at, &accounts, subjects, idle_after);
         let processes = jobs.split_off(tenants.len());
         self.meter.idle_after = idle_after;
@@ -161,13 +94,13 @@ impl Monitor {
             inventory: input.inventory.as_ref(),
             driver_problem: input.driver_problem.clone(),
             accounts: Some(&accounts),
-            out_of_memory: roster.map(|roster| &roster.out_of_memory),
+            out_of_memory: running.map(|running| &running.out_of_memory),
         });
 
         let is_drained = |index| {
             let mut devices = input.inventory.iter().flat_map(|inventory| &inventory.devices);
             let gpu = devices.find(|device| device.index == index);
-            roster.zip(gpu).is_some_and(|(roster, gpu)| roster.drained.contains(&gpu.key()))
+            running.zip(gpu).is_some_and(|(running, gpu)| running.drained.contains(&gpu.key()))
         };
         metrics
             .gpus
@@ -185,8 +118,8 @@ impl Monitor {
         Snapshot {
             network_bytes: grow(&mut self.network_bytes, metrics.system.network_bandwidth_mbps),
             disk_bytes: grow(&mut self.disk_bytes, metrics.system.disk_io_mbps),
-            queue: roster.map(|roster| roster.queue),
-            moves: roster.map(|roster| roster.moves.clone()).unwrap_or_default(),
+            queue: running.map(|running| running.queue),
+            moves: running.map(|running| running.moves.clone()).unwrap_or_default(),
             tokens: tenants.into_iter().map(|tenant| tenant.token).collect(),
             metrics,
             jobs,
@@ -195,9 +128,9 @@ impl Monitor {
         }
     }
 
-    /// Other daemons' jobs, then the roster's, so that a false claim on one of our pids loses.
+    /// Other daemons' jobs, then our own, so that a false claim on one of our pids loses.
     fn tenants(&mut self, input: &Input) -> Vec<Tenant> {
-        let own = input.roster.as_ref().map_or(&[][..], |roster| &roster.jobs);
+        let own = input.running.as_ref().map_or(&[][..], |running| &running.jobs);
         let has_gpus = input.inventory.as_ref().is_some_and(|inventory| !inventory.devices.is_empty());
         let folder = has_gpus.then(|| Folder::open_existing(&input.config.gpus.claims_dir).ok()).flatten();
         let tokens: BTreeSet<&str> = own.iter().map(|job| job.token.as_str()).collect();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gpuyard_api::metrics::RunningJobs;
 use gpuyard_core::ledger::{Account, Owner, Tenant};
 use gpuyard_core::metrics::usage::{Consumer, HoldsAs, Origin, Subject};
 use gpuyard_core::phases::Training;
@@ -11,9 +12,8 @@ use gpuyard_probe::process::ProcessIdExt;
 use gpuyard_probe::rings::Detail;
 use gpuyard_probe::tasks::{self, Family};
 
-use super::Roster;
-use crate::hook;
-use crate::role::INDEPENDENT;
+use crate::helpers::hook;
+use crate::sys::role::INDEPENDENT;
 
 const MOST_PIDS: usize = 16;
 
@@ -29,14 +29,14 @@ impl Subjects {
     pub fn read(
         &mut self,
         tenants: &[Tenant],
-        roster: Option<&Roster>,
+        running: Option<&RunningJobs>,
         accounts: &[Account],
     ) -> Vec<Subject> {
         let mut earlier = std::mem::take(self);
         let mut subjects: Vec<_> = tenants
             .iter()
             .enumerate()
-            .map(|(position, tenant)| self.job(&mut earlier, position, tenant, roster))
+            .map(|(position, tenant)| self.job(&mut earlier, position, tenant, running))
             .collect();
         let outside: BTreeMap<u32, &Owner> = accounts
             .iter()
@@ -55,12 +55,13 @@ impl Subjects {
         earlier: &mut Self,
         position: usize,
         tenant: &Tenant,
-        roster: Option<&'a Roster>,
+        running: Option<&'a RunningJobs>,
     ) -> Subject {
         let id = if let Owner::Job(id) = tenant.owner { Some(id) } else { None };
-        let find =
-            |roster: &'a Roster| roster.jobs.get(roster.jobs.binary_search_by_key(&id?, |job| job.id).ok()?);
-        let entry = roster.and_then(find);
+        let find = |running: &'a RunningJobs| {
+            running.jobs.get(running.jobs.binary_search_by_key(&id?, |job| job.id).ok()?)
+        };
+        let entry = running.and_then(find);
         let mut known = match (&tenant.owner, entry) {
             (Owner::Claim { user, job, name }, _) => Consumer {
                 job: Some(*job),

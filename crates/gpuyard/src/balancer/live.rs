@@ -2,8 +2,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use gpuyard_agent::home::Home;
-use gpuyard_agent::mover::{self, Errand, Order, self_test};
+use gpuyard_agent::formats::home::Home;
+use gpuyard_agent::formats::move_log::{MoveKind, MoveOrder};
+use gpuyard_agent::helpers::mover::{self, self_test};
 use gpuyard_core::inventory::DeviceKey;
 use gpuyard_core::live::{Image, Report};
 use gpuyard_core::load_balancer::MigratableWorkload;
@@ -81,14 +82,16 @@ impl Migrator for LiveMigrator {
         {
             return Err(format!("no process can be moved live here, since {limit}").into());
         }
-        let errand = match image {
+        let kind = match image {
             Some(image) => {
-                Errand::Resume { target: if image.is_pinned { source } else { target.clone() }, image }
+                MoveKind::Resume { target: if image.is_pinned { source } else { target.clone() }, image }
             }
-            None => Errand::Move { root, source, target: target.clone() },
+            None => MoveKind::Move { root, source, target: target.clone() },
         };
-        let report =
-            mover::carry_out(&Order { errand, rings: None, deadline: mover::DEADLINE }, Some(&self.program))?;
+        let report = mover::carry_out(
+            &MoveOrder { kind, rings: None, deadline: gpuyard_agent::formats::config::MOVE_DEADLINE },
+            Some(&self.program),
+        )?;
         let image = if let Report::Parked { image, .. } = &report { Some(image.clone()) } else { None };
         locked(&self.processes).insert(id, (root, image));
         Ok(report.arrival(&target)?.0)

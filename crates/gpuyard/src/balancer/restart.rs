@@ -4,9 +4,9 @@ use std::process::{Child, Command, ExitStatus};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gpuyard_agent::invocation::set_mask;
-use gpuyard_agent::mover::savers::Savers;
-use gpuyard_agent::signal::SignalExt;
+use gpuyard_agent::sys::invocation::set_mask;
+use gpuyard_agent::sys::signal::SignalExt;
+use gpuyard_agent::sys::signal_targets::SignalTargets;
 use gpuyard_core::load_balancer::MigratableWorkload;
 use gpuyard_core::process::ProcessId;
 use gpuyard_core::signal::Signal;
@@ -162,7 +162,7 @@ impl RestartMigrator {
         let are_gone = || !all.iter().any(ProcessId::is_alive);
         let tree = Tree::below([std::process::id()]);
         let tops: Vec<_> = tree.children(std::process::id()).filter(|(child, _)| child.pid == pid).collect();
-        let mut savers = Savers::signal(&tree, &tops, self.signal, Vec::new());
+        let mut savers = SignalTargets::signal(&tree, &tops, self.signal, Vec::new());
         if wait_until(self.grace, || savers.have_finished()) {
             Signal::TERM.send_to(&all);
             wait_until(self.grace.saturating_sub(began.elapsed()), are_gone);

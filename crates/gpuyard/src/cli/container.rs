@@ -22,7 +22,7 @@ pub struct Container {
 
 impl Container {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let mut engine = gpuyard_agent::container::prepare(self.command)?;
+        let mut engine = gpuyard_agent::helpers::container::prepare(self.command)?;
         let error = engine.exec();
         let (cause, status) = if error.kind() == ErrorKind::NotFound {
             ("command not found".to_owned(), 127)

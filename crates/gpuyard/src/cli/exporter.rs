@@ -1,8 +1,10 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use gpuyard_agent::exporter::{Address, HostLabel, Server};
-use gpuyard_agent::monitor::{Alone, Latest, Snapshot};
+use gpuyard_agent::formats::config::{Address, HostLabel};
+use gpuyard_agent::monitor::exporter::Server;
+use gpuyard_agent::monitor::{Latest, StandaloneMonitor};
+use gpuyard_api::metrics::Snapshot;
 
 use super::output;
 
@@ -41,12 +43,15 @@ impl Exporter {
     }
 
     /// `complete` sees each sample before it is served.
-    pub fn serve(self, mut complete: impl FnMut(&mut Snapshot, &Alone)) -> anyhow::Result<ExitCode> {
+    pub fn serve(
+        self,
+        mut complete: impl FnMut(&mut Snapshot, &StandaloneMonitor),
+    ) -> anyhow::Result<ExitCode> {
         exit_on_signals()?;
         let latest = Latest::default();
         let server = Server::start(&self.listen, self.dcgm.then_some(self.dcgm_host_label), latest.clone())?;
         output::notice(&format!("serving http://{}/metrics", server.address));
-        let (mut monitor, mut problem) = (Alone::new(true, output::notice), None);
+        let (mut monitor, mut problem) = (StandaloneMonitor::new(true, output::notice), None);
         loop {
             let mut snapshot = monitor.next_sample(Duration::from_secs(1));
             complete(&mut snapshot, &monitor);

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use comfy_table::{Cell, Color};
-use gpuyard_agent::view::GpuView;
+use gpuyard_api::view::GpuView;
 use gpuyard_core::inventory::{DeviceLabel, Vendor};
 use gpuyard_core::text::list;
 
@@ -30,7 +30,7 @@ impl Gpus {
             output::json(&gpus)?;
             return Ok(ExitCode::SUCCESS);
         }
-        let viewpoint = gpuyard_agent::invocation::viewpoint();
+        let viewpoint = gpuyard_agent::sys::invocation::viewpoint();
         let vendors = gpus.first().map_or(vec![Vendor::Nvidia, Vendor::Amd], |gpu| vec![gpu.vendor]);
         match vendors.into_iter().flat_map(|vendor| viewpoint.masks(vendor)).next() {
             Some((variable, mask)) if gpus.is_empty() => {

@@ -1,8 +1,8 @@
 //! `metrics --since`.
 
 use comfy_table::Cell;
-use gpuyard_agent::history;
-use gpuyard_agent::home::Home;
+use gpuyard_agent::formats::history;
+use gpuyard_agent::formats::home::Home;
 use gpuyard_core::metrics::history::{Point, resample};
 use gpuyard_core::units::{Bytes, Millis};
 

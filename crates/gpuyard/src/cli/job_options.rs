@@ -4,7 +4,8 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::str::FromStr;
 
-use gpuyard_agent::invocation::{self, Command};
+use gpuyard_agent::sys::invocation::{self, command_here};
+use gpuyard_api::invocation::Command;
 use gpuyard_core::job::{MoveMethod, NotifyEvent, Options, Subscription};
 use gpuyard_core::request::Request;
 use gpuyard_core::selector::Selector;
@@ -183,7 +184,7 @@ impl JobOptions {
                 notify_group: notify.with(notify_group),
                 ..Options::default()
             },
-            Command::here(command)?,
+            command_here(command)?,
         ))
     }
 }

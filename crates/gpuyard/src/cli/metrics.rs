@@ -1,7 +1,8 @@
 use std::process::ExitCode;
 
 use comfy_table::{Cell, Color};
-use gpuyard_agent::monitor::{Alone, Snapshot};
+use gpuyard_agent::monitor::StandaloneMonitor;
+use gpuyard_api::metrics::Snapshot;
 use gpuyard_core::metrics::usage::Consumer;
 use gpuyard_core::metrics::{GpuMetrics, devices};
 use gpuyard_core::units::{Bytes, Millis};
@@ -45,7 +46,8 @@ impl ShowMetrics {
         if let Some(since) = self.since {
             return history::show(since, self.json).map(|()| ExitCode::SUCCESS);
         }
-        let (mut monitor, interval) = (Alone::new(false, output::notice), self.interval.as_duration());
+        let (mut monitor, interval) =
+            (StandaloneMonitor::new(false, output::notice), self.interval.as_duration());
         monitor.next_sample(interval);
         loop {
             let snapshot = monitor.next_sample(interval);

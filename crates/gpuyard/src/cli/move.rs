@@ -23,7 +23,7 @@ pub struct Move {
 
 impl Move {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        report(super::client()?.wish(self.id, MoveCommand::Move(self.to))?)
+        report(super::client()?.move_job(self.id, MoveCommand::Move(self.to))?)
     }
 }
 

@@ -5,8 +5,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use anyhow::{Context, bail, ensure};
-use gpuyard_agent::invocation::Command;
-use gpuyard_agent::protocol::Point;
+use gpuyard_api::invocation::Command;
+use gpuyard_api::protocol::Point;
 use gpuyard_core::raw::Raw;
 use gpuyard_core::sweep::{Axis, Grid, SweepError};
 

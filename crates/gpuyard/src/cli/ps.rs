@@ -3,9 +3,8 @@ use std::process::ExitCode;
 
 use comfy_table::{Cell, Color};
 use gpuyard_agent::client::Client;
-use gpuyard_agent::daemon::MOST_UNFOLDED;
-use gpuyard_agent::home::Home;
-use gpuyard_agent::view::{JobView, Omitted};
+use gpuyard_agent::formats::home::Home;
+use gpuyard_api::view::{JobView, MOST_UNFOLDED, Omitted};
 use gpuyard_core::job::JobState;
 use gpuyard_core::text::{count, list};
 

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use comfy_table::Cell;
-use gpuyard_agent::view::{PlanView, StepView};
+use gpuyard_api::view::{PlanView, StepView};
 use gpuyard_core::text::packed;
 
 use super::output;

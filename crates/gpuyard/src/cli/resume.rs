@@ -17,6 +17,6 @@ pub struct Resume {
 
 impl Resume {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        super::r#move::report(super::client()?.wish(self.id, MoveCommand::Resume)?)
+        super::r#move::report(super::client()?.move_job(self.id, MoveCommand::Resume)?)
     }
 }

@@ -4,8 +4,8 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use gpuyard_agent::foreground::{self, Progress};
-use gpuyard_agent::hook;
-use gpuyard_agent::invocation::Command;
+use gpuyard_agent::helpers::hook;
+use gpuyard_api::invocation::Command;
 use gpuyard_core::job::Options;
 use gpuyard_core::phases::Report;
 use gpuyard_core::request::Request;

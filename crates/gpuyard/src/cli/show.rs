@@ -2,9 +2,9 @@ use std::fmt::Display;
 use std::process::ExitCode;
 
 use comfy_table::{Cell, Color};
-use gpuyard_agent::home::Home;
-use gpuyard_agent::logs;
-use gpuyard_agent::view::{JobView, RequestView};
+use gpuyard_agent::formats::home::Home;
+use gpuyard_agent::formats::logs;
+use gpuyard_api::view::{JobView, RequestView};
 use gpuyard_core::job::{JobId, JobState, MoveMethod};
 use gpuyard_core::text::{list, printable};
 use gpuyard_core::units::Bytes;

@@ -2,8 +2,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use gpuyard_agent::invocation::is_on_path;
-use gpuyard_agent::protocol::Point;
+use gpuyard_agent::sys::invocation::is_on_path;
+use gpuyard_api::protocol::Point;
 use gpuyard_core::raw::Raw;
 use gpuyard_core::sweep::Axis;
 use gpuyard_core::text::list;

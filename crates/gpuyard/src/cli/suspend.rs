@@ -17,6 +17,6 @@ pub struct Suspend {
 
 impl Suspend {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        super::r#move::report(super::client()?.wish(self.id, MoveCommand::Suspend)?)
+        super::r#move::report(super::client()?.move_job(self.id, MoveCommand::Suspend)?)
     }
 }

@@ -7,8 +7,9 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use gpuyard_agent::invocation::{Command, is_on_path};
-use gpuyard_agent::protocol::{LARGEST_REQUEST, Point};
+use gpuyard_agent::sys::invocation::is_on_path;
+use gpuyard_api::invocation::Command;
+use gpuyard_api::protocol::{LARGEST_REQUEST, Point};
 use gpuyard_core::raw::Raw;
 use gpuyard_core::sweep::{self, Axis, Grid, Shell};
 

@@ -1,7 +1,7 @@
 //! Tables that fit the terminal, and the cells that several of them share.
 
 use comfy_table::{Attribute, Cell, Color, ColumnConstraint, ContentArrangement, Table, Width, presets};
-use gpuyard_agent::view::JobView;
+use gpuyard_api::view::JobView;
 use gpuyard_core::inventory::DeviceLabel;
 use gpuyard_core::job::JobState;
 use gpuyard_core::text::{packed, printable};

@@ -1,6 +1,6 @@
 use std::process::ExitCode;
 
-use gpuyard_agent::view::UsageView;
+use gpuyard_api::view::UsageView;
 use gpuyard_core::units::Millis;
 
 use super::moment::Moment;

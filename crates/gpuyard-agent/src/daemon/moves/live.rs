@@ -15,8 +15,9 @@ use gpuyard_probe::process::ProcessIdExt;
 
 use crate::daemon::Daemon;
 use crate::flight::{Flight, Stage};
+use crate::formats::move_log::{MoveKind, MoveLog, MoveOrder};
+use crate::helpers::mover::{self, self_test};
 use crate::job::Job;
-use crate::mover::{self, Errand, Logbook, Order, self_test};
 
 /// Movers that hang may never die, so after this many the next waits for a new daemon.
 const MOST_RUNS: u32 = 32;
@@ -97,7 +98,7 @@ impl Daemon {
 
     /// What had gone wrong, if the driver had begun on the job's memory.
     pub(super) fn risk_so_far(&self, id: JobId) -> Option<Option<String>> {
-        let story = Logbook::open(&self.logbook_path(id)?).ok()?.read();
+        let story = MoveLog::open(&self.logbook_path(id)?).ok()?.read();
         story.has_put_at_risk().then(|| story.trouble())
     }
 
@@ -124,15 +125,13 @@ impl Daemon {
         let describe = || {
             let job = self.jobs.get(&id)?;
             let target = flight.target.as_ref().and_then(|target| target.devices().next().cloned());
-            let errand = match job.image() {
-                Some(image) => Errand::Resume { image: image.clone(), target: target? },
+            let kind = match job.image() {
+                Some(image) => MoveKind::Resume { image: image.clone(), target: target? },
                 None => {
                     let (root, source) =
                         (self.watches.get(&id)?.whereabouts.shim?, flight.source.devices().next()?.clone());
-                    target.map_or(Errand::Suspend { root, source: source.clone() }, |target| Errand::Move {
-                        root,
-                        source,
-                        target,
+                    target.map_or(MoveKind::Suspend { root, source: source.clone() }, |target| {
+                        MoveKind::Move { root, source, target }
                     })
                 }
             };
@@ -141,13 +140,13 @@ impl Daemon {
                 (flight.view.purpose != Purpose::Failure).then(|| gpuyard_probe::rings::folder_for(token));
             Some((
                 self.logbook_of(id, flight)?,
-                Order { errand, rings, deadline: self.config.current.moves.deadline },
+                MoveOrder { kind, rings, deadline: self.config.current.moves.deadline },
             ))
         };
         let (path, order) = describe().ok_or("its processes can't be found")?;
         // A daemon that died before its commit may have left one.
         _ = std::fs::remove_file(&path);
-        Logbook::create(&path, &order).map(drop).map_err(|error| error.to_string())
+        MoveLog::create(&path, &order).map(drop).map_err(|error| error.to_string())
     }
 
     /// Takes the scheduler's grant for a job whose process is suspended.
@@ -162,7 +161,7 @@ impl Daemon {
         let target = Grant { ram: source.ram, ram_baseline: source.ram_baseline, ..grant };
         let view = self.resumption_view(id, &target);
         let flight = Flight {
-            ticket: crate::os::random(),
+            ticket: crate::sys::os::random(),
             view,
             source,
             target: Some(target.clone()),
@@ -186,9 +185,9 @@ impl Daemon {
         if progress.report.is_some() {
             return self.sensor.want();
         }
-        let logbook = Logbook::open(&path).map_err(|error| error.to_string());
-        let is_idle = logbook.as_ref().is_ok_and(Logbook::try_lock);
-        let story = logbook.as_ref().map(Logbook::read).unwrap_or_default();
+        let logbook = MoveLog::open(&path).map_err(|error| error.to_string());
+        let is_idle = logbook.as_ref().is_ok_and(MoveLog::try_lock);
+        let story = logbook.as_ref().map(MoveLog::read).unwrap_or_default();
         if let Some(report) = story.report {
             progress.report = Some((report, Instant::now()));
             return self.sensor.want();

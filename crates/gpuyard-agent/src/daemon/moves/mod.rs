@@ -11,6 +11,7 @@ mod wishes;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use gpuyard_api::lines;
 use gpuyard_core::inventory::DeviceKey;
 use gpuyard_core::job::{JobId, JobState, MoveMethod, MoveOutcome, MoveRecord, MoveTally};
 use gpuyard_core::live::Report;
@@ -21,10 +22,9 @@ use gpuyard_core::units::Millis;
 pub use self::wishes::Petition;
 use super::watch::{Link, Watch};
 use super::{Daemon, log};
-use crate::attempt::Control;
 use crate::flight::{Flight, Stage, Suspension};
+use crate::formats::attempt::Control;
 use crate::job::Placed;
-use crate::lines;
 
 const MOVES_KEPT_FOR_CLIENTS: usize = 256;
 

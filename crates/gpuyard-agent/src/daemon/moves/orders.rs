@@ -14,7 +14,7 @@ impl Daemon {
         reason: &str,
     ) -> Result<(), String> {
         let job = self.movable(id, &self.proof())?;
-        self.begin_move(&job, None, purpose, reason.to_owned(), crate::os::random())
+        self.begin_move(&job, None, purpose, reason.to_owned(), crate::sys::os::random())
     }
 
     pub(in crate::daemon) fn can_suspend(&self, id: JobId) -> bool {
@@ -40,7 +40,7 @@ impl Daemon {
         job.needs.mem = needs.mem;
         let target = self.target(&job, &[], proof.ok()).ok();
         let action = if target.is_some() { "move" } else { "suspend" };
-        self.begin_move(&job, target, Purpose::Memory, reason.to_owned(), crate::os::random())?;
+        self.begin_move(&job, target, Purpose::Memory, reason.to_owned(), crate::sys::os::random())?;
         self.rebook(id, needs);
         Ok(action)
     }

@@ -10,10 +10,10 @@ use gpuyard_core::signal::Signal;
 use gpuyard_core::units::{Bytes, Millis};
 
 use super::Progress;
-use crate::claims::Folder;
 use crate::daemon::Daemon;
 use crate::daemon::watch::Link;
 use crate::flight::Stage;
+use crate::formats::claims::Folder;
 
 /// A job may have a large data set to load before it touches its GPU.
 const ARRIVAL_WITHIN: Duration = Duration::from_secs(600);

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use gpuyard_api::view::{PlanView, StepView};
 use gpuyard_core::job::{JobId, JobState, MoveMethod};
 use gpuyard_core::ledger::Owner;
 use gpuyard_core::live::SelfTest;
@@ -11,10 +12,9 @@ use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_probe::inspect;
 use gpuyard_probe::process::ProcessIdExt;
 
-use crate::claims::Folder;
 use crate::daemon::watch::Link;
 use crate::daemon::{Daemon, log};
-use crate::view::{PlanView, StepView};
+use crate::formats::claims::Folder;
 
 impl Daemon {
     fn opted_in(&self) -> impl Iterator<Item = JobId> {
@@ -148,7 +148,7 @@ impl Daemon {
                     step.target.clone(),
                     plan.purpose,
                     plan.reason.clone(),
-                    crate::os::random(),
+                    crate::sys::os::random(),
                 )
             {
                 log(format_args!("job {} can't be moved: {reason}", job.job));

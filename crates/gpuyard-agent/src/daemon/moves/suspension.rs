@@ -35,7 +35,7 @@ impl Daemon {
             let view = self.resumption_view(id, grant);
             self.jobs.entry(id).and_modify(|job| {
                 job.note_move(
-                    crate::os::random(),
+                    crate::sys::os::random(),
                     MoveRecord { outcome: Some(MoveOutcome::Succeeded), ..view },
                 )
             });

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use gpuyard_api::lines;
+use gpuyard_api::protocol::Reply;
 use gpuyard_core::inventory::{Device, DeviceKey};
 use gpuyard_core::job::{JobId, JobState, MoveCommand, MoveMethod};
 use gpuyard_core::live::SelfTest;
@@ -14,8 +16,6 @@ use gpuyard_core::units::Millis;
 
 use crate::daemon::connections::{Connection, Pending};
 use crate::daemon::{Daemon, log};
-use crate::lines;
-use crate::protocol::Reply;
 
 /// A job that has only just been started gets this long to be ready for a move.
 const START_WITHIN: Duration = Duration::from_secs(6);
@@ -272,7 +272,7 @@ impl Daemon {
         let gpus = self.named(indexes)?.into_iter().filter(|device| !device.is_mig_instance());
         let keys: BTreeSet<_> = gpus.map(Device::key).collect();
         let drained = if undo { &self.moves.drained - &keys } else { &self.moves.drained | &keys };
-        crate::home::replace(&self.home.drained(), &lines::encode(&drained))
+        crate::formats::home::replace(&self.home.drained(), &lines::encode(&drained))
             .map_err(|error| error.to_string())?;
         self.moves.drained = drained;
         self.show_accounts(self.scheduler.accounts().cloned().collect());

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use gpuyard_agent::view::JobView;
+use gpuyard_api::view::JobView;
 use gpuyard_core::job::JobState;
 use gpuyard_core::visibility::{CUDA_MASK, HIP_MASK, ROCR_MASK};
 use gpuyard_probe::simulated;

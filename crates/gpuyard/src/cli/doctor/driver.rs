@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use gpuyard_agent::{driver, invocation};
+use gpuyard_agent::helpers::driver;
+use gpuyard_agent::sys::invocation;
 use gpuyard_core::inventory::{ComputeMode, Device, DeviceKind, Health, Inventory, NOTABLY_RETAINED, Vendor};
 use gpuyard_core::text::{count, list};
 use gpuyard_core::units::Bytes;

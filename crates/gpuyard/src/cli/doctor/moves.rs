@@ -1,8 +1,8 @@
 //! Trying a live move, which is what allows them.
 
-use gpuyard_agent::config::Config;
-use gpuyard_agent::home::Home;
-use gpuyard_agent::mover::self_test::{self, SelfTestError};
+use gpuyard_agent::formats::config::Config;
+use gpuyard_agent::formats::home::Home;
+use gpuyard_agent::helpers::mover::self_test::{self, SelfTestError};
 use gpuyard_core::inventory::Inventory;
 use gpuyard_core::live::{Mask, SelfTest};
 
@@ -25,9 +25,9 @@ pub fn check(inventory: &Inventory, again: bool) -> Option<Finding> {
             },
         ));
     }
-    let proof = match known
+    let passed = match known
         .clone()
-        .filter(|proof| proof.can_move() && !again)
+        .filter(|passed| passed.can_move() && !again)
         .map_or_else(|| self_test::obtain(inventory, &config), Ok)
     {
         Err(SelfTestError::Unsupported(reason)) if known.is_none() => {
@@ -35,14 +35,14 @@ pub fn check(inventory: &Inventory, again: bool) -> Option<Finding> {
         }
         Err(SelfTestError::Unsupported(_)) => Ok(known.clone()?),
         Err(SelfTestError::Failed(cause)) => Err(cause),
-        Ok(proof) => Ok(proof),
+        Ok(passed) => Ok(passed),
     };
-    if proof.as_ref().ok() != known.as_ref()
-        && let Err(error) = self_test::store(proof.as_ref().ok(), &home)
+    if passed.as_ref().ok() != known.as_ref()
+        && let Err(error) = self_test::store(passed.as_ref().ok(), &home)
     {
         return Some(Finding::new(CHECK, Level::Warning, error));
     }
-    Some(match proof {
+    Some(match passed {
         Ok(SelfTest { limit: Some(limit), .. }) => {
             Finding::ok(CHECK, format!("a test process was suspended and resumed, but not moved: {limit}"))
         }

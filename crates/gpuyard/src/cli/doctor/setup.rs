@@ -1,9 +1,9 @@
 //! gpuyard's own folders, config and daemon.
 
-use gpuyard_agent::claims::Folder;
-use gpuyard_agent::config::Config;
-use gpuyard_agent::home::Home;
-use gpuyard_agent::view::StatusView;
+use gpuyard_agent::formats::claims::Folder;
+use gpuyard_agent::formats::config::Config;
+use gpuyard_agent::formats::home::Home;
+use gpuyard_api::view::StatusView;
 use gpuyard_core::units::Bytes;
 use gpuyard_probe::host;
 use gpuyard_probe::logind::Logind;
@@ -68,8 +68,11 @@ fn home(home: &Home) -> Finding {
     match home.create().map(|()| home.free_space()) {
         Err(error) => Finding::new("home", Level::Problem, error),
         Ok(Some(free)) if free < LOW_SPACE => {
-            let level =
-                if free < gpuyard_agent::home::SPACE_TO_KEEP { Level::Problem } else { Level::Warning };
+            let level = if free < gpuyard_agent::formats::home::SPACE_TO_KEEP {
+                Level::Problem
+            } else {
+                Level::Warning
+            };
             Finding::new(
                 "home",
                 level,

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use gpuyard_agent::driver::Surveyor;
+use gpuyard_agent::helpers::driver::Surveyor;
 use gpuyard_core::inventory::Vendor;
 use gpuyard_core::labels::{self, LabelConfig};
 use gpuyard_core::units::Millis;

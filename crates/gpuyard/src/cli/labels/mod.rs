@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use gpuyard::Labels;
-use gpuyard_agent::driver::Surveyor;
-use gpuyard_agent::home::Home;
-use gpuyard_agent::mover::self_test;
+use gpuyard_agent::formats::home::Home;
+use gpuyard_agent::helpers::driver::Surveyor;
+use gpuyard_agent::helpers::mover::self_test;
 use gpuyard_core::labels::{self, Draft, resources};
 
 use self::flags::Given;
@@ -184,9 +184,9 @@ impl<'a> Service<'a> {
 
     fn make_labels(&mut self) -> anyhow::Result<Draft> {
         let mut survey = self.surveyor.survey(&self.plan.config, DRIVER_PATIENCE)?;
-        let proof = |inventory| self_test::load(&Home::locate().ok()?, inventory);
+        let passed = |inventory| self_test::load(&Home::locate().ok()?, inventory);
         survey.moves_live = self.plan.config.extra_labels
-            && survey.nvidia.as_ref().ok().and_then(proof).is_some_and(|proof| proof.can_move());
+            && survey.nvidia.as_ref().ok().and_then(passed).is_some_and(|passed| passed.can_move());
         self.awaits_driver = survey.nvidia.is_err();
         let mut draft = labels::all(&survey, &self.plan.config, self.timestamp)?;
         if let Some(complaint) = &self.plan.bad_strategy {

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use gpuyard_agent::client::Client;
-use gpuyard_agent::logs::{self, LastLines, Reader, Screen};
-use gpuyard_agent::view::JobView;
+use gpuyard_agent::formats::logs::{self, LastLines, Reader, Screen};
+use gpuyard_api::view::JobView;
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::units::Bytes;
 

@@ -5,9 +5,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use gpuyard_agent::home::Home;
-use gpuyard_agent::logs::{self, LastLines, MOST_LINES, Reader};
-use gpuyard_agent::view::JobView;
+use gpuyard_agent::formats::home::Home;
+use gpuyard_agent::formats::logs::{self, LastLines, MOST_LINES, Reader};
+use gpuyard_api::view::JobView;
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::units::Bytes;
 

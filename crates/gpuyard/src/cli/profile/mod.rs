@@ -8,7 +8,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::Context;
-use gpuyard_agent::hook::{Hook, Mode};
+use gpuyard_agent::helpers::hook::Hook;
+use gpuyard_api::order::HookMode;
 use gpuyard_core::phases::Report;
 use gpuyard_core::units::Millis;
 use gpuyard_probe::slurm::Allocation;
@@ -65,7 +66,7 @@ impl Profile {
         let (program, arguments) = self.command.split_first().context("there is no command")?;
         let mut command = Command::new(program);
         command.args(arguments);
-        let hook = Hook::temporary(if self.boost { Mode::Boost } else { Mode::Watch })
+        let hook = Hook::temporary(if self.boost { HookMode::Boost } else { HookMode::Watch })
             .context("can't make a folder for the hook; set TMPDIR to one that you can write to")?;
         hook.apply(&mut command, |name| std::env::var_os(name));
         let folder = hook.rings.clone();
@@ -129,7 +130,7 @@ impl Profile {
 fn attend(command: &mut Command) -> std::io::Result<u8> {
     let passed_on = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
     // One that is ignored, as under `nohup`, must stay so for the command.
-    let caught = passed_on.into_iter().filter(|signal| !gpuyard_agent::signal::is_ignored(*signal));
+    let caught = passed_on.into_iter().filter(|signal| !gpuyard_agent::sys::signal::is_ignored(*signal));
     let mut signals = SignalsInfo::<WithRawSiginfo>::new(caught.chain([SIGCHLD]))?;
     let mut child = command.spawn()?;
     loop {

@@ -93,7 +93,7 @@ impl ShowReport {
         let mut client = super::client()?;
         let job = client.show(id)?;
         super::show::refuse_if_redacted(&job, "report")?;
-        let rings = gpuyard_agent::hook::recorded(&client.home, job.id, job.uid);
+        let rings = gpuyard_agent::helpers::hook::recorded(&client.home, job.id, job.uid);
         let mut report = Report::of(&rings);
         if let Some(reason) =
             job.warnings.iter().rfind(|warning| warning.starts_with(unhooked::WARNING_START))

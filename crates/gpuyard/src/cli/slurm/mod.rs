@@ -6,7 +6,7 @@ mod health;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use gpuyard_agent::driver::{self, Reading};
+use gpuyard_agent::helpers::driver::{self, Reading};
 
 const HELP: &str = "\
 Examples:

@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use gpuyard_agent::client::Client;
-use gpuyard_agent::view::Look;
+use gpuyard_api::view::TopSnapshot;
 use gpuyard_core::job::JobId;
 use gpuyard_core::units::Millis;
 use ratatui::crossterm::event::{self, KeyEvent};
@@ -47,7 +47,7 @@ enum Event {
     Key(KeyEvent),
     Resized,
     Signal(i32),
-    Look(Box<Look>),
+    TopSnapshot(Box<TopSnapshot>),
     Message(String),
 }
 
@@ -65,7 +65,7 @@ impl Top {
             "`top` needs a terminal; `gpuyard metrics --watch` suits a pipe"
         );
         let mut daemon = client()?;
-        let mut state = State::new(daemon.home.clone(), daemon.look()?);
+        let mut state = State::new(daemon.home.clone(), daemon.top_snapshot()?);
         let (events, inbox) = mpsc::channel();
         let mut signals =
             signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGCONT])?;
@@ -90,7 +90,7 @@ impl Top {
                     Event::Signal(SIGTSTP) => screen.suspend()?,
                     Event::Signal(SIGCONT) => screen.resume()?,
                     Event::Signal(signal) => return Ok(ExitCode::from(128 + signal as u8)),
-                    Event::Look(look) => state.update(*look),
+                    Event::TopSnapshot(look) => state.update(*look),
                     Event::Message(text) => state.message = Some(text),
                     Event::Resized => {}
                 }
@@ -116,15 +116,16 @@ fn follow_daemon(mut daemon: Client, events: &Sender<Event>) {
     let (mut pause, mut misses) = (Millis(50), 0);
     loop {
         std::thread::sleep(pause.as_duration());
-        let look = daemon.look();
+        let look = daemon.top_snapshot();
         let taken =
             look.as_ref().ok().and_then(|look| Some(look.snapshot.as_ref()?.metrics.system.timestamp_ms));
         pause = (Millis(taken.unwrap_or(0)) + Millis(1050) - gpuyard_agent::now()).min(Millis(1050));
         misses = if pause == Millis::ZERO { misses + 1 } else { 0 };
         pause = pause.max(Millis(50 << misses.min(4)));
-        _ = events.send(
-            look.map_or_else(|error| Event::Message(error.to_string()), |look| Event::Look(Box::new(look))),
-        );
+        _ = events.send(look.map_or_else(
+            |error| Event::Message(error.to_string()),
+            |look| Event::TopSnapshot(Box::new(look)),
+        ));
     }
 }
 

@@ -1,6 +1,6 @@
 //! What takes the whole screen: help, one row's details, and a log.
 
-use gpuyard_agent::logs::Reader;
+use gpuyard_agent::formats::logs::Reader;
 use gpuyard_core::job::JobId;
 use gpuyard_core::metrics::usage::Consumer;
 use gpuyard_core::text::printable;

@@ -1,6 +1,6 @@
 //! The lines of the lists: jobs, outside processes and the queue, filtered and in order.
 
-use gpuyard_agent::view::{JobView, Look};
+use gpuyard_api::view::{JobView, TopSnapshot};
 use gpuyard_core::job::{JobId, JobState, MoveRecord};
 use gpuyard_core::metrics::usage::Consumer;
 use gpuyard_core::units::Millis;
@@ -156,7 +156,7 @@ impl<'a> Row<'a> {
 }
 
 /// What runs, in `order`, and then the queue in its own.
-pub fn list<'a>(look: &'a Look, filter: &str, order: Order, reversed: bool) -> Vec<Row<'a>> {
+pub fn list<'a>(look: &'a TopSnapshot, filter: &str, order: Order, reversed: bool) -> Vec<Row<'a>> {
     let measured = look.snapshot.iter().flat_map(|snapshot| snapshot.jobs.iter().chain(&snapshot.processes));
     let own = look.jobs.iter().map(|job| {
         let usage = measured.clone().find(|usage| usage.own && usage.job == Some(job.id));

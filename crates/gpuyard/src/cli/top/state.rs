@@ -1,8 +1,8 @@
 //! What `top` knows, and what each key does to that.
 
-use gpuyard_agent::history;
-use gpuyard_agent::home::Home;
-use gpuyard_agent::view::Look;
+use gpuyard_agent::formats::history;
+use gpuyard_agent::formats::home::Home;
+use gpuyard_api::view::TopSnapshot;
 use gpuyard_core::job::JobId;
 use gpuyard_core::metrics::history::{Point, resample};
 use gpuyard_core::units::Millis;
@@ -37,7 +37,7 @@ pub enum Demand {
 
 pub struct State {
     pub home: Home,
-    pub look: Look,
+    pub look: TopSnapshot,
     pub mode: Mode,
     pub filter: String,
     pub order: Order,
@@ -56,7 +56,7 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(home: Home, look: Look) -> Self {
+    pub fn new(home: Home, look: TopSnapshot) -> Self {
         let mut state = Self {
             home,
             look,
@@ -100,7 +100,7 @@ impl State {
         resample(&self.past, end - self.window(), end, count, value)
     }
 
-    pub fn update(&mut self, look: Look) {
+    pub fn update(&mut self, look: TopSnapshot) {
         let last = self.past.last().map_or(Millis::ZERO, Point::end);
         if let Some(metrics) = look.snapshot.as_ref().map(|snapshot| &snapshot.metrics)
             && metrics.system.timestamp_ms > last.0

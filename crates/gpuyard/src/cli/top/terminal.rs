@@ -87,7 +87,7 @@ pub fn run_helper() -> Option<ExitCode> {
     (std::env::args_os().next()? == GUARD).then_some(())?;
     _ = rustix::thread::set_name(c"gpuyard-tty");
     // The shell may take the terminal back before this has put it right.
-    gpuyard_agent::signal::block_terminal_stops();
+    gpuyard_agent::sys::signal::block_terminal_stops();
     _ = io::stdin().read(&mut [0]);
     _ = write(LEAVE);
     // A shell that has the terminal back has set its own modes, and those keep signals on.

@@ -1,0 +1,48 @@
+//! What each user has had of the GPUs, by the hour.
+
+use std::collections::BTreeMap;
+
+use gpuyard_core::units::Millis;
+use gpuyard_core::usage::{HOUR, Hour, Use};
+use rusqlite::{Connection, params};
+
+use super::{Store, describe};
+use crate::sys::error::Result;
+
+pub(super) fn add(database: &Connection, usage: &BTreeMap<(Hour, String), Use>) -> rusqlite::Result<()> {
+    let upsert = "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE SET booked = booked + ?3,
+        outside = outside + ?4, idle = coalesce(idle + ?5, idle, ?5), joules = coalesce(joules + ?6, joules, ?6)";
+    for ((hour, user), used) in usage {
+        database.prepare_cached(upsert)?.execute(params![
+            hour.0,
+            user,
+            used.booked,
+            used.outside,
+            used.idle,
+            used.joules
+        ])?;
+    }
+    Ok(())
+}
+
+impl Store {
+    /// Visits each user's use in each hour that is at least partly from `since` and before `until`.
+    pub fn usage(&self, since: Millis, until: Millis, mut visit: impl FnMut(Hour, &str, Use)) -> Result<()> {
+        let mut run = || {
+            let mut query =
+                self.connection.prepare_cached("SELECT * FROM usage WHERE hour >= ? AND hour < ?")?;
+            let mut rows = query.query([Hour::of(since).0, until.0.div_ceil(HOUR)])?;
+            while let Some(row) = rows.next()? {
+                let used =
+                    Use { booked: row.get(2)?, outside: row.get(3)?, idle: row.get(4)?, joules: row.get(5)? };
+                visit(Hour(row.get(0)?), row.get_ref(1)?.as_str()?, used);
+            }
+            Ok(())
+        };
+        run().map_err(|error| describe(&self.path, &error))
+    }
+
+    pub fn prune_usage(&mut self, oldest: Millis) -> Result<()> {
+        self.rows::<i64>("DELETE FROM usage WHERE hour < ?", [Hour::of(oldest).0]).map(drop)
+    }
+}

@@ -1,0 +1,13 @@
+//! The operating system: processes, signals, cgroups, users and clocks.
+
+pub(crate) mod cgroup;
+pub(crate) mod clock;
+pub(crate) mod error;
+pub(crate) mod fence;
+pub(crate) mod identity;
+pub mod invocation;
+pub(crate) mod os;
+pub(crate) mod role;
+pub mod signal;
+pub mod signal_targets;
+pub(crate) mod subprocess;

@@ -1,0 +1,300 @@
+//! The system calls that need `unsafe`, and small wrappers for waiting.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use gpuyard_api::invocation::{Attributes, Limit};
+use gpuyard_core::process::ProcessId;
+use gpuyard_probe::process::ProcessIdExt;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::FdFlags;
+
+use crate::sys::error::Doing;
+
+const LAST_SIGNAL: i32 = 64;
+/// From `RLIMIT_CPU` to `RLIMIT_RTTIME`.
+const RESOURCES: std::ops::Range<u32> = 0..16;
+
+pub fn this_process() -> crate::Result<ProcessId> {
+    ProcessId::current().ok_or(io::ErrorKind::NotFound).doing("read /proc/self/stat")
+}
+
+/// Takes a descriptor that the parent left open for this process, and keeps it from children.
+pub fn inherited(number: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: `fcntl` accepts any number, and fails unless it is open.
+    if number <= 2 || unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) } != 0 {
+        return Err(io::ErrorKind::NotFound.into());
+    }
+    // SAFETY: it is open, and the shim takes each number once, before it opens anything of its own.
+    Ok(unsafe { OwnedFd::from_raw_fd(number) })
+}
+
+/// Lets the next child inherit `fd`. Only one thread of a process starts any, so no other child can get it by accident.
+pub fn make_inheritable(fd: impl AsFd) -> io::Result<()> {
+    Ok(rustix::io::fcntl_setfd(fd, FdFlags::empty())?)
+}
+
+pub fn restore_default(signal: i32) {
+    // SAFETY: the default action runs none of our code.
+    unsafe { libc::signal(signal, libc::SIG_DFL) };
+}
+
+/// All that can be, with none left blocked, so that this process doesn't pass for one that handles them.
+pub fn ignore_signals() {
+    for signal in 1..=LAST_SIGNAL {
+        // SAFETY: ignoring a signal runs none of our code.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+    _ = SigSet::empty().thread_set_mask();
+}
+
+pub fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: with no new action, `sigaction` only fills in the old one, which is plain data.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as i32, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Blocks `signals`, and gives a descriptor to read them from. What a child would inherit stays as it is.
+pub fn catch(signals: impl IntoIterator<Item = Signal>) -> io::Result<SignalFd> {
+    let set: SigSet = signals.into_iter().collect();
+    set.thread_block()?;
+    Ok(SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?)
+}
+
+/// Has a blocked signal do to this process what it does by default. Returns if that is to stop, once resumed.
+pub fn raise_with_default_action(signal: Signal) {
+    let set = SigSet::from(signal);
+    _ = nix::sys::signal::raise(signal);
+    _ = set.thread_unblock();
+    _ = set.thread_block();
+}
+
+/// Makes `command` start as nobody's child, in a session of its own, with nothing of ours but its standard files.
+pub fn detach(command: &mut Command) {
+    let prepare = || {
+        rustix::process::setsid()?;
+        // SAFETY: this runs in a freshly forked child with one thread; the middle process only exits.
+        match unsafe { libc::fork() } {
+            -1 => return Err(io::Error::last_os_error()),
+            0 => {}
+            // SAFETY: as above.
+            _ => unsafe { libc::_exit(0) },
+        }
+        (1..=LAST_SIGNAL).for_each(restore_default);
+        Ok(SigSet::empty().thread_set_mask()?)
+    };
+    // SAFETY: the closure makes only async-signal-safe system calls.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Closes all but the standard files. Only for the very start of a process, before anything owns a descriptor.
+pub fn close_inherited_files() {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let numbers: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for number in numbers.into_iter().filter(|number| *number > 2) {
+        // SAFETY: nothing owns them; the one that listed them is closed already, and only gives an error.
+        unsafe { libc::close(number) };
+    }
+}
+
+pub fn limit(resource: u32) -> Option<Limit> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is the struct that the call fills.
+    (unsafe { libc::getrlimit(resource as _, &mut limit) } == 0).then_some((
+        resource,
+        limit.rlim_cur,
+        limit.rlim_max,
+    ))
+}
+
+pub fn set_limit((resource, soft, hard): Limit) {
+    // SAFETY: the call only reads the struct.
+    unsafe { libc::setrlimit(resource as _, &libc::rlimit { rlim_cur: soft, rlim_max: hard }) };
+}
+
+/// A kernel without keyrings has none to leave.
+pub fn join_new_keyring() {
+    // SAFETY: with a null name the call reads no memory.
+    unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0_usize) };
+}
+
+pub fn limits() -> Vec<Limit> {
+    RESOURCES.filter_map(limit).collect()
+}
+
+/// What starting a command gives when the kernel won't have it in its cgroup.
+pub const NOT_ADMITTED: i32 = libc::ENOTRECOVERABLE;
+
+/// Makes `command` start in the cgroup that `cgroup_procs_files` belong to, for as long as any is left.
+pub fn confine(command: &mut Command, cgroup_procs_files: std::sync::Weak<Vec<std::fs::File>>) {
+    let join = move || {
+        let joined = cgroup_procs_files.upgrade().is_none_or(|cgroup_procs_files| {
+            cgroup_procs_files.iter().all(|procs_file| rustix::io::write(procs_file, b"0").is_ok())
+        });
+        if joined { Ok(()) } else { Err(io::Error::from_raw_os_error(NOT_ADMITTED)) }
+    };
+    // SAFETY: the closure makes only `write` calls. It frees nothing, since the parent's reference is copied too.
+    unsafe { command.pre_exec(join) };
+}
+
+/// Makes `command` start on `cpus`, with no signal blocked. With `attributes` it also takes those on, as far as it
+/// may, and gets a session of its own, so that its `kill 0` can't reach the shim.
+pub fn prepare_job(command: &mut Command, attributes: Option<Attributes>, cpus: Vec<u32>) {
+    let prepare = move || {
+        if let Some(attributes) = &attributes {
+            rustix::process::setsid()?;
+            rustix::process::umask(rustix::fs::Mode::from_raw_mode(attributes.umask));
+            for &(resource, soft, hard) in &attributes.limits {
+                // Only root may raise a hard limit. For anybody else the second call counts.
+                set_limit((resource, soft, hard));
+                let ceiling = limit(resource).map_or(hard, |(_, _, current)| hard.min(current));
+                set_limit((resource, soft.min(ceiling), ceiling));
+            }
+            _ = rustix::process::setpriority_process(None, attributes.nice);
+        }
+        run_on(cpus.iter().map(|cpu| *cpu as usize));
+        Ok(SigSet::empty().thread_set_mask()?)
+    };
+    // SAFETY: the closure makes only async-signal-safe system calls, and allocates nothing.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Moves this process to those of `cpus` that it may use. With none, it stays where it is.
+pub fn run_on(cpus: impl Iterator<Item = usize>) {
+    let mut set = rustix::thread::CpuSet::new();
+    cpus.take_while(|cpu| *cpu < rustix::thread::CpuSet::MAX_CPU).for_each(|cpu| set.set(cpu));
+    _ = rustix::thread::sched_setaffinity(None, &set);
+}
+
+/// Waits until one of `files` can be read or has closed, and says which. All are false after a timeout.
+pub fn readable<const N: usize>(files: [Option<BorrowedFd>; N], timeout: Option<Duration>) -> [bool; N] {
+    let mut polled: Vec<_> = files.iter().flatten().map(|file| PollFd::new(file, PollFlags::IN)).collect();
+    _ = rustix::event::poll(
+        &mut polled,
+        timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref(),
+    );
+    let mut answers = polled.iter().map(|file| !file.revents().is_empty());
+    files.map(|file| file.is_some() && answers.next().unwrap_or(false))
+}
+
+/// A child that has ended, stopped or been resumed. It is left to be collected, so /proc still describes it.
+pub fn changed_child() -> io::Result<Option<u32>> {
+    let options = libc::WEXITED | libc::WSTOPPED | libc::WCONTINUED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: the struct is plain data. The call fills in a child's pid, or leaves it zero.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        if libc::waitid(libc::P_ALL, 0, &mut info, options) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Some(info.si_pid() as u32).filter(|pid| *pid != 0))
+    }
+}
+
+/// Gives the memory that has been freed back to the system, which glibc doesn't do by itself.
+pub fn trim_memory() {
+    // SAFETY: the call touches only memory that is free.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
+/// How a process that is not our child has ended, as `wait` would put it. Linux tells from 6.15, once its parent has collected it.
+pub fn wait_status(pidfd: BorrowedFd) -> Option<i32> {
+    let wanted = u64::from(libc::PIDFD_INFO_EXIT);
+    // SAFETY: the struct is plain data, and is the one that this request fills.
+    unsafe {
+        let mut info: libc::pidfd_info = std::mem::zeroed();
+        info.mask = wanted;
+        (libc::ioctl(pidfd.as_raw_fd(), libc::PIDFD_GET_INFO, &mut info) == 0 && info.mask & wanted != 0)
+            .then_some(info.exit_code)
+    }
+}
+
+pub struct Peer {
+    pub uid: u32,
+    pub gid: u32,
+    /// `None` if it is in a pid namespace that we can't see.
+    pub pid: Option<u32>,
+}
+
+pub fn peer(socket: &std::os::unix::net::UnixStream) -> io::Result<Peer> {
+    let peer = nix::sys::socket::getsockopt(socket, nix::sys::socket::sockopt::PeerCredentials)?;
+    Ok(Peer { uid: peer.uid(), gid: peer.gid(), pid: u32::try_from(peer.pid()).ok().filter(|pid| *pid > 0) })
+}
+
+/// The supplementary groups that the peer had when it connected.
+pub fn peer_groups(socket: &std::os::unix::net::UnixStream) -> io::Result<Vec<u32>> {
+    let mut groups = vec![0_u32; 64];
+    loop {
+        let mut bytes = size_of_val(&groups[..]) as libc::socklen_t;
+        // SAFETY: the kernel writes at most `bytes`, which is the buffer's size, and sets it to what all would take.
+        let result = unsafe {
+            libc::getsockopt(
+                socket.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERGROUPS,
+                groups.as_mut_ptr().cast(),
+                &mut bytes,
+            )
+        };
+        let error = io::Error::last_os_error();
+        groups.resize(bytes as usize / size_of::<u32>(), 0);
+        match result {
+            0 => return Ok(groups),
+            _ if error.raw_os_error() == Some(libc::ERANGE) => {}
+            _ => return Err(error),
+        }
+    }
+}
+
+/// Has a version 2 cgroup ask `program`, which is BPF, whenever a member opens a device. Programs above it still count.
+pub fn filter_devices(cgroup: BorrowedFd, program: &[[u8; 8]]) -> io::Result<()> {
+    // From linux/bpf.h.
+    const PROG_LOAD: i32 = 5;
+    const PROG_ATTACH: i32 = 8;
+    const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
+    const CGROUP_DEVICE: u32 = 6;
+    const ALLOW_MULTI: u32 = 2;
+    #[repr(C)]
+    struct Load {
+        kind: u32,
+        count: u32,
+        instructions: u64,
+        licence: u64,
+    }
+
+    let load = Load {
+        kind: PROG_TYPE_CGROUP_DEVICE,
+        count: program.len() as u32,
+        instructions: program.as_ptr() as u64,
+        licence: c"".as_ptr() as u64,
+    };
+    // SAFETY: the struct is the start of `bpf_attr`, whose rest the kernel takes as zero, and its pointers are live.
+    let loaded = unsafe { libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const load, size_of::<Load>()) };
+    if loaded < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the call has returned a new descriptor.
+    let loaded = unsafe { OwnedFd::from_raw_fd(loaded as RawFd) };
+    let attach = [cgroup.as_raw_fd() as u32, loaded.as_raw_fd() as u32, CGROUP_DEVICE, ALLOW_MULTI];
+    // SAFETY: as above.
+    match unsafe { libc::syscall(libc::SYS_bpf, PROG_ATTACH, &raw const attach, size_of_val(&attach)) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// A number that no other process will draw. The standard library seeds its hasher from the kernel.
+pub fn random() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
+}

@@ -1,0 +1,10 @@
+//! What gpuyard's daemon and its clients say to each other. Internal: use the `gpuyard` crate.
+#![forbid(unsafe_code)]
+
+pub mod invocation;
+pub mod library_path;
+pub mod lines;
+pub mod metrics;
+pub mod order;
+pub mod protocol;
+pub mod view;

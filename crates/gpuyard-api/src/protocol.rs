@@ -1,0 +1,228 @@
+//! The local API: one JSON line for each request, answered by any number of notices and then a reply.
+//!
+//! Every request can be sent again safely, which is how clients outlive a daemon.
+
+use gpuyard_core::audit::AuditEntry;
+use gpuyard_core::job::{Change, JobId, MoveCommand, MoveRecord, Options};
+use gpuyard_core::process::ProcessId;
+use gpuyard_core::raw::Raw;
+use gpuyard_core::request;
+use gpuyard_core::units::{Bytes, Millis};
+use gpuyard_core::visibility::Viewpoint;
+use serde::{Deserialize, Serialize};
+
+use crate::invocation::{Command, Context};
+use crate::library_path::LibraryPath;
+use crate::metrics::RunningJobs;
+use crate::order::Order;
+use crate::view::{GpuView, JobView, Omitted, PlanView, StatusView, TopSnapshot, UsageView};
+
+/// Raised when a change would make an older daemon misread a request.
+pub const VERSION: u32 = 5;
+/// That of the requests which have not changed since. A daemon that outlives an upgrade can still serve those.
+pub const BASE_VERSION: u32 = 4;
+/// Room for the largest sweep, at 300 bytes a job.
+pub const LARGEST_REQUEST: Bytes = Bytes::mib(32);
+pub const LONGEST_NAME: usize = 256;
+
+#[derive(Serialize, Deserialize)]
+pub struct Envelope<T> {
+    pub version: u32,
+    /// A connection broke after this was first sent.
+    #[serde(default)]
+    pub again: bool,
+    /// The client's, in case the daemon has not found the driver.
+    #[serde(default)]
+    pub library_path: Option<LibraryPath>,
+    pub request: T,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Submit(Box<Submission>),
+    /// From `run`: it is ready for its job's next attempt.
+    Attach(JobId),
+    /// From `run`: its shim has taken the attempt.
+    Started(JobId),
+    /// From the shim of a `run`: put this process in the attempt's cgroup. The reply has the job unless the attempt is off.
+    Enter {
+        job: JobId,
+        token: String,
+    },
+    /// The jobs that have not ended, with only the head of a long queue.
+    Overview,
+    /// One page of jobs with ids above `after`.
+    List {
+        all: bool,
+        after: JobId,
+        #[serde(default)]
+        group: Option<String>,
+    },
+    /// The jobs of a group.
+    Members {
+        group: String,
+        all: bool,
+    },
+    /// With `strict`, one that can't be changed so is an error, and nothing is changed.
+    Amend {
+        jobs: Vec<JobId>,
+        change: Change,
+        strict: bool,
+    },
+    Show(JobId),
+    /// Answered when all have ended.
+    Wait(Vec<JobId>),
+    /// The same, with word of how many are left.
+    Watch(Vec<JobId>),
+    /// The same for a group, with any jobs that join it meanwhile.
+    WatchGroup(String),
+    /// The same for all the caller's jobs, or from inside an attempt, for those that its job has submitted.
+    WatchAll {
+        attempt: Option<String>,
+        /// The machine's uptime when the wait began, so that a new daemon can tell what has ended since.
+        began: Millis,
+    },
+    Cancel(Vec<JobId>),
+    CancelGroup(String),
+    /// From a shim: the disk has refused its job's output. It gets no reply.
+    LackOfSpace,
+    /// Answered when that is verified, or has failed.
+    Move {
+        job: JobId,
+        #[serde(rename = "wish")]
+        command: MoveCommand,
+        ticket: u64,
+    },
+    /// Answered, like the next, once no more can be moved.
+    Drain {
+        gpus: Vec<u32>,
+        undo: bool,
+    },
+    /// Have the server empty in this time, or with `None` open again.
+    Close(Option<Millis>),
+    Rebalance,
+    /// What `Rebalance` would do.
+    Plan,
+    Gpus(Viewpoint),
+    /// From `top`: the latest figures, which are then taken every second for a while.
+    #[serde(rename = "look")]
+    TopSnapshot,
+    /// From a monitor that takes its own figures: whom to take them of.
+    #[serde(rename = "roster")]
+    RunningJobs,
+    Usage {
+        since: Millis,
+        until: Millis,
+    },
+    /// One page of the entries after this one.
+    Audit {
+        since: Millis,
+        after: u64,
+    },
+    Status,
+    Stop,
+}
+
+impl Request {
+    pub fn version(&self) -> u32 {
+        match self {
+            Self::Submit(submission)
+                if !submission.options.after_groups.is_empty() || !submission.options.output.is_empty() =>
+            {
+                VERSION
+            }
+            _ => BASE_VERSION,
+        }
+    }
+
+    /// Whether its client may stay connected for as long as jobs take.
+    pub fn is_lasting(&self) -> bool {
+        match self {
+            Self::Submit(submission) => matches!(submission.mode, Mode::Foreground(..)),
+            other => {
+                matches!(other, Self::Wait(_) | Self::Watch(_) | Self::WatchGroup(_) | Self::WatchAll { .. })
+            }
+        }
+    }
+}
+
+/// How one job of a sweep differs from the others: its name, its arguments and its [`Options::output`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Point(
+    pub Option<String>,
+    pub Vec<Raw>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")] pub Vec<Raw>,
+);
+
+#[derive(Serialize, Deserialize)]
+pub struct Submission {
+    /// Chosen by the client, so that sending it again doesn't make a second job.
+    pub token: i64,
+    pub request: request::Request,
+    pub options: Options,
+    pub command: Command,
+    pub mode: Mode,
+    /// The names and arguments of further jobs, which are accepted with it or not at all.
+    #[serde(default)]
+    pub more: Vec<Point>,
+    /// The client is ready to be told [`Reply::Outgrown`].
+    #[serde(default)]
+    pub may_replace_daemon: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// The daemon starts it, with this context.
+    Detached(Context),
+    /// This client starts it, and its context is sent only for notifications to run in.
+    Foreground(ProcessId, Option<Context>),
+    /// It runs already. Likewise.
+    Adopted(ProcessId, Option<Context>),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Notice(String),
+    Refused(String),
+    /// The daemon has no room for this client now, which should hang up and try again.
+    Busy(String),
+    /// The submitter has higher limits than this daemon can give a job, and should start another in its place.
+    Outgrown,
+    /// How many jobs are being watched.
+    Watching(usize),
+    /// The last of a sweep, whose ids are in a row.
+    Submitted(JobId),
+    Ids(Vec<JobId>),
+    /// How many of those that are watched have yet to end.
+    Left(usize),
+    Jobs {
+        jobs: Vec<JobView>,
+        more: bool,
+    },
+    Overview {
+        jobs: Vec<JobView>,
+        omitted: Vec<Omitted>,
+    },
+    Usage(Vec<UsageView>),
+    Audit(Vec<AuditEntry>),
+    Gpus(Vec<GpuView>),
+    #[serde(rename = "look")]
+    TopSnapshot(Box<TopSnapshot>),
+    #[serde(rename = "roster")]
+    RunningJobs(Box<RunningJobs>),
+    Moves(Vec<MoveRecord>),
+    Plans(Vec<PlanView>),
+    Status(StatusView),
+    /// To `run`, whenever it changes.
+    Waiting {
+        position: Option<usize>,
+        reason: String,
+    },
+    /// To `run`: start this attempt.
+    Go(Box<Order>),
+    /// To `run`: there will be no further attempt.
+    Ended(Box<JobView>),
+}
