@@ -212,11 +212,11 @@ impl Foreground<'_> {
             let shim_lives = !shim_wrote || reports.fill(shim);
             while let Some(report) = reports.next_message() {
                 match report.map_err(|_| unexpected())? {
-                    Report::Started => self
-                        .client
-                        .connection
-                        .iter()
-                        .try_for_each(|daemon| daemon.send(&Request::Started(self.job), false))?,
+                    Report::Started => {
+                        if let Some(daemon) = &mut self.client.connection {
+                            daemon.send(&Request::Started(self.job), false)?;
+                        }
+                    }
                     Report::Stopped => os::raise_with_default_action(Signal::SIGTSTP),
                     Report::Ended(outcome) => return Ok(Some(outcome)),
                     Report::Notice(text) => self.client.notice(format!("job {}: {text}", self.job)),

@@ -6,36 +6,29 @@ use gpuyard_core::audit::AuditEntry;
 use gpuyard_core::job::{Change, JobId, MoveCommand, MoveRecord, Options};
 use gpuyard_core::process::ProcessId;
 use gpuyard_core::raw::Raw;
+use gpuyard_core::rejection::Rejection;
 use gpuyard_core::request;
 use gpuyard_core::units::{Bytes, Millis};
 use gpuyard_core::visibility::Viewpoint;
 use serde::{Deserialize, Serialize};
 
+use crate::event::JobEvent;
 use crate::invocation::{Command, Context};
-use crate::library_path::LibraryPath;
 use crate::metrics::RunningJobs;
 use crate::order::Order;
 use crate::view::{GpuView, JobView, Omitted, PlanView, StatusView, TopSnapshot, UsageView};
 
-/// Raised when a change would make an older daemon misread a request.
-pub const VERSION: u32 = 5;
-/// That of the requests which have not changed since. A daemon that outlives an upgrade can still serve those.
-pub const BASE_VERSION: u32 = 4;
+/// The oldest version that is spoken, which is that of the first release.
+pub const OLDEST_VERSION: u32 = 4;
+/// From this version, a submission can wait for groups and name an output file.
+const OUTPUT_VERSION: u32 = 5;
+/// From this version, replies carry their request's id, refusals have a code, and a client can subscribe.
+pub const ID_VERSION: u32 = 6;
+/// The newest version that is spoken. It is raised when an older program would misread a request or a reply.
+pub const NEWEST_VERSION: u32 = 6;
 /// Room for the largest sweep, at 300 bytes a job.
 pub const LARGEST_REQUEST: Bytes = Bytes::mib(32);
 pub const LONGEST_NAME: usize = 256;
-
-#[derive(Serialize, Deserialize)]
-pub struct Envelope<T> {
-    pub version: u32,
-    /// A connection broke after this was first sent.
-    #[serde(default)]
-    pub again: bool,
-    /// The client's, in case the daemon has not found the driver.
-    #[serde(default)]
-    pub library_path: Option<LibraryPath>,
-    pub request: T,
-}
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -120,19 +113,23 @@ pub enum Request {
         since: Millis,
         after: u64,
     },
+    /// Answered by [`Reply::Subscribed`], and then by a [`Reply::Event`] whenever a job's state changes.
+    Subscribe,
     Status,
     Stop,
 }
 
 impl Request {
+    /// The oldest version in which it means the same.
     pub fn version(&self) -> u32 {
         match self {
             Self::Submit(submission)
                 if !submission.options.after_groups.is_empty() || !submission.options.output.is_empty() =>
             {
-                VERSION
+                OUTPUT_VERSION
             }
-            _ => BASE_VERSION,
+            Self::Subscribe => ID_VERSION,
+            _ => OLDEST_VERSION,
         }
     }
 
@@ -141,7 +138,14 @@ impl Request {
         match self {
             Self::Submit(submission) => matches!(submission.mode, Mode::Foreground(..)),
             other => {
-                matches!(other, Self::Wait(_) | Self::Watch(_) | Self::WatchGroup(_) | Self::WatchAll { .. })
+                matches!(
+                    other,
+                    Self::Wait(_)
+                        | Self::Watch(_)
+                        | Self::WatchGroup(_)
+                        | Self::WatchAll { .. }
+                        | Self::Subscribe
+                )
             }
         }
     }
@@ -186,6 +190,8 @@ pub enum Mode {
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
     Notice(String),
+    Error(Rejection),
+    /// What an [`Error`](Self::Error) is before [`ID_VERSION`].
     Refused(String),
     /// The daemon has no room for this client now, which should hang up and try again.
     Busy(String),
@@ -216,6 +222,9 @@ pub enum Reply {
     Moves(Vec<MoveRecord>),
     Plans(Vec<PlanView>),
     Status(StatusView),
+    /// Every change from here on is sent as an [`Event`](Self::Event).
+    Subscribed,
+    Event(JobEvent),
     /// To `run`, whenever it changes.
     Waiting {
         position: Option<usize>,

@@ -6,6 +6,7 @@ mod requests;
 
 use std::time::{Duration, Instant};
 
+use gpuyard_api::connection::Connection;
 use gpuyard_api::metrics::RunningJobs;
 use gpuyard_api::protocol::{Reply, Request};
 use gpuyard_api::view::StatusView;
@@ -14,9 +15,8 @@ use gpuyard_probe::host;
 use gpuyard_probe::process::ProcessIdExt;
 use gpuyard_probe::slurm::Allocation;
 
-use self::connection::Connection;
 pub(crate) use self::connection::unexpected;
-pub use self::requests::Awaited;
+pub use self::requests::{Awaited, Events};
 use crate::client::launch::StartReason;
 use crate::formats::home::Home;
 use crate::sys::error::{Error, Result};
@@ -52,7 +52,7 @@ pub struct Client {
 
 /// Asks a running daemon to make space, and doesn't wait for that.
 pub(crate) fn report_lack_of_space(home: &Home) {
-    if let Ok(Some(connection)) = Connection::open(home) {
+    if let Ok(Some(mut connection)) = connection::open(home) {
         _ = connection.send(&Request::LackOfSpace, false);
     }
 }
@@ -88,7 +88,7 @@ impl Client {
         let mut pause = Duration::ZERO;
         loop {
             if let Some(connection) =
-                self.connection.take().map_or_else(|| Connection::open(&self.home), |open| Ok(Some(open)))?
+                self.connection.take().map_or_else(|| connection::open(&self.home), |open| Ok(Some(open)))?
             {
                 self.has_connected = true;
                 return Ok(self.connection.insert(connection));
@@ -206,22 +206,28 @@ impl Client {
     /// Brings `known` up to date without starting a daemon. If the daemon is slow, it stays as it is for a few seconds.
     pub(crate) fn refresh_running_jobs(&mut self, known: &mut Option<RunningJobs>, patience: Duration) {
         if self.connection.is_none() {
-            (self.connection, self.waiting) = (Connection::open(&self.home).ok().flatten(), false);
+            self.connection = connection::open(&self.home).ok().flatten();
+            self.waiting = false;
         }
         let was_waiting = std::mem::replace(&mut self.waiting, true);
-        self.connection
-            .iter()
-            .filter(|_| !was_waiting)
-            .for_each(|daemon| _ = daemon.send(&Request::RunningJobs, false));
         if !was_waiting {
+            if let Some(daemon) = &mut self.connection {
+                _ = daemon.send(&Request::RunningJobs, false);
+            }
             self.running_jobs_asked = Instant::now();
         }
         match self.listen(Some(if was_waiting { Duration::ZERO } else { patience })) {
             Ok(Heard::Nothing) => {
                 _ = known.take_if(|_| self.running_jobs_asked.elapsed() > RUNNING_JOBS_LAST)
             }
-            Ok(Heard::Reply(Reply::RunningJobs(running))) => (*known, self.waiting) = (Some(*running), false),
-            _ => (*known, self.connection) = (None, None),
+            Ok(Heard::Reply(Reply::RunningJobs(running))) => {
+                *known = Some(*running);
+                self.waiting = false;
+            }
+            _ => {
+                *known = None;
+                self.connection = None;
+            }
         }
     }
 
@@ -229,9 +235,11 @@ impl Client {
     fn ask_running_daemon(&mut self, request: &Request) -> Result<Option<StatusView>> {
         let started = Instant::now();
         loop {
-            self.connection = Connection::open(&self.home)?;
+            self.connection = connection::open(&self.home)?;
             let pid = self.connection.as_ref().and_then(|connection| connection.pid);
-            self.connection.iter().try_for_each(|connection| connection.send(request, false))?;
+            if let Some(connection) = &mut self.connection {
+                connection.send(request, false)?;
+            }
             match self.listen(Some(PATIENCE))? {
                 Heard::Reply(Reply::Status(status)) => {
                     return Ok(Some(StatusView { pid: pid.unwrap_or(status.pid), ..status }));

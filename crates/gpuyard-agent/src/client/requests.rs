@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use gpuyard_api::event::JobEvent;
 use gpuyard_api::invocation::Command;
 use gpuyard_api::protocol::{Mode, Point, Reply, Request, Submission};
 use gpuyard_api::view::{GpuView, JobView, Omitted, PlanView, TopSnapshot, UsageView};
 use gpuyard_core::audit::AuditEntry;
 use gpuyard_core::job::{Change, JobId, MoveCommand, MoveRecord, Options};
 use gpuyard_core::process::ProcessId;
+use gpuyard_core::rejection::{ErrorCode, Rejection};
 use gpuyard_core::request;
 use gpuyard_core::units::Millis;
 use gpuyard_probe::process::ProcessIdExt;
@@ -74,7 +76,8 @@ impl Client {
     pub fn adopt(&mut self, pid: u32, request: request::Request, options: Options) -> Result<JobId> {
         let found = ProcessId::of(pid).filter(ProcessId::is_alive).zip(Command::of_process(pid));
         let (process, command) = found.ok_or_else(|| {
-            Error::Refused(format!("there is no process {pid}; `gpuyard gpus` lists those on the GPUs"))
+            let message = format!("there is no process {pid}; `gpuyard gpus` lists those on the GPUs");
+            Error::Refused(Rejection::new(ErrorCode::NotFound, message))
         })?;
         let mode = Mode::Adopted(process, context_for_notifications(&options));
         self.submit_as(request, options, command, mode, Vec::new())
@@ -255,6 +258,31 @@ impl Client {
         match self.call(&Request::TopSnapshot)? {
             Reply::TopSnapshot(snapshot) => Ok(*snapshot),
             _ => Err(unexpected()),
+        }
+    }
+
+    /// Returns once the daemon has begun to send an event for each change of a job's state.
+    pub fn subscribe(mut self) -> Result<Events> {
+        match self.call(&Request::Subscribe)? {
+            Reply::Subscribed => Ok(Events(self)),
+            _ => Err(unexpected()),
+        }
+    }
+}
+
+/// The events of one subscription, which ends when this is dropped.
+pub struct Events(Client);
+
+impl Events {
+    /// `None` if the time has run out. It fails once the daemon has hung up, since events may then be missed.
+    pub fn next_event(&mut self, timeout: Option<Duration>) -> Result<Option<JobEvent>> {
+        match self.0.listen(timeout)? {
+            Heard::Reply(Reply::Event(event)) => Ok(Some(event)),
+            Heard::Reply(_) => Err(unexpected()),
+            Heard::Nothing => Ok(None),
+            Heard::HungUp => Err(Error::Daemon(
+                "the daemon has hung up; subscribe again, and then list the jobs".to_owned(),
+            )),
         }
     }
 }

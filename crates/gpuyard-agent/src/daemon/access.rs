@@ -95,6 +95,7 @@ impl Daemon {
             | Request::RunningJobs
             | Request::Usage { .. }
             | Request::Audit { .. }
+            | Request::Subscribe
             | Request::Status => Ok(()),
         }
     }

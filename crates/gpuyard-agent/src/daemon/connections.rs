@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
+use gpuyard_api::envelope::Responder;
 use gpuyard_api::lines::{self, Inbox};
 use gpuyard_api::protocol::{Reply, Submission};
 use gpuyard_core::identity::Identity;
@@ -89,6 +90,8 @@ pub struct Connection {
     pub caller: Option<Identity>,
     pub pid: Option<u32>,
     pub inbox: Inbox,
+    /// That of its last request.
+    pub responder: Responder,
     unsent: Vec<u8>,
     awaits_room: bool,
     last_notice: Option<String>,
@@ -138,6 +141,7 @@ impl Connections {
                         pid,
                         inbox,
                         unsent,
+                        responder: Responder::default(),
                         awaits_room: false,
                         last_notice: None,
                         pending: None,
@@ -267,7 +271,7 @@ impl Connection {
     /// Queues a reply, which leaves after the turn's commit.
     pub fn send(&mut self, reply: &Reply) {
         if self.unsent.len() < LARGEST_BACKLOG {
-            self.unsent.extend(lines::encode(reply));
+            self.unsent.extend(self.responder.encode(reply));
         }
     }
 

@@ -201,7 +201,7 @@ impl Daemon {
     }
 
     fn subscribers_identity(&self, notice: &Notice) -> Result<Option<Identity>> {
-        Ok(self.find(notice.subscriber).map_err(Error::Refused)?.owner.clone())
+        Ok(self.find(notice.subscriber).map_err(Error::Daemon)?.owner.clone())
     }
 
     fn start_notifier(&self, posted: &Posted) -> Result<(Option<ProcessId>, ChildStdout)> {

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use gpuyard_api::protocol::{BASE_VERSION, Envelope, LARGEST_REQUEST, Reply, Request, VERSION};
+use gpuyard_api::envelope::Envelope;
+use gpuyard_api::protocol::{LARGEST_REQUEST, Reply, Request};
 use gpuyard_core::visibility::Viewpoint;
-use serde::de::IgnoredAny;
 
 use super::access::deed;
 use super::connections::{BUSY, Connection, Follower, MOST_BUFFERED, Pending};
@@ -28,8 +28,17 @@ impl Daemon {
         let began = work_clock();
         let open = connection.read();
         while let Some(line) = connection.inbox.next_line() {
-            if let Err(reason) = parse(&line).and_then(|envelope| self.vet(&mut connection, envelope)) {
-                connection.send(&Reply::Refused(reason));
+            match Envelope::parse(&line) {
+                Ok((responder, envelope)) => {
+                    connection.responder = responder;
+                    if let Err(reason) = self.vet(&mut connection, envelope) {
+                        connection.send(&Reply::Refused(reason));
+                    }
+                }
+                Err((responder, rejection)) => {
+                    connection.responder = responder;
+                    connection.send(&Reply::Error(rejection));
+                }
             }
         }
         self.users.bill(connection.caller.as_ref(), began);
@@ -174,6 +183,7 @@ impl Daemon {
                 Pending::TopSnapshot
             }
             Request::RunningJobs => Pending::RunningJobs,
+            Request::Subscribe => return Err("this daemon sends no events".to_owned()),
             Request::Status => Pending::Status,
             Request::Stop => {
                 self.stopping = Some(Stop::Deliberate);
@@ -189,25 +199,5 @@ impl Daemon {
             .minors
             .filter(|theirs| Some(theirs) != gpuyard_probe::host::openable_gpu_minors().as_ref());
         Viewpoint { minors, ..viewpoint }
-    }
-}
-
-fn parse(line: &[u8]) -> Result<Envelope<Request>, String> {
-    let other_version = || {
-        let ours = env!("CARGO_PKG_VERSION");
-        format!(
-            "the daemon is gpuyard {ours}, and doesn't know this request; `gpuyard daemon stop` replaces it, and leaves jobs running"
-        )
-    };
-    match serde_json::from_slice::<Envelope<Request>>(line) {
-        Ok(envelope)
-            if (BASE_VERSION..=VERSION).contains(&envelope.version)
-                || matches!(envelope.request, Request::Status | Request::Stop) =>
-        {
-            Ok(envelope)
-        }
-        Ok(_) => Err(other_version()),
-        Err(_) if serde_json::from_slice::<Envelope<IgnoredAny>>(line).is_ok() => Err(other_version()),
-        Err(error) => Err(format!("the request is malformed: {error}")),
     }
 }

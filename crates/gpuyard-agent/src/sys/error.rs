@@ -1,6 +1,9 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use gpuyard_api::connection;
+use gpuyard_core::rejection::Rejection;
+
 /// The status of a job that gpuyard could not start or follow, and of `run` when gpuyard itself fails.
 pub const OWN_FAILURE: u8 = 125;
 
@@ -27,7 +30,16 @@ pub enum Error {
     Daemon(String),
     /// The daemon said no.
     #[error("{0}")]
-    Refused(String),
+    Refused(Rejection),
+}
+
+impl From<connection::Error> for Error {
+    fn from(error: connection::Error) -> Self {
+        match error {
+            connection::Error::Refused(rejection) => Self::Refused(rejection),
+            connection::Error::UnexpectedReply => Self::Daemon(error.to_string()),
+        }
+    }
 }
 
 /// Whether the cause is a lack of disk space, descriptors, processes or memory, which may pass.

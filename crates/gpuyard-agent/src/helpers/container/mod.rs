@@ -14,6 +14,7 @@ use gpuyard_api::lines;
 use gpuyard_core::inventory::Vendor;
 use gpuyard_core::process::ProcessId;
 use gpuyard_core::raw::Raw;
+use gpuyard_core::rejection::{ErrorCode, Rejection};
 use gpuyard_core::sweep;
 use gpuyard_core::units::{Bytes, MilliCpus};
 use serde::{Deserialize, Serialize};
@@ -81,7 +82,7 @@ fn wrap_shell_text(argv: &[Raw], own: &str) -> Option<Vec<Raw>> {
 
 /// Gives the command that this process is to become.
 pub fn prepare(argv: Vec<OsString>) -> Result<std::process::Command> {
-    let refused = |reason: &str| Error::Refused(reason.to_owned());
+    let refused = |reason: &str| Error::Refused(Rejection::new(ErrorCode::Invalid, reason));
     let variable = |name: &str| std::env::var(name).ok();
     let (Some(token), Some(mut resources)) = (
         variable(MARKER),

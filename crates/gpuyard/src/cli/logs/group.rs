@@ -126,7 +126,7 @@ impl Follower {
             self.queued.remove(&id);
             let job = match client.show(id) {
                 Err(gpuyard_agent::Error::Refused(forgotten)) => {
-                    output::notice(&forgotten);
+                    output::notice(&forgotten.message);
                     continue;
                 }
                 job => job?,
