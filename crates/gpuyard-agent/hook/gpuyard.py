@@ -1,4 +1,4 @@
-"""Marks training phases in a framework that gpuyard doesn't know. See docs/phases.md."""
+"""Marks training phases in a framework that gpuyard doesn't know. See docs/hook.md."""
 
 from __future__ import annotations
 

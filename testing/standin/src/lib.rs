@@ -1,4 +1,4 @@
-//! One library that stands in for both `libnvidia-ml.so.1` and `libcuda.so.1`. See `docs/testing.md`.
+//! One library that stands in for both `libnvidia-ml.so.1` and `libcuda.so.1`. See `docs/standin.md`.
 //!
 //! The folder that it is loaded from holds the node's description, `node.json`, and the state that processes share.
 // Every export is a C entry point, whose safety contract is that of the driver call with its name.

@@ -39,7 +39,7 @@ pub struct Node {
 #[derive(Deserialize, Default)]
 #[serde(default)]
 pub struct Checkpoint {
-    /// For `state`, `lock`, `checkpoint`, `restore` or `unlock`: a CUDA error's number, or a fault from `docs/testing.md`.
+    /// For `state`, `lock`, `checkpoint`, `restore` or `unlock`: a CUDA error's number, or a fault from `docs/standin.md`.
     pub faults: Faults,
     /// How long NVML goes on listing a process that has left.
     pub lag_ms: u64,
@@ -62,7 +62,7 @@ pub struct Gpu {
     /// It has dropped off the list: the GPUs after it move up by one, and keep their handles.
     #[serde(default)]
     pub unlisted: bool,
-    /// Figures that are reported in place of the true ones, by the names in `docs/testing.md`.
+    /// Figures that are reported in place of the true ones, by the names in `docs/standin.md`.
     #[serde(default)]
     pub lies: BTreeMap<String, u64>,
     pub compute_capability: Option<[i32; 2]>,
