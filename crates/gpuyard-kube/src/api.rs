@@ -83,14 +83,16 @@ impl Server {
         )
     }
 
-    fn beside(&self, pod: &PodName, what: &str) -> Result<Api<DynamicObject>, Error> {
+    fn api_in_namespace_of(&self, pod: &PodName, what: &str) -> Result<Api<DynamicObject>, Error> {
         checked("pod name", &pod.name)?;
         Ok(Api::namespaced_with(self.client.clone(), checked("namespace", &pod.namespace)?, &kind("", what)))
     }
 
     pub async fn pod(&self, pod: &PodName) -> Result<Option<Pod>, Error> {
-        Ok(unless_missing(answer(&format!("read pod {pod}"), self.beside(pod, "Pod")?.get(&pod.name)).await)?
-            .map(Pod::of))
+        Ok(unless_missing(
+            answer(&format!("read pod {pod}"), self.api_in_namespace_of(pod, "Pod")?.get(&pod.name)).await,
+        )?
+        .map(Pod::of))
     }
 
     /// As they are now, whatever any cache says. Those that have ended are left out.
@@ -183,7 +185,7 @@ impl Server {
     }
 
     async fn post(&self, action: &str, pod: &PodName, subresource: &str, body: Value) -> Result<(), Error> {
-        let pods = self.beside(pod, "Pod")?;
+        let pods = self.api_in_namespace_of(pod, "Pod")?;
         answer(
             action,
             pods.create_subresource::<_, Value>(subresource, &pod.name, &PostParams::default(), &body),
@@ -201,13 +203,12 @@ impl Server {
             "type": "Warning", "reason": reason, "message": message, "source": {"component": "gpuyard"},
             "firstTimestamp": now, "lastTimestamp": now, "count": 1,
         }));
-        (event.metadata.name, event.metadata.generate_name) = (None, Some("gpuyard-".to_owned()));
-        let Ok(events) = self.beside(pod, "Event") else { return };
-        answer("record an event", events.create(&PostParams::default(), &event))
-            .await
-            .err()
-            .into_iter()
-            .for_each(|error| self.log(error));
+        event.metadata.name = None;
+        event.metadata.generate_name = Some("gpuyard-".to_owned());
+        let Ok(events) = self.api_in_namespace_of(pod, "Event") else { return };
+        if let Err(error) = answer("record an event", events.create(&PostParams::default(), &event)).await {
+            self.log(error);
+        }
     }
 }
 

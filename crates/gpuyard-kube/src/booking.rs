@@ -17,7 +17,7 @@ use crate::{Error, site};
 /// How long a booking waits for its pod to be bound, should the extender die in between.
 pub const BIND_WITHIN: Millis = Millis::seconds(30);
 
-pub struct Book<'a> {
+pub struct OpenLedger<'a> {
     node: &'a str,
     lease: Option<DynamicObject>,
     stored: Ledger,
@@ -66,7 +66,7 @@ pub async fn persist<T, F: Future<Output = Result<T, Failure>>>(
     }
 }
 
-impl<'a> Book<'a> {
+impl<'a> OpenLedger<'a> {
     pub async fn open(server: &Server, node: &'a str) -> Result<Self, Failure> {
         let mut book = Self::read(server, node).await?;
         book.prune(server).await?;

@@ -101,7 +101,8 @@ fn sample_view() -> View {
     let status = json!({"allocatable": {"cpu": "64", "memory": "512Gi"}});
     let site = view.edit("node");
     site.node = Some(Node::of(object(json!({"metadata": {}, "status": status}))));
-    (site.report, site.ledger) = (Some(Ok(report)), Some(Ok(ledger)));
+    site.report = Some(Ok(report));
+    site.ledger = Some(Ok(ledger));
     for uid in ["a", "b"] {
         let pod = json!({"metadata": {"uid": uid}, "spec": {"nodeName": "node"}});
         view.set_pod(Pod::of(object(pod)), RESOURCE);
@@ -119,7 +120,7 @@ fn places(view: &mut View, needs: &Needs, input: &str) -> bool {
     gpus.sort();
     gpus.dedup();
     assert_eq!((gpus.len(), refusal), (needs.gpus as usize, None), "{input}");
-    for (_, booking) in site.bookings().filter(|(uid, _)| site.occupiers.contains(uid)) {
+    for (_, booking) in site.bookings().filter(|(uid, _)| site.booked_pods.contains(uid)) {
         let overlaps = booking.gpus.iter().any(|gpu| gpus.contains(gpu));
         assert!(!overlaps || (booking.memory.is_some() && needs.mem.is_some()), "{input}");
     }
@@ -179,27 +180,33 @@ fn a_question_is_refused_or_gives_each_container_a_part_of_the_pods_gpus() {
         }
         view.forget_pod(&uid);
     }
-    [parsed, asked, placed].into_iter().for_each(assert_mixed);
+    for tally in [parsed, asked, placed] {
+        assert_mixed(tally);
+    }
 }
 
 fn fuzz_record<T: DeserializeOwned>(sample: &Value, seed: u64, set: impl Fn(&mut View, Result<T, String>)) {
     let (mut view, mut parsed, mut placed) = (sample_view(), [0; 2], [0; 2]);
-    let wishes = [(1, None), (2, None), (3, None), (1, Some(Bytes::gib(60))), (3, Some(Bytes::gib(20)))]
+    let requests = [(1, None), (2, None), (3, None), (1, Some(Bytes::gib(60))), (3, Some(Bytes::gib(20)))]
         .map(|(gpus, mem)| Needs { gpus, mem, books_compute: true, ..Needs::default() });
-    wishes.iter().for_each(|needs| view.fleet.note_arrival(needs));
+    for needs in &requests {
+        view.fleet.note_arrival(needs);
+    }
     for text in mutants(sample, Rng::with_seed(seed)).take(ROUNDS) {
         let record = records::read(&object(json!({"metadata": {"annotations": {RECORD: text}}})));
         let is_read = record.is_ok();
         parsed[usize::from(is_read)] += 1;
         set(&mut view, record);
         view.age();
-        for needs in &wishes {
+        for needs in &requests {
             let has_place = places(&mut view, needs, &text);
             assert!(is_read || !has_place, "{text}");
             placed[usize::from(has_place)] += 1;
         }
     }
-    [parsed, placed].into_iter().for_each(assert_mixed);
+    for tally in [parsed, placed] {
+        assert_mixed(tally);
+    }
 }
 
 #[test]

@@ -121,7 +121,8 @@ impl NodeFeature {
                 .send(&format!("create {title}"), api.create(&options, &wanted))
                 .map(|_| Outcome::Created),
             Some(stored)
-                if stored.metadata == wanted.metadata && essence(&stored.data) == essence(&wanted.data) =>
+                if stored.metadata == wanted.metadata
+                    && without_empty_maps(&stored.data) == without_empty_maps(&wanted.data) =>
             {
                 Ok(Outcome::Unchanged)
             }
@@ -156,9 +157,9 @@ impl NodeFeature {
 }
 
 /// To the API an empty map and a missing one are the same.
-fn essence(value: &Value) -> Option<Value> {
+fn without_empty_maps(value: &Value) -> Option<Value> {
     let Value::Object(fields) = value else { return Some(value.clone()).filter(|value| !value.is_null()) };
     let kept: serde_json::Map<_, _> =
-        fields.iter().filter_map(|(key, value)| Some((key.clone(), essence(value)?))).collect();
+        fields.iter().filter_map(|(key, value)| Some((key.clone(), without_empty_maps(value)?))).collect();
     (!kept.is_empty()).then(|| kept.into())
 }

@@ -49,7 +49,9 @@ mod tests {
             ("1E", 1e18),
             ("+.5k", 500.0),
         ];
-        good.into_iter().for_each(|(text, value)| assert_eq!(parse(text), Some(value), "{text}"));
+        for (text, value) in good {
+            assert_eq!(parse(text), Some(value), "{text}");
+        }
         for text in ["", "G", "-1", "1GB", "1 Gi", "inf", "NaN", "1e999", "1e3Gi", "0x10", "1gi"] {
             assert_eq!(parse(text), None, "{text}");
         }

@@ -31,7 +31,8 @@ impl Backoff {
     /// How long to wait, or `None` if waiting won't help.
     pub fn failed(&mut self, error: &Error, now: Instant) -> Option<Duration> {
         if error.is_transient() {
-            (self.has_history, self.refused_since) = (true, None);
+            self.has_history = true;
+            self.refused_since = None;
         } else if !self.has_history || now - *self.refused_since.get_or_insert(now) > WARM_UP {
             return None;
         }

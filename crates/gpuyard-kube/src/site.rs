@@ -84,11 +84,11 @@ pub fn taken_by(grant: &Grant) -> (Vec<DeviceKey>, Option<Bytes>) {
 
 /// The same for every node that lacks the same, so that kube-scheduler counts them in one line.
 pub fn explain(lack: Lack, needs: &Needs) -> String {
-    let wish = needs.describe_gpus();
+    let wanted = needs.describe_gpus();
     match lack {
-        Lack::Size => format!("node(s) could never give {wish}"),
-        Lack::Health => format!("node(s) have too few working GPUs for {wish}"),
-        Lack::Room => format!("node(s) have no room for {wish}"),
+        Lack::Size => format!("node(s) could never give {wanted}"),
+        Lack::Health => format!("node(s) have too few working GPUs for {wanted}"),
+        Lack::Room => format!("node(s) have no room for {wanted}"),
     }
 }
 

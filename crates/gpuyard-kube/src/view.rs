@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use gpuyard_core::request::Needs;
-use gpuyard_core::scheduler::{Fleet, Grant};
+use gpuyard_core::scheduler::Fleet;
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 
 use crate::ask::Ask;
@@ -16,7 +16,7 @@ use crate::site;
 pub const EVICTABLE: &str = "gpuyard.io/evictable";
 const NO_AGENT: &str = "it has no gpuyard node agent";
 
-pub struct Known {
+pub struct KnownPod {
     pub site: Option<usize>,
     host: (MilliCpus, Bytes),
     pub gpu: Option<Box<GpuPod>>,
@@ -47,14 +47,14 @@ pub struct Site {
     /// The rest follows from those.
     pub objection: Option<String>,
     /// Whose each of the fleet's grants is.
-    pub occupiers: Vec<Uid>,
+    pub booked_pods: Vec<Uid>,
 }
 
 #[derive(Default)]
 pub struct View {
     pub fleet: Fleet,
     pub sites: Vec<Site>,
-    pub pods: HashMap<Uid, Known>,
+    pub pods: HashMap<Uid, KnownPod>,
     numbers: HashMap<String, usize>,
     unused: Vec<usize>,
     changed: BTreeSet<usize>,
@@ -138,13 +138,15 @@ impl View {
             return;
         }
         let (site, host) = (pod.spec.node_name.as_ref().map(|node| self.enter(node)), pod.cpus_and_ram());
-        site.into_iter().for_each(|site| _ = self.sites[site].pods.insert(uid.clone()));
+        if let Some(site) = site {
+            self.sites[site].pods.insert(uid.clone());
+        }
         let ask = Ask::of(&pod, resource).ok().flatten();
         if is_new {
             let plain = || Needs { cpus: host.0, ram: host.1, books_compute: true, ..Needs::default() };
             self.fleet.note_arrival(&ask.as_ref().map_or_else(plain, |ask| ask.needs.clone()));
         }
-        self.pods.insert(uid, Known { site, host, gpu: ask.map(|ask| Box::new(GpuPod::of(pod, ask))) });
+        self.pods.insert(uid, KnownPod { site, host, gpu: ask.map(|ask| Box::new(GpuPod::of(pod, ask))) });
     }
 
     pub fn forget_pod(&mut self, uid: &str) {
@@ -152,11 +154,13 @@ impl View {
         self.remove_pod(uid);
     }
 
-    fn remove_pod(&mut self, uid: &str) -> Option<Known> {
-        self.disturb(uid);
+    fn remove_pod(&mut self, uid: &str) -> Option<KnownPod> {
+        self.mark_changed(uid);
         let known = self.pods.remove(uid)?;
         self.changed.extend(known.site);
-        known.site.into_iter().for_each(|site| _ = self.sites[site].pods.remove(uid));
+        if let Some(site) = known.site {
+            self.sites[site].pods.remove(uid);
+        }
         Some(known)
     }
 
@@ -172,14 +176,16 @@ impl View {
         self.unsettled.iter().copied().find(|site| self.sites[*site].assumed.contains_key(uid))
     }
 
-    fn disturb(&mut self, uid: &str) {
+    fn mark_changed(&mut self, uid: &str) {
         let sites: Vec<_> = self.booked_for(uid).map(|(site, _)| site).collect();
         self.changed.extend(sites);
     }
 
     pub fn assume(&mut self, uid: &str, place: Option<(usize, Booking)>) {
-        self.disturb(uid);
-        self.unsettled.iter().for_each(|site| _ = self.sites[*site].assumed.remove(uid));
+        self.mark_changed(uid);
+        for site in &self.unsettled {
+            self.sites[*site].assumed.remove(uid);
+        }
         if let Some((site, booking)) = place {
             self.sites[site].assumed.insert(uid.to_owned(), booking);
             self.changed.insert(site);
@@ -207,7 +213,9 @@ impl View {
         }
         if self.focus.as_deref() != focus {
             let before = std::mem::replace(&mut self.focus, focus.map(str::to_owned));
-            before.as_deref().into_iter().chain(focus).for_each(|uid| self.disturb(uid));
+            for uid in before.as_deref().into_iter().chain(focus) {
+                self.mark_changed(uid);
+            }
             self.settle(focus);
         }
     }
@@ -245,17 +253,18 @@ impl View {
         let (accounts, mut grants) =
             report.map(|report| site::describe(report, &live, &ended)).unwrap_or_default();
 
-        let occupiers: Vec<Uid> = live.iter().take(grants.len()).map(|(uid, _)| (*uid).clone()).collect();
+        let booked_pods: Vec<Uid> = live.iter().take(grants.len()).map(|(uid, _)| (*uid).clone()).collect();
         let host_of = |uid: &Uid| self.pods.get(uid).map(|pod| pod.host).unwrap_or_default();
-        grants
-            .iter_mut()
-            .zip(&occupiers)
-            .for_each(|(grant, uid): (&mut Grant, _)| (grant.cpus, grant.ram) = host_of(uid));
-        let others = site.pods.iter().filter(|uid| !occupiers.contains(uid)).map(host_of);
+        for (grant, uid) in grants.iter_mut().zip(&booked_pods) {
+            let (cpus, ram) = host_of(uid);
+            grant.cpus = cpus;
+            grant.ram = ram;
+        }
+        let others = site.pods.iter().filter(|uid| !booked_pods.contains(uid)).map(host_of);
         let allocatable = site.node.as_ref().map(|node| node.allocatable).unwrap_or_default();
         let host = others.fold(allocatable, |(cpus, ram), taken| (cpus - taken.0, ram - taken.1));
         self.fleet.set_node(number, host, accounts, grants);
-        site.occupiers = occupiers;
+        site.booked_pods = booked_pods;
 
         let is_gone = site.node.is_none()
             && site.report.is_none()

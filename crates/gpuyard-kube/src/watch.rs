@@ -70,7 +70,9 @@ impl Watched {
     pub fn start(server: &Server) -> Self {
         let (watched, kinds) = (Self(Arc::default()), [Kind::Pods, Kind::Nodes, Kind::Leases]);
         watched.lock().awaited_lists = kinds.len();
-        kinds.into_iter().for_each(|kind| _ = tokio::spawn(watched.clone().follow(server.clone(), kind)));
+        for kind in kinds {
+            tokio::spawn(watched.clone().follow(server.clone(), kind));
+        }
         let aging = watched.clone();
         tokio::spawn(async move {
             loop {
@@ -105,9 +107,9 @@ impl Watched {
                 }
                 Ok(Event::Delete(object)) => kind.set(&mut view, &kind.key(&object), None, resource),
                 Ok(Event::InitDone) => {
-                    std::mem::take(&mut unseen)
-                        .iter()
-                        .for_each(|key| kind.set(&mut view, key, None, resource));
+                    for key in &std::mem::take(&mut unseen) {
+                        kind.set(&mut view, key, None, resource);
+                    }
                     view.awaited_lists -= usize::from(!std::mem::replace(&mut has_listed, true));
                     complaint.clear();
                 }

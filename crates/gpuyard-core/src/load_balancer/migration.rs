@@ -142,7 +142,9 @@ impl Balance {
     /// A device with readings is sampled by them. This gives the others a trend too.
     pub fn sample_unmeasured(&mut self) {
         let unmeasured = self.devices.iter_mut().filter(|device| device.reading.utilization.is_none());
-        unmeasured.for_each(|device| device.sample(self.config.history_window_size));
+        for device in unmeasured {
+            device.sample(self.config.history_window_size);
+        }
     }
 
     fn needs_relief(&self, device: &Device) -> bool {

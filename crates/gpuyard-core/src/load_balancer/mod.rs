@@ -251,7 +251,9 @@ impl Balance {
 
     pub fn reset_stats(&mut self) {
         self.totals = Totals::default();
-        self.devices.iter_mut().for_each(|device| device.counts = Counts::default());
+        for device in &mut self.devices {
+            device.counts = Counts::default();
+        }
     }
 
     /// The moves under way, each of which has two ends.

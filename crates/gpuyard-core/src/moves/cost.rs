@@ -42,7 +42,10 @@ impl<Kind: Ord> Costs<Kind> {
         for attempt in self.0.get(kind).into_iter().flatten().filter(|attempt| attempt.at >= since) {
             attempts += 1.0;
             match attempt.took {
-                Some(took) => (expected, taken) = (expected + attempt.expected, taken + took.as_secs_f64()),
+                Some(took) => {
+                    expected += attempt.expected;
+                    taken += took.as_secs_f64();
+                }
                 None => failures += 1.0,
             }
         }

@@ -32,7 +32,7 @@ impl Mean {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Appetite {
+pub struct GpuDemand {
     /// What it has got since the GPU's jobs last changed.
     share: Mean,
     /// What it takes when the GPU has time to spare.
@@ -41,12 +41,12 @@ pub struct Appetite {
 }
 
 /// A job that has not been measured may want it all.
-const UNKNOWN: Appetite =
-    Appetite { share: Mean { value: 0.0, covers: Millis::ZERO }, alone: None, demand: 1.0 };
+const UNKNOWN: GpuDemand =
+    GpuDemand { share: Mean { value: 0.0, covers: Millis::ZERO }, alone: None, demand: 1.0 };
 
 #[derive(Debug, Clone, Default)]
 pub struct Load {
-    pub users: BTreeMap<User, Appetite>,
+    pub users: BTreeMap<User, GpuDemand>,
     /// It has been full in every reading since.
     pub full_since: Option<Millis>,
     /// Until then a job that has come is not yet at its usual work, so readings don't add up.
@@ -95,8 +95,11 @@ impl Load {
 
     /// For a move to or from it.
     pub fn freeze(&mut self, until: Millis) {
-        (self.unsettled_until, self.frozen_until) = (until, until);
-        self.users.values_mut().for_each(|user| user.share.covers = Millis::ZERO);
+        self.unsettled_until = until;
+        self.frozen_until = until;
+        for user in self.users.values_mut() {
+            user.share.covers = Millis::ZERO;
+        }
     }
 
     /// `span` is how far back its means reach, and `settling` how long a newcomer needs.
@@ -114,8 +117,13 @@ impl Load {
             self.unsettled_until = now + settling;
         }
         self.users.retain(|user, _| shares.contains_key(user));
-        shares.keys().for_each(|user| _ = self.users.entry(*user).or_insert(UNKNOWN));
-        let Some(busy) = busy.filter(|_| !account.device.stale) else { return self.full_since = None };
+        for user in shares.keys() {
+            self.users.entry(*user).or_insert(UNKNOWN);
+        }
+        let Some(busy) = busy.filter(|_| !account.device.stale) else {
+            self.full_since = None;
+            return;
+        };
         let is_contended = busy >= FULL && shares.values().filter(|share| **share > IDLE).count() > 1;
         if now < self.frozen_until {
             return;

@@ -177,7 +177,8 @@ impl Rebalancer {
             Some(then) if then <= now && now - then <= self.settings.patience.max(SETTLING) => now - then,
             // After a gap, or a clock that was set back, nothing is known to have lasted.
             _ => {
-                (self.loads, self.growth) = Default::default();
+                self.loads.clear();
+                self.growth.clear();
                 SHORTEST_INTERVAL
             }
         };

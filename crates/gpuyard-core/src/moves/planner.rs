@@ -50,8 +50,8 @@ pub struct Planner<'a> {
 pub fn shift(loads: &mut BTreeMap<DeviceKey, Load>, job: JobId, source: &Grant, target: &Grant) {
     let left = source.devices().filter(|device| !target.has(device));
     for (from, to) in left.zip(target.devices().filter(|device| !source.has(device))) {
-        if let Some(appetite) = loads.get_mut(from).and_then(|load| load.users.remove(&Some(job))) {
-            loads.entry(to.clone()).or_default().users.insert(Some(job), appetite);
+        if let Some(demand) = loads.get_mut(from).and_then(|load| load.users.remove(&Some(job))) {
+            loads.entry(to.clone()).or_default().users.insert(Some(job), demand);
         }
     }
 }
@@ -126,7 +126,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Its best place among the devices that `admits`.
-    fn seat(&mut self, job: JobId, needs: &Needs, admits: impl Fn(&DeviceKey) -> bool) -> Option<Grant> {
+    fn place(&mut self, job: JobId, needs: &Needs, admits: impl Fn(&DeviceKey) -> bool) -> Option<Grant> {
         let keys = self.scheduler.accounts().map(|account| &account.key);
         let may_have = |key: &&DeviceKey| {
             admits(key) && needs.allowed.as_ref().is_none_or(|allowed| allowed.contains(*key))
@@ -135,7 +135,7 @@ impl<'a> Planner<'a> {
         self.scheduler.place_for(job, &Needs { allowed: Some(allowed), ..needs.clone() }, self.context.now)
     }
 
-    fn adopt(&mut self, plan: Plan) {
+    fn accept(&mut self, plan: Plan) {
         for Step { job, target, .. } in &plan.steps {
             self.movable.retain(|other| other.job != *job);
             if let Some((source, target)) = self.scheduler.grant_of(*job).zip(target.as_ref()) {
@@ -158,12 +158,12 @@ impl<'a> Planner<'a> {
         Plan { purpose, reason, gain, steps: vec![step], room: None }
     }
 
-    /// Adopts the best of plans that each move one job, which has the priority beside it.
-    fn adopt_best(&mut self, plans: Vec<(i32, Plan)>) -> Option<()> {
+    /// Accepts the best of plans that each move one job, which has the priority beside it.
+    fn accept_best(&mut self, plans: Vec<(i32, Plan)>) -> Option<()> {
         let net =
             |plan: &Plan| plan.gain.unwrap_or(0.0) - plan.steps.iter().map(|step| step.cost).sum::<f64>();
         let (_, best) = choose(plans, |(priority, plan)| ((*priority).into(), net(plan)))?;
-        self.adopt(best);
+        self.accept(best);
         Some(())
     }
 
@@ -173,8 +173,8 @@ impl<'a> Planner<'a> {
         let mut jobs = self.on(gpu);
         jobs.sort_by_key(|job| std::cmp::Reverse((job.priority, job.bytes)));
         for job in jobs {
-            if let Some(target) = self.seat(job.job, &job.needs, |_| true) {
-                self.adopt(self.single(&job, target, *purpose, reason.clone(), None));
+            if let Some(target) = self.place(job.job, &job.needs, |_| true) {
+                self.accept(self.single(&job, target, *purpose, reason.clone(), None));
             }
         }
     }
@@ -203,14 +203,14 @@ impl<'a> Planner<'a> {
             // Where it goes, it must have longer than it has here.
             let grown = job.bytes + Bytes((own_rate * warning) as u64);
             let needs = Needs { mem: job.needs.mem.map(|mem| mem.max(grown)), ..job.needs.clone() };
-            if let Some(target) = self.seat(job.job, &needs, |key| *key != gpu.key && calm.contains(key)) {
+            if let Some(target) = self.place(job.job, &needs, |key| *key != gpu.key && calm.contains(key)) {
                 let at_risk = (self.context.now - job.started + settings.horizon).as_duration().as_secs_f64();
                 let reason =
                     format!("GPU {} would run out of memory in {}", gpu.label, Millis::seconds(left as u64));
                 plans.push((job.priority, self.single(&job, target, Purpose::Memory, reason, Some(at_risk))));
             }
         }
-        self.adopt_best(plans)
+        self.accept_best(plans)
     }
 
     /// Returns whether a waiting job can start, now or after a plan.
@@ -225,7 +225,7 @@ impl<'a> Planner<'a> {
                 Some(plan)
                     if plan.gain.is_none_or(|gain| gain > plan.steps.iter().map(|step| step.cost).sum()) =>
                 {
-                    self.adopt(plan);
+                    self.accept(plan);
                     return true;
                 }
                 // Room for a later job could be what this one will need.
@@ -334,7 +334,7 @@ impl<'a> Planner<'a> {
                     let admits =
                         |key: &DeviceKey| *key == target.key || (*key != source.key && grant.has(key));
                     if after + margin < demand
-                        && let Some(place) = self.seat(job.job, &job.needs, admits)
+                        && let Some(place) = self.place(job.job, &job.needs, admits)
                     {
                         let reason = format!(
                             "GPU {} is asked for about {:.0}% of its time",
@@ -349,7 +349,7 @@ impl<'a> Planner<'a> {
                     }
                 }
             }
-            if self.adopt_best(plans).is_some() {
+            if self.accept_best(plans).is_some() {
                 return Some(());
             }
         }

@@ -57,7 +57,9 @@ impl Demand {
         self.total += 1.0;
         if self.total > MEMORY {
             self.total /= 2.0;
-            self.known.iter_mut().for_each(|known| known.count /= 2.0);
+            for known in &mut self.known {
+                known.count /= 2.0;
+            }
         }
     }
 
@@ -72,7 +74,9 @@ impl Demand {
     }
 
     pub fn forget_rankings(&mut self) {
-        self.known.iter_mut().for_each(|known| known.ranking.forget());
+        for known in &mut self.known {
+            known.ranking.forget();
+        }
     }
 
     fn forget_rarest(&mut self) {

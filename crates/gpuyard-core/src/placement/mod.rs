@@ -2,13 +2,13 @@
 
 mod demand;
 mod fgd;
-mod judge;
+mod identical_nodes;
 mod policy;
 mod ranking;
 mod reason;
 mod room;
+mod scorer;
 pub mod spread;
-mod twins;
 mod waste;
 mod wiring;
 
@@ -17,19 +17,19 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use self::demand::Demand;
-pub use self::judge::Cost;
-use self::judge::{Judge, Site};
+use self::identical_nodes::IdenticalNodes;
 pub use self::policy::Policy;
 use self::ranking::Changes;
 pub use self::reason::{Company, Reason};
 use self::room::Shape;
 pub use self::room::{Room, Slot, Take};
-use self::twins::Twins;
+pub use self::scorer::Cost;
+use self::scorer::{NodeScorer, Site};
 pub use self::wiring::{Connection, Wiring};
 use crate::request::{Model, Needs};
 
 /// Learning makes every node's cost stale, so on a large cluster it must be rare.
-const ARRIVALS_PER_NODE_BETWEEN_LESSONS: u64 = 8;
+const ARRIVALS_PER_NODE_BETWEEN_LEARNING: u64 = 8;
 const FEWEST_ARRIVALS_FOR_NEW_PRICES: u64 = 16;
 
 /// The devices that a job would get on one node.
@@ -58,21 +58,21 @@ pub struct Placer {
     rooms: Vec<Room>,
     wirings: Vec<Wiring>,
     changes: Changes,
-    twins: Twins,
+    identical: IdenticalNodes,
     demand: Demand,
-    judge: Judge,
+    scorer: NodeScorer,
     free_gpus: f64,
     arrivals: u64,
     /// The arrivals and the free GPUs when it last learned; `None` if it must learn now.
-    lesson: Option<(u64, f64)>,
+    last_learned: Option<(u64, f64)>,
     /// It was told the workload, and learns nothing from arrivals.
-    briefed: bool,
+    knows_workload: bool,
 }
 
 impl Placer {
     pub fn set_policy(&mut self, policy: Policy) {
-        if std::mem::replace(&mut self.judge.policy, policy) != policy {
-            self.lesson = None;
+        if std::mem::replace(&mut self.scorer.policy, policy) != policy {
+            self.last_learned = None;
         }
     }
 
@@ -80,13 +80,13 @@ impl Placer {
         let position = self.models.iter().position(|known| *known == model).unwrap_or_else(|| {
             self.models.push(model);
             self.demand.resolve_again(&self.models);
-            self.lesson = None;
+            self.last_learned = None;
             self.models.len() - 1
         });
         position as u16
     }
 
-    fn make_way_for(&mut self, node: usize) {
+    fn ensure_node(&mut self, node: usize) {
         while self.rooms.len() <= node {
             self.rooms.push(Room::default());
             self.wirings.push(Wiring::default());
@@ -94,11 +94,11 @@ impl Placer {
     }
 
     pub fn set_room(&mut self, node: usize, mut room: Room) {
-        self.make_way_for(node);
-        if self.judge.note_size(&room) {
-            self.lesson = None;
+        self.ensure_node(node);
+        if self.scorer.note_size(&room) {
+            self.last_learned = None;
         }
-        self.judge.appraise(&mut room);
+        self.scorer.update_standing(&mut room);
         if room != self.rooms[node] {
             self.free_gpus += f64::from(room.free_gpus()) - f64::from(self.rooms[node].free_gpus());
             self.rooms[node] = room;
@@ -107,7 +107,7 @@ impl Placer {
     }
 
     pub fn set_wiring(&mut self, node: usize, wiring: Wiring) {
-        self.make_way_for(node);
+        self.ensure_node(node);
         if self.wirings[node] != wiring {
             self.wirings[node] = wiring;
             self.note_change(node);
@@ -116,7 +116,7 @@ impl Placer {
 
     fn note_change(&mut self, node: usize) {
         let fingerprint = self.rooms[node].fingerprint() ^ self.wirings[node].fingerprint();
-        self.twins.set(node, fingerprint, |node, is_copy| {
+        self.identical.set(node, fingerprint, |node, is_copy| {
             self.changes.note(node, (!is_copy).then_some(self.rooms[node].outline))
         });
     }
@@ -127,23 +127,26 @@ impl Placer {
     }
 
     pub fn note_arrival(&mut self, needs: &Needs) {
-        if !self.briefed {
+        if !self.knows_workload {
             self.demand.count(needs, &self.models);
             self.arrivals += 1;
         }
     }
 
     /// Gives it the workload in advance, as FGD's experiments do.
-    pub fn brief<'a>(&mut self, workload: impl IntoIterator<Item = &'a Needs>) {
-        workload.into_iter().for_each(|needs| self.demand.count(needs, &self.models));
-        (self.briefed, self.lesson) = (true, None);
+    pub fn set_workload<'a>(&mut self, workload: impl IntoIterator<Item = &'a Needs>) {
+        for needs in workload {
+            self.demand.count(needs, &self.models);
+        }
+        self.knows_workload = true;
+        self.last_learned = None;
     }
 
     pub fn note_start(&mut self, offer: &Offer) {
-        self.judge.turn = match offer.taken.last() {
-            Some(last) => judge::position(offer.node, last.slot + 1),
-            None if self.rooms.len() > 1 => judge::position(offer.node + 1, 0),
-            None => self.judge.turn,
+        self.scorer.turn = match offer.taken.last() {
+            Some(last) => scorer::position(offer.node, last.slot + 1),
+            None if self.rooms.len() > 1 => scorer::position(offer.node + 1, 0),
+            None => self.scorer.turn,
         };
     }
 
@@ -154,21 +157,21 @@ impl Placer {
     ) -> Option<(Offer, T)> {
         self.learn_if_due();
         let Search { needs, affinity, view, roomier, accept } = search;
-        let Self { judge, rooms, wirings, changes, twins, demand, models, .. } = self;
-        let (judge, rooms, wirings) = (&*judge, &*rooms, &*wirings);
+        let Self { scorer, rooms, wirings, changes, identical, demand, models, .. } = self;
+        let (scorer, rooms, wirings) = (&*scorer, &*rooms, &*wirings);
         let known = demand.find(needs, models);
         let shape = &known.shape;
         let offer = |node: usize| {
             let room = view(node).map_or(Cow::Borrowed(&rooms[node]), |mut room| {
-                judge.appraise(&mut room);
+                scorer.update_standing(&mut room);
                 Cow::Owned(room)
             });
-            let offer = offer(judge, Site { node, room: &room, wiring: &wirings[node], affinity }, shape)?;
+            let offer = offer(scorer, Site { node, room: &room, wiring: &wirings[node], affinity }, shape)?;
             accept(&offer).map(|accepted| (offer, accepted))
         };
         let mut taken = Vec::new();
         let mut cost = |node: usize| {
-            judge.choose(
+            scorer.choose(
                 Site { node, room: &rooms[node], wiring: &wirings[node], affinity },
                 shape,
                 &mut taken,
@@ -176,13 +179,15 @@ impl Placer {
         };
         let common = if rooms.len() == 1 {
             offer(0)
-        } else if !judge.is_steady() {
+        } else if !scorer.is_steady() {
             let mut costs: BinaryHeap<_> =
                 (0..rooms.len()).filter_map(|node| Some(Reverse((cost(node)?, node)))).collect();
             std::iter::from_fn(|| costs.pop()).find_map(|Reverse((_, node))| offer(node))
         } else {
             known.ranking.catch_up(changes, shape, cost);
-            known.ranking.first(changes, |node| offer(node).or_else(|| twins.copies_of(node).find_map(offer)))
+            known
+                .ranking
+                .first(changes, |node| offer(node).or_else(|| identical.copies_of(node).find_map(offer)))
         };
         common
             .into_iter()
@@ -205,49 +210,51 @@ impl Placer {
         let (room, wiring) = (self.rooms.get(node)?, self.wirings.get(node)?);
         let take = |slot: &usize| Some(Take { slot: *slot, portion: shape.fit(room.slots.get(*slot)?)? });
         let taken: Vec<_> = slots.iter().map(take).collect::<Option<_>>()?;
-        Some(self.judge.cost(Site { node, room, wiring, affinity: 0 }, shape, &taken))
+        Some(self.scorer.cost(Site { node, room, wiring, affinity: 0 }, shape, &taken))
     }
 
     /// Learns whenever the arrivals have doubled, up to a limit, and whenever the free GPUs have halved or doubled.
     fn learn_if_due(&mut self) {
-        let due = self.lesson.is_none_or(|(arrivals, free)| {
+        let due = self.last_learned.is_none_or(|(arrivals, free)| {
             let since = self.arrivals - arrivals;
-            let longest = (ARRIVALS_PER_NODE_BETWEEN_LESSONS * self.rooms.len() as u64)
+            let longest = (ARRIVALS_PER_NODE_BETWEEN_LEARNING * self.rooms.len() as u64)
                 .max(4 * FEWEST_ARRIVALS_FOR_NEW_PRICES);
-            let dregs = self.judge.most_gpus() * self.rooms.len() as f64 / 16.0;
-            let supply_moved =
-                !(free / 2.0..=free * 2.0).contains(&self.free_gpus) && free.max(self.free_gpus) > dregs;
-            self.judge.learns()
+            let nearly_none = self.scorer.most_gpus() * self.rooms.len() as f64 / 16.0;
+            let supply_moved = !(free / 2.0..=free * 2.0).contains(&self.free_gpus)
+                && free.max(self.free_gpus) > nearly_none;
+            self.scorer.learns()
                 && (since >= arrivals.clamp(1, longest)
                     || (supply_moved && since >= FEWEST_ARRIVALS_FOR_NEW_PRICES))
         });
         if due {
-            self.lesson = Some((self.arrivals, self.free_gpus));
-            self.judge.learn(&self.demand.counts(), &self.rooms, &self.models);
-            self.rooms.iter_mut().for_each(|room| self.judge.appraise(room));
+            self.last_learned = Some((self.arrivals, self.free_gpus));
+            self.scorer.learn(&self.demand.counts(), &self.rooms, &self.models);
+            for room in &mut self.rooms {
+                self.scorer.update_standing(room);
+            }
             self.demand.forget_rankings();
         }
     }
 }
 
-fn offer(judge: &Judge, site: Site, shape: &Shape) -> Option<Offer> {
+fn offer(scorer: &NodeScorer, site: Site, shape: &Shape) -> Option<Offer> {
     let mut taken = Vec::new();
-    let cost = judge.choose(site, shape, &mut taken)?;
+    let cost = scorer.choose(site, shape, &mut taken)?;
     let company = || {
         if taken.iter().all(|take| site.room.slots[take.slot].load.jobs == 0) {
             Company::Alone
-        } else if judge.spreads(site.room, shape) {
+        } else if scorer.spreads(site.room, shape) {
             Company::Spread
         } else {
             Company::Packed
         }
     };
     let reason = Reason {
-        policy: judge.policy,
+        policy: scorer.policy,
         gpus: shape.gpus,
         had_room: site.room.fitting(shape).count(),
         connection: cost.connection,
-        company: (shape.contends && judge.policy == Policy::Default).then(company),
+        company: (shape.contends && scorer.policy == Policy::Default).then(company),
         wired: site.wiring.is_known(),
         mixed: site.wiring.is_known()
             && site.wiring.is_mixed(&taken.iter().map(|take| take.slot).collect::<Vec<_>>()),
@@ -280,7 +287,7 @@ mod tests {
                         model,
                         whole: free == 10,
                         free: Some(Bytes(free)),
-                        blemish: 0,
+                        drawback: 0,
                         pressed: false,
                         load,
                     }

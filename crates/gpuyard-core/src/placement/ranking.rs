@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::judge::Cost;
 use super::room::{Outline, Shape};
+use super::scorer::Cost;
 
 const MOST_NODES: usize = 1 << 20;
 
@@ -28,7 +28,9 @@ impl Changes {
             self.log.retain(|(stamp, node, _)| self.stamps[*node as usize] == *stamp);
             self.compact_at = self.log.len() * 5 / 4 + 16;
         }
-        self.log.extend(outline.map(|outline| (self.clock, node as u32, outline)));
+        if let Some(outline) = outline {
+            self.log.push((self.clock, node as u32, outline));
+        }
     }
 
     fn is_latest(&self, stamp: u64, node: u32) -> bool {

@@ -14,7 +14,7 @@ pub struct Room {
     pub(super) standing: Standing,
     pub(super) outline: Outline,
     /// Those of the first 64 slots that have no room, or are just like an earlier one.
-    dull: u64,
+    skipped: u64,
 }
 
 /// Enough of a room to turn most requests away without looking at its slots.
@@ -58,7 +58,7 @@ pub struct Slot {
     /// What shares could have between them; `None` if it takes none.
     pub free: Option<Bytes>,
     /// Lower is better for a whole job, whatever the policy.
-    pub blemish: u32,
+    pub drawback: u32,
     /// Its memory is measured to be nearly full.
     pub pressed: bool,
     pub load: Load,
@@ -134,24 +134,24 @@ impl Slot {
 
 impl Room {
     pub fn new(cpus: MilliCpus, ram: Bytes, slots: Vec<Slot>) -> Self {
-        let (mut outline, mut dull) = (Outline { cpus, ram, ..Outline::default() }, 0);
+        let (mut outline, mut skipped) = (Outline { cpus, ram, ..Outline::default() }, 0);
         for (at, slot) in slots.iter().enumerate() {
             outline.whole += u32::from(slot.whole);
             outline.most_free = outline.most_free.max(slot.free.unwrap_or_default());
             outline.models |= model_bit(slot.model.into());
             if at < 64 && ((!slot.whole && slot.free.is_none()) || slots[..at].contains(slot)) {
-                dull |= 1 << at;
+                skipped |= 1 << at;
             }
         }
-        Self { cpus, ram, slots, standing: Standing::default(), outline, dull }
+        Self { cpus, ram, slots, standing: Standing::default(), outline, skipped }
     }
 
     pub(super) fn fingerprint(&self) -> u64 {
         let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
-        let slot = |Slot { model, whole, free, blemish, pressed, load }: &Slot| {
+        let slot = |Slot { model, whole, free, drawback, pressed, load }: &Slot| {
             let identity = scramble(pair(
                 u32::from(*model) << 2 | u32::from(*pressed) << 1 | u32::from(*whole),
-                *blemish,
+                *drawback,
             )) ^ free.map_or(u64::MAX, |free| free.0);
             let load = scramble(pair(load.jobs, load.performance.to_bits()))
                 ^ pair(load.compute.to_bits(), load.memory.to_bits());
@@ -175,7 +175,7 @@ impl Room {
         if self.slots.len() > 64 {
             return self.fitting(shape).min_by_key(key);
         }
-        let (mut left, mut best, mut least) = (!self.dull, None, None);
+        let (mut left, mut best, mut least) = (!self.skipped, None, None);
         while let Some(found) = self.slots.get(left.trailing_zeros() as usize) {
             let slot = left.trailing_zeros() as usize;
             left &= left - 1;
@@ -184,7 +184,8 @@ impl Room {
             if *so_far != take {
                 let new = key(&take);
                 if new < *least.get_or_insert_with(|| key(so_far)) {
-                    (best, least) = (Some(take), Some(new));
+                    best = Some(take);
+                    least = Some(new);
                 }
             }
         }

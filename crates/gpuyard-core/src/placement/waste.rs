@@ -42,7 +42,7 @@ pub struct Waste {
 }
 
 /// One shape of request that wants GPUs.
-struct Wish<'a> {
+struct GpuRequest<'a> {
     shape: &'a Shape,
     count: f32,
     /// The GPUs that one such request takes.
@@ -52,10 +52,10 @@ struct Wish<'a> {
 impl Waste {
     pub fn learn(demand: &[(&Shape, f32)], rooms: &[Room], models: &[Model]) -> Self {
         let remainders = Remainders::learn(demand, rooms, models);
-        let wish = |&(shape, count)| Wish { shape, count, size: remainders.size_of(shape) };
-        let wishes: Vec<_> = demand.iter().map(wish).filter(|wish| wish.size > 0.0).collect();
-        let host = HostWaste::learn(&wishes, demand);
-        let scarcity = Scarcity::learn(&wishes, rooms, models, |slot| remainders.usable(slot));
+        let request = |&(shape, count)| GpuRequest { shape, count, size: remainders.size_of(shape) };
+        let gpu_requests: Vec<_> = demand.iter().map(request).filter(|request| request.size > 0.0).collect();
+        let host = HostWaste::learn(&gpu_requests, demand);
+        let scarcity = Scarcity::learn(&gpu_requests, rooms, models, |slot| remainders.usable(slot));
         Self { remainders, host, scarcity }
     }
 
@@ -97,7 +97,9 @@ impl Waste {
         for take in taken {
             let slot = &room.slots[take.slot];
             let (lost, dearer) = self.take(slot, take.portion);
-            (usable, whole, rise) = (usable - lost, whole - u32::from(slot.whole), rise + dearer);
+            usable -= lost;
+            whole -= u32::from(slot.whole);
+            rise += dearer;
         }
         rise + self.of_node(room, room.cpus - shape.cpus, room.ram - shape.ram, usable, whole)
             + TIGHTNESS * usable
@@ -133,7 +135,9 @@ impl<const N: usize> Table<N> {
                 table.values[point] += weight;
             }
         }
-        (1..N).rev().for_each(|point| table.values[point - 1] += table.values[point]);
+        for point in (1..N).rev() {
+            table.values[point - 1] += table.values[point];
+        }
         table
     }
 

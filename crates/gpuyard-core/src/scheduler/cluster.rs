@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Grant;
-use super::pool::{HostShare, Pool, Resident};
+use super::device::{DeviceShare, Occupant, Presence, everyone, in_the_way};
+use super::pool::{HostShare, PlacedJob, Pool};
 use super::queue::Rank;
-use super::seat::{DeviceShare, Occupant, Presence, everyone, in_the_way};
 use crate::job::JobId;
 use crate::ledger::Account;
 use crate::placement::{Offer, Placer, Search, Wiring};
@@ -17,7 +17,7 @@ pub struct Cluster {
     pools: Vec<Pool>,
     pub placer: Placer,
     /// The node of each running job.
-    homes: BTreeMap<JobId, usize>,
+    node_of: BTreeMap<JobId, usize>,
     /// The nodes that have reservations.
     reserved: Vec<usize>,
     /// The nodes that have changed since the placer last saw them.
@@ -30,12 +30,12 @@ pub struct Cluster {
 
 /// Who is where.
 pub struct Seating {
-    homes: BTreeMap<JobId, usize>,
+    node_of: BTreeMap<JobId, usize>,
     pools: Vec<PoolSeating>,
 }
 
 struct PoolSeating {
-    residents: Vec<Resident>,
+    jobs: Vec<PlacedJob>,
     on_host: Vec<Occupant<HostShare>>,
     on_devices: Vec<Vec<Occupant<DeviceShare>>>,
 }
@@ -43,28 +43,32 @@ struct PoolSeating {
 impl Cluster {
     pub fn seating(&self) -> Seating {
         let of = |pool: &Pool| PoolSeating {
-            residents: pool.residents.clone(),
+            jobs: pool.jobs.clone(),
             on_host: pool.on_host.clone(),
-            on_devices: pool.seats.iter().map(|seat| seat.occupants.clone()).collect(),
+            on_devices: pool.gpus.iter().map(|gpu| gpu.occupants.clone()).collect(),
         };
-        Seating { homes: self.homes.clone(), pools: self.pools.iter().map(of).collect() }
+        Seating { node_of: self.node_of.clone(), pools: self.pools.iter().map(of).collect() }
     }
 
     /// The devices must be those that it was taken of.
     pub fn put_back(&mut self, seating: Seating) {
-        self.homes = seating.homes;
-        for (node, PoolSeating { residents, on_host, on_devices }) in seating.pools.into_iter().enumerate() {
+        self.node_of = seating.node_of;
+        for (node, PoolSeating { jobs, on_host, on_devices }) in seating.pools.into_iter().enumerate() {
             let pool = self.pool_mut(node);
-            (pool.residents, pool.on_host) = (residents, on_host);
-            pool.seats.iter_mut().zip(on_devices).for_each(|(seat, occupants)| seat.occupants = occupants);
+            pool.jobs = jobs;
+            pool.on_host = on_host;
+            for (gpu, occupants) in pool.gpus.iter_mut().zip(on_devices) {
+                gpu.occupants = occupants;
+            }
         }
     }
 
     /// Drops the reservations of this job and of those behind it.
     pub fn drop_reservations_from(&mut self, rank: Rank) {
         for node in self.reserved.clone() {
-            self.pool_mut(node)
-                .unseat(|other, presence| other >= rank && matches!(presence, Presence::Reserved { .. }));
+            self.pool_mut(node).remove_occupants(|other, presence| {
+                other >= rank && matches!(presence, Presence::Reserved { .. })
+            });
         }
     }
 
@@ -91,7 +95,7 @@ impl Cluster {
         let changed = self.pools[node].set_accounts(accounts, |model| self.placer.model_of(model));
         self.placer.set_wiring(node, wiring);
 
-        let speeds = self.pools[node].seats.iter().filter_map(|seat| seat.account.device.core_mhz);
+        let speeds = self.pools[node].gpus.iter().filter_map(|gpu| gpu.account.device.core_mhz);
         let fastest = speeds.fold(self.fastest, u64::max);
         let rated = if std::mem::replace(&mut self.fastest, fastest) < fastest {
             0..self.pools.len()
@@ -99,8 +103,8 @@ impl Cluster {
             node..node + 1
         };
         for node in rated {
-            for seat in &mut self.pool_mut(node).seats {
-                seat.performance = seat.account.device.performance(fastest);
+            for gpu in &mut self.pool_mut(node).gpus {
+                gpu.performance = gpu.account.device.performance(fastest);
             }
         }
         changed
@@ -110,45 +114,47 @@ impl Cluster {
         self.pool_mut(node).host = host;
     }
 
-    pub fn resident(&self, job: JobId) -> Option<&Resident> {
-        self.pools[*self.homes.get(&job)?].resident(job)
+    pub fn placed_job(&self, job: JobId) -> Option<&PlacedJob> {
+        self.pools[*self.node_of.get(&job)?].placed_job(job)
     }
 
     pub fn runs(&self, job: JobId) -> bool {
-        self.homes.contains_key(&job)
+        self.node_of.contains_key(&job)
     }
 
     /// Each running job with its node, in order of id.
     pub fn running(&self) -> impl Iterator<Item = (JobId, usize)> {
-        self.homes.iter().map(|(job, node)| (*job, *node))
+        self.node_of.iter().map(|(job, node)| (*job, *node))
     }
 
     /// The first running job after `job`, going round.
     pub fn next_running(&self, job: Option<JobId>) -> Option<JobId> {
-        let later = job.and_then(|job| self.homes.range(JobId(job.0.saturating_add(1))..).next());
-        later.or(self.homes.first_key_value()).map(|(job, _)| *job)
+        let later = job.and_then(|job| self.node_of.range(JobId(job.0.saturating_add(1))..).next());
+        later.or(self.node_of.first_key_value()).map(|(job, _)| *job)
     }
 
-    pub fn move_in(&mut self, rank: Rank, grant: Grant) {
-        self.homes.insert(rank.job, grant.node);
-        self.pool_mut(grant.node).move_in(rank, grant);
+    pub fn add_job(&mut self, rank: Rank, grant: Grant) {
+        self.node_of.insert(rank.job, grant.node);
+        self.pool_mut(grant.node).add_job(rank, grant);
     }
 
-    pub fn move_out(&mut self, job: JobId) -> Option<Resident> {
-        let node = self.homes.remove(&job)?;
-        self.pool_mut(node).move_out(job, false)
+    pub fn remove_job(&mut self, job: JobId) -> Option<PlacedJob> {
+        let node = self.node_of.remove(&job)?;
+        self.pool_mut(node).remove_job(job, false)
     }
 
     /// Ends a job but keeps its room, until [`Cluster::release`]. Returns its node.
     pub fn begin_leaving(&mut self, job: JobId) -> Option<usize> {
-        let node = self.homes.remove(&job)?;
-        let residents = self.pools[node].residents.iter_mut();
-        residents.filter(|resident| resident.rank.job == job).for_each(|resident| resident.leaving = true);
+        let node = self.node_of.remove(&job)?;
+        let jobs = self.pools[node].jobs.iter_mut();
+        for placed in jobs.filter(|placed| placed.rank.job == job) {
+            placed.leaving = true;
+        }
         Some(node)
     }
 
     pub fn release(&mut self, node: usize, job: JobId) {
-        self.pool_mut(node).move_out(job, true);
+        self.pool_mut(node).remove_job(job, true);
     }
 
     /// The node of `grant`, to put a reservation on.
@@ -165,13 +171,14 @@ impl Cluster {
     }
 
     pub fn drop_reservation(&mut self, node: usize, rank: Rank) {
-        self.pool_mut(node)
-            .unseat(|other, presence| other == rank && matches!(presence, Presence::Reserved { .. }));
+        self.pool_mut(node).remove_occupants(|other, presence| {
+            other == rank && matches!(presence, Presence::Reserved { .. })
+        });
     }
 
     pub fn drop_reservations(&mut self) {
         while let Some(node) = self.reserved.pop() {
-            self.pool_mut(node).unseat(|_, presence| matches!(presence, Presence::Reserved { .. }));
+            self.pool_mut(node).remove_occupants(|_, presence| matches!(presence, Presence::Reserved { .. }));
         }
     }
 
@@ -201,7 +208,7 @@ impl Cluster {
         let roomier = if needs.duration.is_some() { &self.reserved[..] } else { &[] };
         let view = |node: usize| {
             (needs.allowed.is_some() || roomier.contains(&node))
-                .then(|| pools[node].room(counts, |seat| seat.portion(needs).is_some()))
+                .then(|| pools[node].room(counts, |gpu| gpu.portion(needs).is_some()))
         };
         let accept = |offer: &Offer| {
             let pool = may_use(offer.node).then(|| &pools[offer.node])?;

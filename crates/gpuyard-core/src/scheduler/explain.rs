@@ -2,10 +2,10 @@
 
 use std::fmt;
 
+use super::device::{Counts, DeviceState, in_the_way, is_running};
 use super::pool::{Pool, Shortage};
 use super::queue::Rank;
 use super::quotas::{Filled, Quota};
-use super::seat::{Counts, Seat, in_the_way, is_running};
 use crate::inventory::DeviceLabel;
 use crate::job::JobId;
 use crate::ledger::{Holder, Owner};
@@ -78,7 +78,7 @@ impl Pool {
             in_the_way(other, presence) && (other < rank || is_running(other, presence))
         };
         let Some(grant) = self.choose(needs, ahead, |_, _| ()) else {
-            let verdicts: Vec<_> = self.seats.iter().filter_map(|seat| seat.verdict(needs, ahead)).collect();
+            let verdicts: Vec<_> = self.gpus.iter().filter_map(|gpu| gpu.verdict(needs, ahead)).collect();
             let ready = verdicts.iter().filter(|(_, obstacle)| obstacle.is_none()).count();
             let mut obstacles: Vec<_> =
                 verdicts.into_iter().filter_map(|(label, found)| Some((label, found?))).collect();
@@ -98,7 +98,7 @@ impl Pool {
     }
 }
 
-impl Seat {
+impl DeviceState {
     /// `None` if the device doesn't suit the job at all.
     fn verdict(&self, needs: &Needs, ahead: impl Counts) -> Option<(DeviceLabel, Option<Obstacle>)> {
         let device = &self.account.device;

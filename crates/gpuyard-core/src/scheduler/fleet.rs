@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
+use super::device::everyone;
 use super::queue::Rank;
-use super::seat::everyone;
 use super::{Grant, Scheduler};
 use crate::job::JobId;
 use crate::ledger::Account;
@@ -18,7 +18,7 @@ const MOST_NODES_TRIED: usize = 32;
 
 /// What runs on a node, by the node and its position among the grants that the node was given.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Occupier {
+pub struct FleetJob {
     pub node: usize,
     pub position: usize,
 }
@@ -36,13 +36,13 @@ pub enum Lack {
 #[derive(Debug, Clone)]
 pub struct Vacancy {
     pub grant: Grant,
-    pub displaced: Vec<Occupier>,
+    pub displaced: Vec<FleetJob>,
 }
 
 #[derive(Debug, Default)]
 pub struct Fleet(Scheduler);
 
-impl Occupier {
+impl FleetJob {
     fn job(self) -> JobId {
         JobId(self.node as u64 * MOST_ON_A_NODE + self.position as u64)
     }
@@ -62,15 +62,15 @@ impl Fleet {
         grants: Vec<Grant>,
     ) {
         let cluster = &mut self.0.cluster;
-        let before = cluster.pools().get(node).map_or(0, |pool| pool.residents.len());
-        (0..before).for_each(|position| _ = cluster.move_out(Occupier { node, position }.job()));
+        let before = cluster.pools().get(node).map_or(0, |pool| pool.jobs.len());
+        (0..before).for_each(|position| _ = cluster.remove_job(FleetJob { node, position }.job()));
         cluster.set_host(
             node,
             Host { cpus, ram, max_running: usize::MAX, max_unbooked: usize::MAX, ..Host::default() },
         );
         cluster.observe(node, accounts);
         for (position, grant) in grants.into_iter().enumerate() {
-            cluster.move_in(Rank::new(0, Occupier { node, position }.job()), Grant { node, ..grant });
+            cluster.add_job(Rank::new(0, FleetJob { node, position }.job()), Grant { node, ..grant });
         }
     }
 
@@ -82,12 +82,12 @@ impl Fleet {
     /// CPUs and RAM aren't looked at.
     pub fn lack(&self, node: usize, needs: &Needs) -> Option<Lack> {
         let (mut suited, mut open, mut free) = (0, 0, 0);
-        for seat in self.0.cluster.pools().get(node).iter().flat_map(|pool| &pool.seats) {
-            let portion = seat.portion(needs);
+        for gpu in self.0.cluster.pools().get(node).iter().flat_map(|pool| &pool.gpus) {
+            let portion = gpu.portion(needs);
             suited +=
-                u32::from(portion.is_some() || needs.awaits_repair(&seat.account.device, &seat.account.key));
-            open += u32::from(portion.is_some() && !seat.others.closed);
-            free += u32::from(portion.is_some_and(|portion| seat.fits(portion, everyone)));
+                u32::from(portion.is_some() || needs.awaits_repair(&gpu.account.device, &gpu.account.key));
+            open += u32::from(portion.is_some() && !gpu.others.closed);
+            free += u32::from(portion.is_some_and(|portion| gpu.fits(portion, everyone)));
         }
         let counts = [(suited, Lack::Size), (open, Lack::Health), (free, Lack::Room)];
         counts.into_iter().find(|(count, _)| *count < needs.gpus).map(|(_, lack)| lack)
@@ -103,22 +103,22 @@ impl Fleet {
     pub fn vacancy(
         &mut self,
         needs: &Needs,
-        mover: impl Fn(Occupier) -> Option<Needs>,
-        may_use: impl Fn(Option<Occupier>, usize) -> bool,
+        mover: impl Fn(FleetJob) -> Option<Needs>,
+        may_use: impl Fn(Option<FleetJob>, usize) -> bool,
     ) -> Option<Vacancy> {
         let mut clearings = Vec::new();
         for node in (0..self.0.cluster.pools().len()).filter(|node| may_use(None, *node)) {
             // The largest is asked first whether it can stay, since it is the hardest to place.
             let by_size = self.0.cluster.pools()[node]
-                .residents
+                .jobs
                 .iter()
-                .sorted_by_key(|resident| Reverse(resident.grant.gpu_memory()));
+                .sorted_by_key(|placed| Reverse(placed.grant.gpu_memory()));
             let movable = by_size
-                .map(|resident| resident.rank.job)
-                .filter(|job| mover(Occupier::of(*job)).is_some())
+                .map(|placed| placed.rank.job)
+                .filter(|job| mover(FleetJob::of(*job)).is_some())
                 .collect_vec();
             clearings.extend(
-                self.0.clearing_among(node, needs, &movable, MOST_DISPLACED, |seat| seat.occupants.len()),
+                self.0.clearing_among(node, needs, &movable, MOST_DISPLACED, |gpu| gpu.occupants.len()),
             );
         }
         clearings.sort_by_key(|clearing| clearing.displaced.len());
@@ -126,19 +126,19 @@ impl Fleet {
             self.0.dry_run(|Scheduler { cluster, .. }| {
                 let waiter = Rank::new(0, JobId(u64::MAX));
                 cluster.keep_for(waiter, &clearing.grant);
-                let left = clearing.displaced.iter().filter_map(|job| cluster.move_out(*job)).collect_vec();
-                left.into_iter().all(|resident| {
-                    let who = Occupier::of(resident.rank.job);
+                let left = clearing.displaced.iter().filter_map(|job| cluster.remove_job(*job)).collect_vec();
+                left.into_iter().all(|placed| {
+                    let who = FleetJob::of(placed.rank.job);
                     let place = mover(who).and_then(|needs| {
                         cluster.place_where(&needs, 0, Millis::ZERO, |node| may_use(Some(who), node))
                     });
-                    place.map(|(_, grant)| cluster.move_in(resident.rank, grant)).is_some()
+                    place.map(|(_, grant)| cluster.add_job(placed.rank, grant)).is_some()
                 })
             })
         })?;
         Some(Vacancy {
             grant: found.grant,
-            displaced: found.displaced.into_iter().map(Occupier::of).collect(),
+            displaced: found.displaced.into_iter().map(FleetJob::of).collect(),
         })
     }
 }

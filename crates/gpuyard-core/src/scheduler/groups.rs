@@ -22,7 +22,8 @@ pub struct Group {
 impl Scheduler {
     pub(super) fn join_group(&mut self, name: &str, most: Option<usize>) {
         let group = self.groups.entry(name.to_owned()).or_default();
-        (group.members, group.most) = (group.members + 1, most.or(group.most));
+        group.members += 1;
+        group.most = most.or(group.most);
     }
 
     /// How many jobs of a group have yet to end.
@@ -53,16 +54,19 @@ impl Scheduler {
     pub(super) fn regroup(&mut self, job: JobId, is_ready: bool) {
         let Some(Entry { rank, group: Some(name), .. }) = self.entries.get(&job) else { return };
         let Some(group) = self.groups.get_mut(name) else { return };
-        group.running.remove(&job);
-        group.running.extend(self.cluster.runs(job).then_some(job));
+        if self.cluster.runs(job) {
+            group.running.insert(job);
+        } else {
+            group.running.remove(&job);
+        }
         if !is_ready {
             group.queued.remove(rank);
             group.held_back.remove(rank);
         } else if !group.queued.contains(rank) {
             group.held_back.insert(*rank);
         }
-        let (room, mut changes) =
-            (group.most.unwrap_or(usize::MAX).saturating_sub(group.running.len()), Vec::new());
+        let room = group.most.unwrap_or(usize::MAX).saturating_sub(group.running.len());
+        let mut changes = Vec::new();
         loop {
             let is_outranked =
                 group.held_back.first().zip(group.queued.last()).is_some_and(|(out, inside)| out < inside);

@@ -3,8 +3,8 @@
 use itertools::Itertools;
 
 use super::Scheduler;
+use super::device::is_running;
 use super::pool::Pool;
-use super::seat::is_running;
 use crate::job::JobId;
 
 pub(super) fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), String> {
@@ -45,9 +45,9 @@ impl Scheduler {
         let mut leaving = Vec::new();
         for pool in self.cluster.pools() {
             check_charges(pool)?;
-            for resident in &pool.residents {
-                let list = if resident.leaving { &mut leaving } else { &mut running };
-                list.push((resident.rank.job, pool.node));
+            for placed in &pool.jobs {
+                let list = if placed.leaving { &mut leaving } else { &mut running };
+                list.push((placed.rank.job, pool.node));
             }
         }
         require(running.into_iter().sorted().eq(self.cluster.running()), || {
@@ -62,16 +62,16 @@ impl Scheduler {
 
 /// Each grant must be charged once to the host, and once to each of its devices.
 fn check_charges(pool: &Pool) -> Result<(), String> {
-    let granted = pool.residents.iter().map(|resident| resident.rank.job);
+    let granted = pool.jobs.iter().map(|placed| placed.rank.job);
     let charged = pool.on_host.iter().filter(|other| is_running(other.rank, other.presence));
     require(granted.sorted().eq(charged.map(|other| other.rank.job).sorted()), || {
         format!("node {} is charged for other jobs than those that it has", pool.node)
     })?;
-    for seat in &pool.seats {
-        let key = &seat.account.key;
-        let granted = pool.residents.iter().filter(|resident| resident.grant.has(key));
-        let granted: Vec<JobId> = granted.map(|resident| resident.rank.job).sorted().collect();
-        let charged: Vec<JobId> = seat.counted(is_running).map(|other| other.rank.job).sorted().collect();
+    for gpu in &pool.gpus {
+        let key = &gpu.account.key;
+        let granted = pool.jobs.iter().filter(|placed| placed.grant.has(key));
+        let granted: Vec<JobId> = granted.map(|placed| placed.rank.job).sorted().collect();
+        let charged: Vec<JobId> = gpu.counted(is_running).map(|other| other.rank.job).sorted().collect();
         require(granted == charged, || {
             format!("GPU {} is granted to {granted:?}, but charged for {charged:?}", key.0)
         })?;

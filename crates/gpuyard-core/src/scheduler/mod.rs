@@ -10,6 +10,7 @@
 
 mod cluster;
 mod dependencies;
+mod device;
 mod explain;
 mod fleet;
 mod grant;
@@ -23,15 +24,15 @@ mod queue;
 mod quotas;
 mod relocation;
 mod reserve;
-mod seat;
 mod settings;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use self::cluster::Cluster;
 use self::dependencies::Dependencies;
+use self::device::{DeviceState, Presence};
 pub use self::explain::{Obstacle, Wait};
-pub use self::fleet::{Fleet, Lack, Occupier, Vacancy};
+pub use self::fleet::{Fleet, FleetJob, Lack, Vacancy};
 pub use self::grant::Grant;
 use self::groups::Group;
 pub use self::moves::Moves;
@@ -41,7 +42,6 @@ pub use self::pool::Shortage;
 use self::queue::{Queue, Rank};
 pub use self::quotas::{Filled, Limit, Quota};
 pub use self::relocation::{Blocked, Displaceable, Room};
-use self::seat::{Presence, Seat};
 pub use self::settings::{QueuePolicy, Settings};
 use crate::inventory::DeviceKey;
 use crate::job::JobId;
@@ -183,8 +183,8 @@ impl Scheduler {
     }
 
     /// Gives the policy the workload in advance. It then learns nothing from arrivals.
-    pub fn brief<'a>(&mut self, workload: impl IntoIterator<Item = &'a Needs>) {
-        self.cluster.placer.brief(workload);
+    pub fn set_workload<'a>(&mut self, workload: impl IntoIterator<Item = &'a Needs>) {
+        self.cluster.placer.set_workload(workload);
     }
 
     /// Adds a waiting job.
@@ -201,9 +201,13 @@ impl Scheduler {
 
     fn enter(&mut self, submission: Submission) -> Rank {
         let Submission { job, owner, priority, needs, after, affinity, group, most_running } = submission;
-        group.into_iter().for_each(|name| self.join_group(name, most_running));
+        if let Some(name) = group {
+            self.join_group(name, most_running);
+        }
         self.dependencies.add(job, after, |other| self.entries.contains_key(other));
-        needs.iter().for_each(|needs| self.cluster.placer.note_arrival(needs));
+        if let Some(needs) = &needs {
+            self.cluster.placer.note_arrival(needs);
+        }
         self.arrivals += 1;
         let rank = Rank::new(priority, job);
         let due_at = self.gpus_given + self.queue.backlog(rank) * PATIENCE;
@@ -251,7 +255,7 @@ impl Scheduler {
     pub fn adopt(&mut self, job: JobId, grant: Grant) {
         self.dequeue(job);
         if let Some(entry) = self.entries.get(&job) {
-            self.cluster.move_in(entry.rank, grant);
+            self.cluster.add_job(entry.rank, grant);
         }
         self.recount(job);
         self.regroup(job, false);
@@ -292,8 +296,12 @@ impl Scheduler {
             self.vacate(job);
             self.regroup(job, false);
             let Some(entry) = self.entries.remove(&job) else { continue };
-            entry.group.iter().for_each(|name| self.leave_group(name));
-            doomed.extend(cause.map(|cause| (job, cause)));
+            if let Some(name) = &entry.group {
+                self.leave_group(name);
+            }
+            if let Some(cause) = cause {
+                doomed.push((job, cause));
+            }
             for dependent in self.dependencies.finish(job, succeeded) {
                 if succeeded {
                     self.enqueue(dependent);
@@ -324,24 +332,24 @@ impl Scheduler {
         self.cluster.set_host(node, host);
     }
 
-    fn seats(&self) -> impl Iterator<Item = &Seat> + Clone {
-        self.cluster.pools().iter().flat_map(|pool| &pool.seats)
+    fn gpus(&self) -> impl Iterator<Item = &DeviceState> + Clone {
+        self.cluster.pools().iter().flat_map(|pool| &pool.gpus)
     }
 
     pub fn accounts(&self) -> impl Iterator<Item = &Account> + Clone {
-        self.seats().map(|seat| &seat.account)
+        self.gpus().map(|gpu| &gpu.account)
     }
 
     /// The CPUs that a running job should keep to: those next to its GPUs, unless more are booked there than exist.
     pub fn cpus_near(&self, job: JobId) -> Option<Vec<u32>> {
-        let grant = &self.cluster.resident(job)?.grant;
+        let grant = &self.cluster.placed_job(job)?.grant;
         self.cluster.pools()[grant.node].cpus_near(grant)
     }
 
     /// The first waiting job for which room is kept on a device.
     pub fn reserver_of(&self, device: &DeviceKey) -> Option<JobId> {
-        let seat = self.seats().find(|seat| seat.account.key == *device)?;
-        seat.occupants
+        let gpu = self.gpus().find(|gpu| gpu.account.key == *device)?;
+        gpu.occupants
             .iter()
             .find(|occupant| matches!(occupant.presence, Presence::Reserved { .. }))
             .map(|occupant| occupant.rank.job)
@@ -404,12 +412,16 @@ impl Scheduler {
 
     fn vacate(&mut self, job: JobId) {
         self.cluster.parents.remove(&job);
-        match self.cluster.resident(job).map(|resident| resident.grant.bookings.is_empty()) {
+        match self.cluster.placed_job(job).map(|placed| placed.grant.bookings.is_empty()) {
             Some(true) => {
-                self.cluster.move_out(job);
+                self.cluster.remove_job(job);
                 self.note_new_room();
             }
-            Some(false) => self.leaving.extend(self.cluster.begin_leaving(job).map(|node| (node, job))),
+            Some(false) => {
+                if let Some(node) = self.cluster.begin_leaving(job) {
+                    self.leaving.push((node, job));
+                }
+            }
             None => {}
         }
         self.recount(job);

@@ -8,8 +8,8 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 
 use super::cluster::Cluster;
+use super::device::{Counts, DeviceState, is_running};
 use super::queue::Rank;
-use super::seat::{Counts, Seat, is_running};
 use super::{Action, Grant, Scheduler};
 use crate::job::JobId;
 use crate::placement::{Offer, Policy};
@@ -45,7 +45,7 @@ fn all_but(gone: &BTreeSet<JobId>) -> impl Counts {
 }
 
 fn wastes_clearly_less(cluster: &mut Cluster, needs: &Needs, offer: &Offer, old: &Grant) -> bool {
-    let slots: Vec<_> = cluster.pools()[old.node].seats_of(old).map(|(slot, _)| slot).collect();
+    let slots: Vec<_> = cluster.pools()[old.node].gpus_of(old).map(|(slot, _)| slot).collect();
     let staying = cluster.placer.cost_of(needs, old.node, &slots);
     staying.is_some_and(|staying| offer.cost.value + WORTH_A_MOVE < staying.value)
 }
@@ -65,7 +65,7 @@ impl Scheduler {
     /// gone before a move is over is left alone, and so is one that is still on its way.
     fn as_mover(&self, job: JobId, now: Millis) -> Option<Needs> {
         let (entry, cost) = (self.entries.get(&job)?, self.settings.moves?.cost);
-        let until = self.cluster.resident(job)?.grant.until;
+        let until = self.cluster.placed_job(job)?.grant.until;
         let stays = entry.settled_at > now
             || until.is_some_and(|until| until <= now + cost)
             || self.cluster.parents.contains(&job);
@@ -115,7 +115,7 @@ impl Scheduler {
         pays: impl FnOnce(&mut Cluster, &Needs, &Offer, &Grant) -> bool,
     ) -> Option<Grant> {
         let needs = self.as_mover(job, now)?;
-        let old = self.cluster.move_out(job)?;
+        let old = self.cluster.remove_job(job)?;
         let found = self.cluster.place(&needs, self.affinity_of(job), now);
         let elsewhere = found.filter(|(_, grant)| !grant.has_place_of(&old.grant));
         let (grant, left) =
@@ -125,7 +125,7 @@ impl Scheduler {
                 }
                 None => (old.grant, None),
             };
-        self.cluster.move_in(old.rank, grant);
+        self.cluster.add_job(old.rank, grant);
         left
     }
 
@@ -133,9 +133,9 @@ impl Scheduler {
         self.unsettle(job, now);
         // What it has left may suit a job that has been tried.
         self.considered = None;
-        if let Some(resident) = self.cluster.resident(job) {
+        if let Some(placed) = self.cluster.placed_job(job) {
             self.moves_made += 1;
-            actions.push(Action::Move { job, grant: resident.grant.clone() });
+            actions.push(Action::Move { job, grant: placed.grant.clone() });
         }
     }
 
@@ -185,14 +185,13 @@ impl Scheduler {
     /// The place on `node` that takes the fewest moves, if that is at most `most`.
     fn clearing(&mut self, node: usize, needs: &Needs, most: usize, now: Millis) -> Option<Clearing> {
         let size = |grant: &Grant| Reverse((grant.gpu_memory(), grant.cpus));
-        let residents = self.cluster.pools()[node].residents.iter();
-        let largest = residents
-            .map(|resident| (size(&resident.grant), resident.rank.job))
-            .k_smallest(MOST_JOBS_SEARCHED);
+        let jobs = self.cluster.pools()[node].jobs.iter();
+        let largest =
+            jobs.map(|placed| (size(&placed.grant), placed.rank.job)).k_smallest(MOST_JOBS_SEARCHED);
         let movable: Vec<_> =
             largest.map(|(_, job)| job).filter(|job| self.has_somewhere_to_go(*job, now)).collect();
         // The largest is asked first whether it can stay, since it is the hardest to place.
-        self.clearing_among(node, needs, &movable, most, |seat| seat.occupants.len())
+        self.clearing_among(node, needs, &movable, most, |gpu| gpu.occupants.len())
     }
 
     /// The devices with the lowest `cost` that would do without `movable`, and the fewest of those that must go. They are
@@ -203,17 +202,18 @@ impl Scheduler {
         needs: &Needs,
         movable: &[JobId],
         most: usize,
-        cost: impl Fn(&Seat) -> Cost,
+        cost: impl Fn(&DeviceState) -> Cost,
     ) -> Option<Clearing> {
         let mut gone: BTreeSet<JobId> = movable.iter().copied().collect();
         gone.first()?;
 
         let pool = &self.cluster.pools()[node];
-        let grant = pool.choose(needs, all_but(&gone), |seat, _| cost(seat))?;
+        let grant = pool.choose(needs, all_but(&gone), |gpu, _| cost(gpu))?;
         let fits = |gone: &BTreeSet<JobId>| {
-            let has_room =
-                |seat: &Seat| seat.portion(needs).is_some_and(|portion| seat.fits(portion, all_but(gone)));
-            pool.seats_of(&grant).all(|(_, seat)| has_room(seat))
+            let has_room = |gpu: &DeviceState| {
+                gpu.portion(needs).is_some_and(|portion| gpu.fits(portion, all_but(gone)))
+            };
+            pool.gpus_of(&grant).all(|(_, gpu)| has_room(gpu))
                 && pool.host_lacks(&grant, all_but(gone)).is_none()
         };
         if !fits(&gone) {
@@ -241,8 +241,8 @@ impl Scheduler {
         self.cluster.drop_reservation(clearing.grant.node, rank);
         let cleared = left.len() == clearing.displaced.len();
         for (job, grant) in left.into_iter().rev().filter(|_| !cleared) {
-            if let Some(resident) = self.cluster.move_out(job) {
-                self.cluster.move_in(resident.rank, grant);
+            if let Some(placed) = self.cluster.remove_job(job) {
+                self.cluster.add_job(placed.rank, grant);
             }
         }
         cleared
@@ -251,7 +251,7 @@ impl Scheduler {
     /// Moves whichever jobs can be moved off the devices of a reservation, before later jobs take their places.
     pub(super) fn evacuate(&mut self, reserved: &Grant, now: Millis, actions: &mut Vec<Action>) {
         let pool = &self.cluster.pools()[reserved.node];
-        let occupants = pool.seats_of(reserved).flat_map(|(_, seat)| seat.counted(is_running));
+        let occupants = pool.gpus_of(reserved).flat_map(|(_, gpu)| gpu.counted(is_running));
         let mut jobs: Vec<_> =
             occupants.map(|occupant| (Reverse(occupant.share.width), occupant.rank.job)).collect();
         jobs.sort();

@@ -66,7 +66,9 @@ impl Scheduler {
     }
 
     fn restart_pass(&mut self) {
-        (self.considered, self.barrier, self.awaits_reading) = (None, None, false);
+        self.considered = None;
+        self.barrier = None;
+        self.awaits_reading = false;
         self.unplaced.clear();
         self.owners.waiting.clear();
         self.cluster.drop_reservations();
@@ -110,7 +112,8 @@ impl Scheduler {
         }
         match place {
             Some((_, grant)) if needs.gpus > 0 && trust == Trust::Aging => {
-                (self.awaits_reading, self.barrier) = (true, strict.then_some(rank));
+                self.awaits_reading = true;
+                self.barrier = strict.then_some(rank);
                 self.cluster.keep_for(rank, &grant);
             }
             Some(place) => actions.push(self.start_queued(rank, place, now)),
@@ -167,7 +170,7 @@ impl Scheduler {
     fn start(&mut self, rank: Rank, (offer, grant): (Offer, Grant)) -> Action {
         self.gpus_given += grant.bookings.len().max(1) as u64;
         self.cluster.placer.note_start(&offer);
-        self.cluster.move_in(rank, grant.clone());
+        self.cluster.add_job(rank, grant.clone());
         self.recount(rank.job);
         Action::Start { job: rank.job, grant, reason: offer.reason }
     }

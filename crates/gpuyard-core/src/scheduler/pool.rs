@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::Grant;
+use super::device::{Counts, DeviceShare, DeviceState, Occupant, Others, Presence, drawback};
 use super::queue::Rank;
-use super::seat::{Counts, DeviceShare, Occupant, Others, Presence, Seat, blemish};
 use crate::job::JobId;
 use crate::ledger::{Account, Owner};
 use crate::placement::{Room, Take};
@@ -20,7 +20,7 @@ pub struct HostShare {
 }
 
 #[derive(Debug, Clone)]
-pub struct Resident {
+pub struct PlacedJob {
     pub rank: Rank,
     pub grant: Grant,
     /// It has ended, and no reading has yet shown what it left on its GPUs.
@@ -31,75 +31,77 @@ pub struct Resident {
 pub struct Pool {
     pub node: usize,
     pub host: Host,
-    pub seats: Vec<Seat>,
+    pub gpus: Vec<DeviceState>,
     pub on_host: Vec<Occupant<HostShare>>,
-    pub residents: Vec<Resident>,
+    pub jobs: Vec<PlacedJob>,
 }
 
 impl Pool {
     /// Returns whether the new accounts could change what fits. If so, its reservations are gone.
     pub fn set_accounts(&mut self, accounts: Vec<Account>, mut model_of: impl FnMut(Model) -> u16) -> bool {
-        let mut changed = accounts.len() != self.seats.len();
-        let mut earlier = std::mem::take(&mut self.seats).into_iter();
-        self.seats.reserve_exact(accounts.len());
+        let mut changed = accounts.len() != self.gpus.len();
+        let mut earlier = std::mem::take(&mut self.gpus).into_iter();
+        self.gpus.reserve_exact(accounts.len());
         for account in accounts {
             let others = Others::of(&account);
-            let same = earlier.next().filter(|seat| seat.account.key == account.key && seat.others == others);
+            let same = earlier.next().filter(|gpu| gpu.account.key == account.key && gpu.others == others);
             changed |= same.is_none();
-            self.seats.push(Seat {
+            self.gpus.push(DeviceState {
                 model: model_of(Model::of(&account.device)),
-                blemish: blemish(&account),
+                drawback: drawback(&account),
                 performance: 1.0,
                 account,
                 others,
-                occupants: same.map(|seat| seat.occupants).unwrap_or_default(),
+                occupants: same.map(|gpu| gpu.occupants).unwrap_or_default(),
             });
         }
         if changed {
-            self.reseat();
+            self.rebuild_occupants();
         }
         changed
     }
 
-    /// Drops the reservations, and seats the residents afresh.
-    pub fn reseat(&mut self) {
+    /// Drops the reservations, and charges the jobs afresh.
+    pub fn rebuild_occupants(&mut self) {
         self.on_host.clear();
-        self.seats.iter_mut().for_each(|seat| seat.occupants.clear());
-        let residents = std::mem::take(&mut self.residents);
-        for Resident { rank, grant, .. } in &residents {
+        for gpu in &mut self.gpus {
+            gpu.occupants.clear();
+        }
+        let jobs = std::mem::take(&mut self.jobs);
+        for PlacedJob { rank, grant, .. } in &jobs {
             self.occupy(*rank, Presence::Running { until: grant.until }, grant);
         }
-        self.residents = residents;
+        self.jobs = jobs;
     }
 
-    pub fn move_in(&mut self, rank: Rank, grant: Grant) {
+    pub fn add_job(&mut self, rank: Rank, grant: Grant) {
         self.occupy(rank, Presence::Running { until: grant.until }, &grant);
-        self.residents.push(Resident { rank, grant, leaving: false });
+        self.jobs.push(PlacedJob { rank, grant, leaving: false });
     }
 
-    pub fn resident(&self, job: JobId) -> Option<&Resident> {
-        self.residents.iter().find(|resident| resident.rank.job == job && !resident.leaving)
+    pub fn placed_job(&self, job: JobId) -> Option<&PlacedJob> {
+        self.jobs.iter().find(|placed| placed.rank.job == job && !placed.leaving)
     }
 
     /// Removes a running job, or the oldest of its attempts that are leaving.
-    pub fn move_out(&mut self, job: JobId, leaving: bool) -> Option<Resident> {
-        let position = self
-            .residents
-            .iter()
-            .position(|resident| resident.rank.job == job && resident.leaving == leaving)?;
-        let gone = self.residents.remove(position);
-        self.unseat(|rank, presence| rank.job == job && matches!(presence, Presence::Running { .. }));
-        let attempts = self.residents.iter().filter(|resident| resident.rank.job == job);
-        for grant in attempts.map(|resident| resident.grant.clone()).collect::<Vec<_>>() {
+    pub fn remove_job(&mut self, job: JobId, leaving: bool) -> Option<PlacedJob> {
+        let position =
+            self.jobs.iter().position(|placed| placed.rank.job == job && placed.leaving == leaving)?;
+        let gone = self.jobs.remove(position);
+        self.remove_occupants(|rank, presence| {
+            rank.job == job && matches!(presence, Presence::Running { .. })
+        });
+        let attempts = self.jobs.iter().filter(|placed| placed.rank.job == job);
+        for grant in attempts.map(|placed| placed.grant.clone()).collect::<Vec<_>>() {
             self.occupy(gone.rank, Presence::Running { until: grant.until }, &grant);
         }
         Some(gone)
     }
 
-    pub fn unseat(&mut self, goes: impl Counts) {
+    pub fn remove_occupants(&mut self, goes: impl Counts) {
         self.on_host.retain(|occupant| !goes(occupant.rank, occupant.presence));
-        for seat in &mut self.seats {
-            seat.occupants.retain(|occupant| !goes(occupant.rank, occupant.presence));
+        for gpu in &mut self.gpus {
+            gpu.occupants.retain(|occupant| !goes(occupant.rank, occupant.presence));
         }
     }
 
@@ -110,26 +112,28 @@ impl Pool {
 
     pub fn occupy_devices(&mut self, rank: Rank, presence: Presence, grant: &Grant) {
         for booking in &grant.bookings {
-            let Some(seat) = self.seats.iter_mut().find(|seat| seat.account.key == booking.device) else {
+            let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.account.key == booking.device) else {
                 continue;
             };
-            let overrun = seat.others.overruns.iter().find(|(owner, _)| *owner == Owner::Job(rank.job));
+            let overrun = gpu.others.overruns.iter().find(|(owner, _)| *owner == Owner::Job(rank.job));
             let bytes = overrun.map_or(booking.bytes, |(_, used)| booking.bytes.max(*used));
             let share = DeviceShare { bytes, whole: booking.whole, width: grant.bookings.len() as u32 };
-            seat.occupants.push(Occupant { rank, presence, share });
+            gpu.occupants.push(Occupant { rank, presence, share });
         }
     }
 
-    pub fn seats_of<'a>(&'a self, grant: &'a Grant) -> impl Iterator<Item = (usize, &'a Seat)> + Clone {
-        let booked = |seat: &Seat| grant.bookings.iter().any(|booking| booking.device == seat.account.key);
-        self.seats.iter().enumerate().filter(move |(_, seat)| booked(seat))
+    pub fn gpus_of<'a>(&'a self, grant: &'a Grant) -> impl Iterator<Item = (usize, &'a DeviceState)> + Clone {
+        let booked =
+            |gpu: &DeviceState| grant.bookings.iter().any(|booking| booking.device == gpu.account.key);
+        self.gpus.iter().enumerate().filter(move |(_, gpu)| booked(gpu))
     }
 
     /// The node as a policy sees it.
-    pub fn room(&self, counts: impl Counts, may_use: impl Fn(&Seat) -> bool) -> Room {
+    pub fn room(&self, counts: impl Counts, may_use: impl Fn(&DeviceState) -> bool) -> Room {
         let (cpus, ram, _) = self.host_room(counts);
-        let slot = |seat: &Seat| if may_use(seat) { seat.slot(counts) } else { seat.slot(counts).closed() };
-        Room::new(cpus, ram, self.seats.iter().map(slot).collect())
+        let slot =
+            |gpu: &DeviceState| if may_use(gpu) { gpu.slot(counts) } else { gpu.slot(counts).closed() };
+        Room::new(cpus, ram, self.gpus.iter().map(slot).collect())
     }
 
     /// The RAM in use that belongs to no booking. Jobs' own use isn't known here, so this is what it was when they
@@ -137,8 +141,7 @@ impl Pool {
     pub fn outside_ram(&self) -> Bytes {
         let Some(available) = self.host.ram_available else { return Bytes::ZERO };
         let used = self.host.ram - available;
-        let grants =
-            self.residents.iter().map(|resident| &resident.grant).filter(|grant| grant.ram > Bytes::ZERO);
+        let grants = self.jobs.iter().map(|placed| &placed.grant).filter(|grant| grant.ram > Bytes::ZERO);
         let baseline = grants.clone().map(|grant| grant.ram_baseline).max().unwrap_or_default();
         baseline.clamp(used - grants.map(|grant| grant.ram).sum(), used)
     }
@@ -148,7 +151,7 @@ impl Pool {
         &self,
         needs: &Needs,
         counts: impl Counts,
-        cost: impl Fn(&Seat, Portion) -> Cost,
+        cost: impl Fn(&DeviceState, Portion) -> Cost,
     ) -> Option<Grant> {
         self.pick(needs, counts, cost).map(|taken| self.grant(needs, &taken))
     }
@@ -157,18 +160,18 @@ impl Pool {
         &self,
         needs: &Needs,
         counts: impl Counts,
-        cost: impl Fn(&Seat, Portion) -> Cost,
+        cost: impl Fn(&DeviceState, Portion) -> Cost,
     ) -> Option<Vec<Take>> {
         let Some(last) = (needs.gpus as usize).checked_sub(1) else { return Some(Vec::new()) };
-        let take = |(slot, seat): (usize, &Seat)| {
-            seat.portion(needs)
-                .filter(|portion| seat.fits(*portion, counts))
+        let take = |(slot, gpu): (usize, &DeviceState)| {
+            gpu.portion(needs)
+                .filter(|portion| gpu.fits(*portion, counts))
                 .map(|portion| Take { slot, portion })
         };
-        let mut taken: Vec<_> = self.seats.iter().enumerate().filter_map(take).collect();
+        let mut taken: Vec<_> = self.gpus.iter().enumerate().filter_map(take).collect();
         taken.get(last)?;
         if taken.len() > last + 1 {
-            taken.sort_by_cached_key(|take| cost(&self.seats[take.slot], take.portion));
+            taken.sort_by_cached_key(|take| cost(&self.gpus[take.slot], take.portion));
             taken.truncate(last + 1);
             taken.sort_by_key(|take| take.slot);
         }
@@ -177,13 +180,13 @@ impl Pool {
 
     pub fn grant(&self, needs: &Needs, taken: &[Take]) -> Grant {
         let mut grant = Grant { node: self.node, cpus: needs.cpus, ram: needs.ram, ..Grant::default() };
-        for (seat, portion) in taken.iter().map(|take| (&self.seats[take.slot], take.portion)) {
+        for (gpu, portion) in taken.iter().map(|take| (&self.gpus[take.slot], take.portion)) {
             if let (Portion::Share(bytes), Some(true)) =
-                (portion, seat.account.device.memory.map(|m| m.unified))
+                (portion, gpu.account.device.memory.map(|m| m.unified))
             {
                 grant.ram += bytes;
             }
-            grant.bookings.push(seat.book(portion));
+            grant.bookings.push(gpu.book(portion));
         }
         grant
     }
@@ -191,14 +194,13 @@ impl Pool {
     /// The CPUs next to a job's GPUs, if they are known and other jobs have left it as many as it booked.
     pub fn cpus_near(&self, grant: &Grant) -> Option<Vec<u32>> {
         let near = |grant: &Grant| {
-            let lists = self.seats_of(grant).map(|(_, seat)| seat.account.device.cpus.as_deref());
+            let lists = self.gpus_of(grant).map(|(_, gpu)| gpu.account.device.cpus.as_deref());
             Some(lists.collect::<Option<Vec<_>>>()?.concat().into_iter().collect::<BTreeSet<u32>>())
         };
         let cpus = near(grant).filter(|cpus| !cpus.is_empty())?;
         let shares_them =
             |other: &&Grant| near(other).is_some_and(|theirs| !theirs.is_empty() && theirs.is_subset(&cpus));
-        let grants =
-            self.residents.iter().filter(|resident| !resident.leaving).map(|resident| &resident.grant);
+        let grants = self.jobs.iter().filter(|placed| !placed.leaving).map(|placed| &placed.grant);
         let booked: MilliCpus = grants.filter(shares_them).map(|other| other.cpus).sum();
         (booked <= MilliCpus::cores(cpus.len() as u64)).then(|| cpus.into_iter().collect())
     }

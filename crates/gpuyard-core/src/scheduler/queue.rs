@@ -75,7 +75,9 @@ impl Queue {
         group.insert(rank);
         let leads = former.is_none_or(|former| rank < former);
         if leads {
-            former.map(|former| self.heads.remove(&self.standing(owner, former)));
+            if let Some(former) = former {
+                self.heads.remove(&self.standing(owner, former));
+            }
             self.heads.insert(self.standing(owner, rank));
         }
         leads

@@ -6,8 +6,8 @@ use std::fmt;
 
 use itertools::Itertools;
 
+use super::device::{DeviceState, everyone};
 use super::queue::Rank;
-use super::seat::{Seat, everyone};
 use super::{Entry, OwnerId, Scheduler, Wait};
 use crate::request::Needs;
 use crate::units::{Bytes, MilliCpus, Millis};
@@ -89,7 +89,8 @@ impl fmt::Display for Filled {
 impl Scheduler {
     /// From now on a job starts only if it will be gone by then.
     pub fn close_at(&mut self, moment: Option<Millis>) {
-        (self.closes_at, self.considered) = (moment, None);
+        self.closes_at = moment;
+        self.considered = None;
     }
 
     /// The quota that a job would exceed even if it ran alone.
@@ -143,8 +144,8 @@ impl Scheduler {
             gpus.extend(self.owners.outside_of(owner).map(|(gpu, _)| gpu));
             for job in self.running_of(owner).filter(|other| counts(other)).map(|other| other.rank.job) {
                 let Some(grant) = self.grant_of(job) else { continue };
-                let seats = self.cluster.pools()[grant.node].seats_of(grant);
-                gpus.extend(seats.map(|(_, seat)| seat.account.device.index));
+                let granted = self.cluster.pools()[grant.node].gpus_of(grant);
+                gpus.extend(granted.map(|(_, gpu)| gpu.account.device.index));
                 gpus.extend(
                     self.owners.measured.strays.range((job, 0)..=(job, u32::MAX)).map(|(_, gpu)| gpu),
                 );
@@ -223,9 +224,8 @@ impl Scheduler {
             let mut occupied = self.occupied(quota, |other| other.rank.job != entry.rank.job);
             if self.cluster.runs(entry.rank.job) {
                 // Jobs leave a drained or failed GPU one by one, and the first could go nowhere if it counted.
-                for seat in self.seats().filter(|seat| seat.others.closed && seat.account.device.takes_jobs())
-                {
-                    occupied.remove(&seat.account.device.index);
+                for gpu in self.gpus().filter(|gpu| gpu.others.closed && gpu.account.device.takes_jobs()) {
+                    occupied.remove(&gpu.account.device.index);
                 }
             }
             let spare = most.saturating_sub(occupied.len());
@@ -233,16 +233,15 @@ impl Scheduler {
                 continue;
             }
             let needs = narrowed.as_ref().map_or(needs, |(needs, _)| needs);
-            let (held, others): (Vec<&Seat>, Vec<&Seat>) = self
-                .seats()
-                .filter(|seat| seat.portion(needs).is_some())
-                .partition(|seat| occupied.contains(&seat.account.device.index));
-            let fits = |seat: &Seat| seat.portion(needs).is_some_and(|portion| seat.fits(portion, everyone));
-            let new = others
-                .into_iter()
-                .sorted_by_key(|seat| Reverse((fits(seat), !seat.others.closed)))
-                .take(spare);
-            let allowed = held.into_iter().chain(new).map(|seat| seat.account.key.clone()).collect();
+            let (held, others): (Vec<&DeviceState>, Vec<&DeviceState>) = self
+                .gpus()
+                .filter(|gpu| gpu.portion(needs).is_some())
+                .partition(|gpu| occupied.contains(&gpu.account.device.index));
+            let fits =
+                |gpu: &DeviceState| gpu.portion(needs).is_some_and(|portion| gpu.fits(portion, everyone));
+            let new =
+                others.into_iter().sorted_by_key(|gpu| Reverse((fits(gpu), !gpu.others.closed))).take(spare);
+            let allowed = held.into_iter().chain(new).map(|gpu| gpu.account.key.clone()).collect();
             let wait = Wait::Quota(quota.clone(), Filled::Gpus(occupied));
             narrowed = Some((Needs { allowed: Some(allowed), ..needs.clone() }, wait));
         }

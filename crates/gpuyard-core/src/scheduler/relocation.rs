@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 
+use super::device::{DeviceState, everyone, is_running};
 use super::queue::Rank;
-use super::seat::{Seat, everyone, is_running};
 use super::{Grant, QueuePolicy, Scheduler, Wait};
 use crate::job::JobId;
 use crate::request::{Needs, Portion};
@@ -44,20 +44,20 @@ pub struct Room {
     pub displaced: Vec<(JobId, Option<Grant>)>,
 }
 
-/// What a running job needs of another seat: it has its CPUs and RAM already.
+/// What a running job needs of another GPU: it has its CPUs and RAM already.
 fn gpus_alone(needs: &Needs) -> Needs {
     Needs { cpus: MilliCpus::ZERO, ram: Bytes::ZERO, duration: None, ..needs.clone() }
 }
 
 impl Scheduler {
     pub fn grant_of(&self, job: JobId) -> Option<&Grant> {
-        self.cluster.resident(job).map(|resident| &resident.grant)
+        self.cluster.placed_job(job).map(|placed| &placed.grant)
     }
 
     /// Changes what a running job holds.
     pub fn regrant(&mut self, job: JobId, grant: Grant) {
-        if let Some(resident) = self.cluster.move_out(job) {
-            self.cluster.move_in(resident.rank, grant);
+        if let Some(placed) = self.cluster.remove_job(job) {
+            self.cluster.add_job(placed.rank, grant);
             self.note_new_room();
         }
     }
@@ -74,13 +74,13 @@ impl Scheduler {
     /// The best GPUs for a running job if it left its own, which they may be. It keeps its CPUs and RAM.
     pub fn place_for(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Grant> {
         let needs = gpus_alone(&self.within_quota(job, needs));
-        let old = self.cluster.move_out(job)?;
+        let old = self.cluster.remove_job(job)?;
         let found = self
             .cluster
             .place(&needs, self.affinity_of(job), now)
             .filter(|(_, new)| new.node == old.grant.node);
         let grant = found.map(|(_, new)| Grant { bookings: new.bookings, ..old.grant.clone() });
-        self.cluster.move_in(old.rank, old.grant);
+        self.cluster.add_job(old.rank, old.grant);
         grant
     }
 
@@ -89,7 +89,7 @@ impl Scheduler {
         let needs = gpus_alone(needs);
         let quota = self.narrowed(self.entries.get(&job)?, &needs).map(|(_, wait)| wait);
         let wait = self.dry_run(|scheduler| {
-            let node = scheduler.cluster.move_out(job)?.grant.node;
+            let node = scheduler.cluster.remove_job(job)?.grant.node;
             Some(scheduler.cluster.pools()[node].explain(Rank::new(i32::MIN, JobId(u64::MAX)), &needs, now))
         })?;
         Some(quota.filter(|_| wait == Wait::Starting).unwrap_or(wait))
@@ -105,7 +105,7 @@ impl Scheduler {
         let others = |rank: Rank, presence| rank.job != job && is_running(rank, presence);
         grant.bookings.iter().all(|booking| {
             let portion = if booking.whole { Portion::Whole } else { Portion::Share(booking.bytes) };
-            self.seats().any(|seat| seat.account.key == booking.device && seat.fits(portion, others))
+            self.gpus().any(|gpu| gpu.account.key == booking.device && gpu.fits(portion, others))
         })
     }
 
@@ -185,7 +185,7 @@ impl Scheduler {
         let blocked: Vec<_> = self.blocked(now).take(MOST_TRIES).collect();
         let (job, room) = self.dry_run(|scheduler| {
             for job in going {
-                scheduler.cluster.move_out(*job);
+                scheduler.cluster.remove_job(*job);
             }
             blocked.iter().find_map(|Blocked { job, .. }| {
                 Some((*job, scheduler.room_for(*job, candidates.clone(), now)?))
@@ -194,11 +194,10 @@ impl Scheduler {
         Some((job, room.displaced.into_iter().map(|(job, _)| job).collect()))
     }
 
-    fn least_crowded_seat(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Grant> {
-        let seats = self.seats().filter(|seat| seat.portion(needs).is_some());
-        let by_crowd = seats
-            .map(|seat| (seat.occupants.len(), seat.account.key.clone()))
-            .sorted_by_key(|(crowd, _)| *crowd);
+    fn least_crowded_gpu(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Grant> {
+        let gpus = self.gpus().filter(|gpu| gpu.portion(needs).is_some());
+        let by_crowd =
+            gpus.map(|gpu| (gpu.occupants.len(), gpu.account.key.clone())).sorted_by_key(|(crowd, _)| *crowd);
         by_crowd.into_iter().find_map(|(_, key)| {
             self.place_for(job, &Needs { allowed: Some([key].into()), ..needs.clone() }, now)
         })
@@ -214,10 +213,10 @@ impl Scheduler {
         now: Millis,
     ) -> Option<Result<Room, JobId>> {
         let jobs: Vec<_> = candidates.iter().map(|other| other.job).collect();
-        let disturbance = |seat: &Seat| {
+        let disturbance = |gpu: &DeviceState| {
             let there = candidates
                 .iter()
-                .filter(|other| seat.occupants.iter().any(|occupant| occupant.rank.job == other.job));
+                .filter(|other| gpu.occupants.iter().any(|occupant| occupant.rank.job == other.job));
             (there.clone().map(|other| other.priority).max(), there.map(|other| other.cost).sum::<Millis>())
         };
         let clearing = (0..self.cluster.pools().len())
@@ -231,7 +230,7 @@ impl Scheduler {
         let mut displaced = Vec::new();
         for other @ Displaceable { job, needs, yields, .. } in leaving.iter().copied() {
             let found = if spreads && needs.gpus == 1 {
-                self.least_crowded_seat(*job, needs, now)
+                self.least_crowded_gpu(*job, needs, now)
             } else {
                 self.place_for(*job, needs, now)
             };
@@ -239,7 +238,7 @@ impl Scheduler {
                 found.filter(|grant| self.grant_of(*job).is_some_and(|old| !old.has_place_of(grant)));
             match &elsewhere {
                 Some(grant) => self.regrant(*job, grant.clone()),
-                None if *yields => self.put_to_sleep(other),
+                None if *yields => self.suspend(other),
                 None => return Some(Err(*job)),
             }
             displaced.push((*job, elsewhere));
@@ -255,20 +254,20 @@ impl Scheduler {
                 return Some(Err(leaving.first()?.job));
             };
             *target = None;
-            self.put_to_sleep(other);
+            self.suspend(other);
         }
         Some(Ok(Room { grant: clearing.grant, displaced }))
     }
 
-    fn put_to_sleep(&mut self, job: &Displaceable) {
-        if let Some((resident, more)) = self.cluster.move_out(job.job).zip(job.parked_ram) {
+    fn suspend(&mut self, job: &Displaceable) {
+        if let Some((placed, more)) = self.cluster.remove_job(job.job).zip(job.parked_ram) {
             let grant = Grant {
                 bookings: Vec::new(),
                 cpus: MilliCpus::ZERO,
-                ram: resident.grant.ram + more,
-                ..resident.grant
+                ram: placed.grant.ram + more,
+                ..placed.grant
             };
-            self.cluster.move_in(resident.rank, grant);
+            self.cluster.add_job(placed.rank, grant);
         }
     }
 }

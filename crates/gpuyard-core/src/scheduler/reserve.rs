@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use super::Grant;
 use super::cluster::Cluster;
+use super::device::{Counts, DeviceState, Occupant, Presence, everyone};
 use super::pool::Pool;
 use super::queue::Rank;
-use super::seat::{Counts, Occupant, Presence, Seat, everyone};
 use crate::request::{Needs, Portion};
 use crate::units::Millis;
 
@@ -48,7 +48,7 @@ impl Distance {
     }
 }
 
-impl Seat {
+impl DeviceState {
     fn free_at(&self, portion: Portion) -> Option<Millis> {
         earliest(&self.occupants, |moment| self.fits(portion, present_at(moment)))
     }
@@ -66,8 +66,8 @@ impl Seat {
 
 impl Pool {
     fn devices_free_at(&self, needs: &Needs, grant: &Grant) -> Option<Millis> {
-        self.seats_of(grant)
-            .try_fold(Millis::ZERO, |latest, (_, seat)| Some(latest.max(seat.free_at(seat.portion(needs)?)?)))
+        self.gpus_of(grant)
+            .try_fold(Millis::ZERO, |latest, (_, gpu)| Some(latest.max(gpu.free_at(gpu.portion(needs)?)?)))
     }
 }
 
@@ -95,11 +95,10 @@ impl Cluster {
         };
         let mut nearest: Option<((Distance, usize), Grant)> = None;
         for pool in self.pools() {
-            let Some(taken) = pool.pick(needs, lasting, |seat, portion| seat.distance(portion, moving))
-            else {
+            let Some(taken) = pool.pick(needs, lasting, |gpu, portion| gpu.distance(portion, moving)) else {
                 continue;
             };
-            let distances = taken.iter().map(|take| pool.seats[take.slot].distance(take.portion, moving));
+            let distances = taken.iter().map(|take| pool.gpus[take.slot].distance(take.portion, moving));
             let distance = (distances.fold(Distance::default(), Distance::and), pool.on_host.len());
             if nearest.as_ref().is_none_or(|(least, _)| distance < *least) {
                 let grant = pool.grant(needs, &taken);

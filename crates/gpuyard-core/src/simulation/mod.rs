@@ -62,12 +62,12 @@ pub struct Location {
 
 /// A scheduler that knows the nodes in a fixed shuffled order. Ties go to the first node, and lists of nodes are
 /// usually sorted by kind, which would make a policy look better or worse than it is.
-struct Rig {
+struct SimulatedCluster {
     scheduler: Scheduler,
     positions: Vec<usize>,
 }
 
-impl Rig {
+impl SimulatedCluster {
     fn new(nodes: &[Node], settings: Settings) -> Self {
         let mut positions: Vec<usize> = (0..nodes.len()).collect();
         positions.sort_by_cached_key(|position| crate::placement::spread::scramble(*position as u64));

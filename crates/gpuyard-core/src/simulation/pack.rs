@@ -1,6 +1,6 @@
 //! The packing experiment: each pod gets one attempt, in order, and never leaves.
 
-use super::{Ask, Location, Node, Rig};
+use super::{Ask, Location, Node, SimulatedCluster};
 use crate::job::JobId;
 use crate::placement::Policy;
 use crate::placement::spread::scramble;
@@ -36,27 +36,29 @@ pub fn run(
 ) -> Packing {
     let moves =
         (moves_per_pod > 0.0).then_some(Moves { cost: Millis::ZERO, per_arrival: Some(moves_per_pod) });
-    let mut rig = Rig::new(nodes, Settings::new(QueuePolicy::Default, Some(policy), moves));
+    let mut cluster = SimulatedCluster::new(nodes, Settings::new(QueuePolicy::Default, Some(policy), moves));
     if policy == Policy::Fgd {
-        rig.scheduler.brief(&pods.iter().map(Ask::needs).collect::<Vec<_>>());
+        cluster.scheduler.set_workload(&pods.iter().map(Ask::needs).collect::<Vec<_>>());
     }
     let (capacity, mut allocated) = (milli_gpus(nodes), 0);
     let mut packing = Packing::default();
     for (number, pod) in pods.iter().enumerate() {
         let untidy = moves.is_some() && allocated * 100 >= capacity * TIDY_FROM_PERCENT;
-        let mut actions = rig.scheduler.tidy(if untidy { TIDIED_PER_POD } else { 0 }, Millis::ZERO);
+        let mut actions = cluster.scheduler.tidy(if untidy { TIDIED_PER_POD } else { 0 }, Millis::ZERO);
         // Pods that ask for the same are taken to be replicas of one program.
         let affinity =
             [pod.cpus.0, pod.ram.0, pod.milli_gpus()].into_iter().fold(0, |key, word| scramble(key ^ word));
         let submission = Submission { affinity, ..Submission::new(JobId(number as u64), pod.needs()) };
-        actions.extend(rig.scheduler.try_once(submission, Millis::ZERO));
+        actions.extend(cluster.scheduler.try_once(submission, Millis::ZERO));
         let mut placement = None;
         for action in actions {
             match action {
-                Action::Start { grant, .. } => placement = Some(rig.locate(&grant)),
-                Action::Move { job, grant } => {
-                    packing.moves.push(Move { before: number, pod: job.0 as usize, to: rig.locate(&grant) })
-                }
+                Action::Start { grant, .. } => placement = Some(cluster.locate(&grant)),
+                Action::Move { job, grant } => packing.moves.push(Move {
+                    before: number,
+                    pod: job.0 as usize,
+                    to: cluster.locate(&grant),
+                }),
             }
         }
         allocated += placement.as_ref().map_or(0, |_| pod.milli_gpus());

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Ask, Node, Rig};
+use super::{Ask, Node, SimulatedCluster};
 use crate::job::JobId;
 use crate::request::Needs;
 use crate::scheduler::{Action, Settings, Submission, Trust};
@@ -28,7 +28,7 @@ pub struct Run {
 /// One run for each job; `None` for one that is larger than any node. A moved job loses the cost of a move, and the
 /// job that takes its place starts that much later. `progress` is called as each job is settled.
 pub fn run(nodes: &[Node], jobs: &[Job], settings: Settings, mut progress: impl FnMut()) -> Vec<Option<Run>> {
-    let mut scheduler = Rig::new(nodes, settings).scheduler;
+    let mut scheduler = SimulatedCluster::new(nodes, settings).scheduler;
     let cost = settings.move_cost();
     let largest = nodes.iter().map(|node| node.gpus).max();
     let mut order: Vec<usize> = (0..jobs.len()).filter(|job| Some(jobs[*job].gpus) <= largest).collect();

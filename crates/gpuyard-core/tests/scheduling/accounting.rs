@@ -114,7 +114,9 @@ fn a_claim_is_honoured_and_named() {
 #[test]
 fn a_gpu_in_exclusive_mode_takes_one_process() {
     let mut machine = Machine::new(2);
-    machine.inventory.devices.iter_mut().for_each(|gpu| gpu.compute_mode = Some(ComputeMode::Exclusive));
+    for gpu in &mut machine.inventory.devices {
+        gpu.compute_mode = Some(ComputeMode::Exclusive);
+    }
     machine.uses(0, 1000, 1);
     let (first, second) = (machine.submit(share(1)), machine.submit(share(1)));
     assert_eq!(machine.gpus_of(first), [1]);

@@ -151,7 +151,9 @@ impl World {
         }
         let mut actions = self.scheduler.tidy(2, self.now);
         actions.extend(self.scheduler.plan_with_moves(self.now, Trust::Current));
-        actions.into_iter().for_each(|action| self.apply(action));
+        for action in actions {
+            self.apply(action);
+        }
         self.scheduler.check_invariants().unwrap();
         for job in &self.waiting {
             assert_ne!(

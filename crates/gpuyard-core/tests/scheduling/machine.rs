@@ -95,13 +95,9 @@ impl Machine {
         let device = &mut self.inventory.devices[gpu];
         let processes = device.processes.as_mut().unwrap();
         processes.retain(|process| process.pid != pid);
-        processes.extend((gib > 0).then_some(GpuProcess::new(
-            pid,
-            Some(Bytes::gib(gib)),
-            false,
-            None,
-            local,
-        )));
+        if gib > 0 {
+            processes.push(GpuProcess::new(pid, Some(Bytes::gib(gib)), false, None, local));
+        }
         device.memory.as_mut().unwrap().free =
             CAPACITY - processes.iter().filter_map(|process| process.memory).sum();
     }
@@ -139,7 +135,9 @@ impl Machine {
 
     pub fn finish(&mut self, job: u64) -> Vec<u64> {
         self.running.remove(&job);
-        (0..self.inventory.devices.len()).for_each(|gpu| self.uses(gpu, job as u32, 0));
+        for gpu in 0..self.inventory.devices.len() {
+            self.uses(gpu, job as u32, 0);
+        }
         self.scheduler.finish(JobId(job), true);
         self.scheduler.release_job(JobId(job));
         self.step()

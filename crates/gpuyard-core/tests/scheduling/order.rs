@@ -33,7 +33,9 @@ fn small_jobs_pass_until_only_they_are_in_the_way() {
 #[test]
 fn exclusive_gpus_are_reserved_even_where_pids_cannot_be_matched() {
     let mut machine = Machine::in_container(2);
-    machine.inventory.devices.iter_mut().for_each(|gpu| gpu.compute_mode = Some(ComputeMode::Exclusive));
+    for gpu in &mut machine.inventory.devices {
+        gpu.compute_mode = Some(ComputeMode::Exclusive);
+    }
     let [earlier, _, passer, _] = [1, 2, 1, 1].map(|gpus| machine.submit(whole(gpus)));
     machine.uses(1, passer as u32, 10);
     assert_eq!(machine.finish(earlier), [0; 0]);

@@ -58,7 +58,8 @@ fn shares_spread_while_gpus_are_idle_and_pack_as_the_server_fills() {
 fn a_share_takes_the_smallest_idle_gpu_and_avoids_a_busy_outsider() {
     let mut machine = Machine::new(3);
     let memory = machine.inventory.devices[2].memory.as_mut().unwrap();
-    (memory.total, memory.free) = (Bytes::gib(24), Bytes::gib(24));
+    memory.total = Bytes::gib(24);
+    memory.free = Bytes::gib(24);
     machine.uses(0, 1000, 30);
     assert_eq!(first_gpus(&mut machine, [10, 10]), [2, 1]);
 }
@@ -68,12 +69,9 @@ fn a_share_joins_the_job_that_leaves_its_gpu_idle() {
     for (utilizations, chosen) in [([95, 20], 1), ([20, 95], 0)] {
         let mut machine = Machine::new(2);
         assert_eq!(first_gpus(&mut machine, [5, 5]), [0, 1]);
-        machine
-            .inventory
-            .devices
-            .iter_mut()
-            .zip(utilizations)
-            .for_each(|(gpu, busy)| gpu.utilization_percent = Some(busy));
+        for (gpu, busy) in machine.inventory.devices.iter_mut().zip(utilizations) {
+            gpu.utilization_percent = Some(busy);
+        }
         machine.step();
         assert_eq!(first_gpus(&mut machine, [5]), [chosen]);
     }

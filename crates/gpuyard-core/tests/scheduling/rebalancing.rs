@@ -33,9 +33,9 @@ impl Floor {
             let processes = device.processes.as_mut().unwrap();
             let asked: f64 = processes.iter().map(|process| demands[process.pid as usize - 1]).sum();
             let percent = |demand: f64| Some((100.0 * demand / asked.max(1.0)).round() as u32);
-            processes
-                .iter_mut()
-                .for_each(|process| process.utilization_percent = percent(demands[process.pid as usize - 1]));
+            for process in processes {
+                process.utilization_percent = percent(demands[process.pid as usize - 1]);
+            }
             device.utilization_percent = percent(asked);
             work += asked.min(1.0);
         }
@@ -98,9 +98,13 @@ fn from_a_skewed_start_it_gets_within_a_tenth_of_the_best_arrangement_and_stops(
         let work = (0..900).map(|_| floor.second(&demands)).last().unwrap();
         let best = ideal(&mut vec![0.0; gpus as usize], &demands);
         assert!(work >= 0.9 * best, "{work:.2} of {best:.2} on {gpus} GPUs: {demands:.2?}");
-        (0..2700).for_each(|_| _ = floor.second(&demands));
+        for _ in 0..2700 {
+            floor.second(&demands);
+        }
         let moves = floor.moves;
-        (0..1800).for_each(|_| _ = floor.second(&demands));
+        for _ in 0..1800 {
+            floor.second(&demands);
+        }
         assert!(
             floor.moves == moves && moves <= 2 * jobs,
             "{moves}, then {} moves: {demands:.2?}",
@@ -130,15 +134,21 @@ fn a_balanced_or_noisy_load_causes_no_move_in_a_day() {
 #[test]
 fn an_overload_must_last_and_a_move_must_pay() {
     let mut floor = Floor::new(2, &[0, 0]);
-    (0..600).for_each(|second| _ = floor.second(&[1.0, if second % 40 < 20 { 1.0 } else { 0.0 }]));
+    for second in 0..600 {
+        floor.second(&[1.0, if second % 40 < 20 { 1.0 } else { 0.0 }]);
+    }
     assert_eq!(floor.moves, 0);
 
     let hour = Some(Millis::seconds(3600));
     floor.rebalancer.ended(JobId(99), MoveMethod::Restart, Bytes::gib(1), hour, floor.machine.now);
-    (0..100).for_each(|_| _ = floor.second(&[1.0, 1.0]));
+    for _ in 0..100 {
+        floor.second(&[1.0, 1.0]);
+    }
     assert_eq!(floor.moves, 0);
 
     floor.rebalancer = Rebalancer::default();
-    (0..100).for_each(|_| _ = floor.second(&[1.0, 1.0]));
+    for _ in 0..100 {
+        floor.second(&[1.0, 1.0]);
+    }
     assert_eq!(floor.moves, 1);
 }

@@ -45,7 +45,9 @@ fn simulate(people: &[Person], seed: u64) -> (Vec<f64>, f64) {
         }
         let mut started = machine.step();
         machine.now += STEP;
-        recent.iter_mut().for_each(|used| *used = decayed(*used, STEP, Millis::days(7)));
+        for used in &mut recent {
+            *used = decayed(*used, STEP, Millis::days(7));
+        }
         for job in machine.running.keys().copied().collect::<Vec<_>>() {
             let (who, gpus, left) = jobs.get_mut(&job).unwrap();
             (recent[*who], total[*who], *left) =
@@ -54,7 +56,9 @@ fn simulate(people: &[Person], seed: u64) -> (Vec<f64>, f64) {
                 started.extend(machine.finish(job));
             }
         }
-        started.iter().for_each(|job| queued[jobs[job].0] -= 1);
+        for job in &started {
+            queued[jobs[job].0] -= 1;
+        }
     }
     let given: f64 = total.iter().sum();
     (total.iter().map(|own| own / given).collect(), given / (STEPS * u64::from(GPUS)) as f64)

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 pub use self::http::probe;
 use crate::api::{Cluster, Server};
 use crate::ask::Ask;
-use crate::booking::{BIND_WITHIN, Book, Failure, persist};
+use crate::booking::{BIND_WITHIN, Failure, OpenLedger, persist};
 use crate::objects::{Pod, PodName};
 use crate::records::{Booking, now};
 use crate::watch::Watched;
@@ -192,10 +192,10 @@ impl Extender {
     }
 
     /// The view may be behind, but a booking that is kept too long gives no GPU out twice.
-    fn may_have_lapsed(&self, book: &Book, node: &str) -> bool {
+    fn may_have_lapsed(&self, book: &OpenLedger, node: &str) -> bool {
         let view = self.view.lock();
         let is_in_use =
-            |uid| view.number_of(node).is_some_and(|site| view.sites[site].occupiers.contains(uid));
+            |uid| view.number_of(node).is_some_and(|site| view.sites[site].booked_pods.contains(uid));
         book.ledger.lock.is_some() || !book.ledger.bookings.keys().all(is_in_use)
     }
 
@@ -219,7 +219,7 @@ impl Extender {
         let Some(ask) = Ask::of(&pod, &self.server.cluster.resource).map_err(Failure::Refused)? else {
             return Ok(self.server.bind(name, uid, node, json!({})).await?);
         };
-        let mut book = Book::read(&self.server, node).await?;
+        let mut book = OpenLedger::read(&self.server, node).await?;
         // Only the pods tell a new node from one whose ledger was deleted.
         if !book.exists() || self.may_have_lapsed(&book, node) {
             book.prune(&self.server).await?;

@@ -8,11 +8,11 @@ use std::time::Duration;
 use gpuyard_core::inventory::DeviceKey;
 use gpuyard_core::units::{Bytes, Millis};
 
-use super::messages::Resident;
+use super::messages::KubeletPod;
 use super::plugin::slots_of;
 use super::{Agent, State};
 use crate::ask::Ask;
-use crate::booking::{Book, Failure, persist};
+use crate::booking::{Failure, OpenLedger, persist};
 use crate::objects::Pod;
 use crate::records::{Booking, Gpu};
 
@@ -22,9 +22,9 @@ const PATIENCE: Duration = Duration::from_secs(15);
 const REFUSED: usize = usize::MAX;
 
 /// How many of a pod's containers the kubelet has GPUs for.
-fn served_by_kubelet(resident: &Resident, ask: &Ask, resource: &str) -> usize {
+fn served_by_kubelet(kubelet_pod: &KubeletPod, ask: &Ask, resource: &str) -> usize {
     let has_gpus = |name: &String| {
-        resident
+        kubelet_pod
             .containers
             .iter()
             .any(|it| it.name == *name && it.devices.iter().any(|devices| devices.resource == resource))
@@ -36,10 +36,11 @@ fn served_by_kubelet(resident: &Resident, ask: &Ask, resource: &str) -> usize {
 ///
 /// Its slots alone can mislead. The kubelet hands an init container's on to the next container at random, takes another GPU's
 /// when one has none left, and doesn't list those of an init container at all.
-fn recall(state: &State, pod: &Pod, resource: &str) -> Option<Booking> {
+fn recover_booking(state: &State, pod: &Pod, resource: &str) -> Option<Booking> {
     let ask = Ask::of(pod, resource).ok()??;
-    let resident = state.residents.iter().find(|it| it.pod() == pod.name())?;
-    let ids: Vec<_> = resident.containers.iter().flat_map(|it| &it.devices).flat_map(|it| &it.ids).collect();
+    let kubelet_pod = state.kubelet_pods.iter().find(|it| it.pod() == pod.name())?;
+    let ids: Vec<_> =
+        kubelet_pod.containers.iter().flat_map(|it| &it.devices).flat_map(|it| &it.ids).collect();
     let is_on = |gpu: &&Gpu| {
         ids.iter().any(|id| id.starts_with(&slots_of(&gpu.device.key())))
             || (gpu.lent_to.is_none() && gpu.pods.as_ref().is_some_and(|pods| pods.contains_key(pod.uid())))
@@ -66,12 +67,12 @@ impl Agent {
         count: usize,
         for_good: bool,
     ) -> Result<(Vec<DeviceKey>, Option<Bytes>), Failure> {
-        let residents = self.kubelet.residents().await.map_err(Failure::Busy)?;
-        let mut book = Book::open(&self.server, &self.settings.node).await?;
-        self.state().residents = residents.clone();
+        let kubelet_pods = self.kubelet.kubelet_pods().await.map_err(Failure::Busy)?;
+        let mut book = OpenLedger::open(&self.server, &self.settings.node).await?;
+        self.state().kubelet_pods = kubelet_pods.clone();
         self.restore(&mut book);
         let pods = std::mem::take(&mut book.pods);
-        let (pod, ask, served) = self.newcomer(&pods, &residents, count)?;
+        let (pod, ask, served) = self.next_to_admit(&pods, &kubelet_pods, count)?;
         let (uid, note) = (pod.uid(), |served| {
             _ = for_good.then(|| self.state().served.insert(pod.uid().to_owned(), served))
         });
@@ -110,30 +111,30 @@ impl Agent {
     }
 
     /// Books again the pods of a ledger that has been deleted.
-    pub(super) fn restore(&self, book: &mut Book) {
+    pub(super) fn restore(&self, book: &mut OpenLedger) {
         let state = self.state();
         for pod in &book.pods {
-            if let Some(booking) = recall(&state, pod, &self.server.cluster.resource) {
+            if let Some(booking) = recover_booking(&state, pod, &self.server.cluster.resource) {
                 book.ledger.bookings.entry(pod.uid().to_owned()).or_insert(booking);
             }
         }
     }
 
     /// With what it asks for, and how many of its containers have had their turn.
-    fn newcomer<'a>(
+    fn next_to_admit<'a>(
         &self,
         pods: &'a [Pod],
-        residents: &[Resident],
+        kubelet_pods: &[KubeletPod],
         count: usize,
     ) -> Result<(&'a Pod, Result<Ask, String>, usize), Failure> {
         let (mut state, resource) = (self.state(), &self.server.cluster.resource);
         state.served.retain(|uid, _| pods.iter().any(|pod| pod.uid() == uid));
         let unserved = |pod: &'a Pod| {
-            let resident = residents.iter().find(|resident| resident.pod() == pod.name())?;
+            let kubelet_pod = kubelet_pods.iter().find(|kubelet_pod| kubelet_pod.pod() == pod.name())?;
             let ask = Ask::of(pod, resource).transpose()?;
             let served = ask
                 .iter()
-                .map(|ask| served_by_kubelet(resident, ask, resource))
+                .map(|ask| served_by_kubelet(kubelet_pod, ask, resource))
                 .chain(state.served.get(pod.uid()).copied())
                 .max()
                 .unwrap_or(0);
@@ -179,9 +180,9 @@ mod tests {
             device: Device { uuid: Some(key.0.clone()), ..Device::default() },
             ..Gpu::default()
         };
-        let mut state = State { residents: vec![Resident::default()], ..State::default() };
+        let mut state = State { kubelet_pods: vec![KubeletPod::default()], ..State::default() };
         state.report.gpus = vec![gpu(&real), gpu(&other)];
-        let recalled = |state: &State| recall(state, &pod, "gpu").map(|booking| booking.gpus);
+        let recalled = |state: &State| recover_booking(state, &pod, "gpu").map(|booking| booking.gpus);
         let booking = Booking {
             pod: pod.name(),
             gpus: vec![real.clone()],
@@ -193,7 +194,7 @@ mod tests {
         assert_eq!(recalled(&state), None, "a booking that was never used may have lapsed");
 
         let devices = vec![Devices { resource: "gpu".to_owned(), ids: vec![slots_of(&other) + "0"] }];
-        state.residents[0].containers = vec![Container { devices, ..Container::default() }];
+        state.kubelet_pods[0].containers = vec![Container { devices, ..Container::default() }];
         assert_eq!(recalled(&state), Some(vec![real.clone()]));
 
         // As after a restart of the agent.

@@ -8,7 +8,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::net::UnixStream;
 use tonic_prost::ProstCodec;
 
-use super::messages::{Nothing, Options, Registration, Resident, Residents};
+use super::messages::{KubeletPod, KubeletPods, Nothing, Options, Registration};
 use crate::connection::described;
 use crate::objects::PodName;
 
@@ -69,14 +69,14 @@ impl Kubelet {
     }
 
     /// Its pods, with one that it is admitting now.
-    pub async fn residents(&self) -> Result<Vec<Resident>, String> {
+    pub async fn kubelet_pods(&self) -> Result<Vec<KubeletPod>, String> {
         call(&self.0.join("pod-resources/kubelet.sock"), "/v1.PodResourcesLister/List", Nothing {})
             .await
-            .map(|all: Residents| all.pods)
+            .map(|all: KubeletPods| all.pods)
     }
 
     /// The socket of another plugin for NVIDIA's GPUs, if one listens.
-    pub async fn rival(&self) -> Option<String> {
+    pub async fn other_plugin(&self) -> Option<String> {
         let entries = std::fs::read_dir(self.plugins()).into_iter().flatten().flatten();
         for name in entries.filter_map(|entry| entry.file_name().into_string().ok()).collect::<Vec<_>>() {
             if name.to_lowercase().contains("nvidia")
@@ -89,7 +89,7 @@ impl Kubelet {
     }
 }
 
-impl Resident {
+impl KubeletPod {
     pub fn pod(&self) -> PodName {
         PodName { namespace: self.namespace.clone(), name: self.name.clone() }
     }

@@ -90,13 +90,13 @@ pub struct CdiDevice {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Residents {
+pub struct KubeletPods {
     #[prost(message, repeated, tag = "1")]
-    pub pods: Vec<Resident>,
+    pub pods: Vec<KubeletPod>,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Resident {
+pub struct KubeletPod {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(string, tag = "2")]

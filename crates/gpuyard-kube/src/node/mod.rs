@@ -17,11 +17,11 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use self::kubelet::Kubelet;
-use self::messages::{Offer, Resident};
+use self::messages::{KubeletPod, Offer};
 use self::plugin::Plugin;
 use crate::Error;
 use crate::api::{Cluster, Server};
-use crate::booking::{Book, Failure};
+use crate::booking::{Failure, OpenLedger};
 use crate::objects::PodName;
 use crate::records::{HEARTBEAT, Ledger, REPORT_OF, Report, Uid};
 use crate::retry::Backoff;
@@ -66,7 +66,7 @@ struct State {
     report: Report,
     /// As last read or written here.
     ledger: Ledger,
-    residents: Vec<Resident>,
+    kubelet_pods: Vec<KubeletPod>,
     /// How many of each pod's containers have been given GPUs.
     served: BTreeMap<Uid, usize>,
     labels: Option<BTreeMap<String, String>>,
@@ -107,8 +107,10 @@ impl NodeAgent {
             offer: watch::Sender::default(),
         });
         let (samples, received) = watch::channel(Sample::default());
-        let work =
-            futures_util::future::join(agent.clone().attend_kubelet(received), agent.clone().attend_server());
+        let work = futures_util::future::join(
+            agent.clone().sync_with_kubelet(received),
+            agent.clone().sync_with_server(),
+        );
         std::thread::Builder::new()
             .name("gpuyard-kube".to_owned())
             .spawn(move || runtime.block_on(work))
@@ -119,7 +121,7 @@ impl NodeAgent {
     /// Call once a second. Gives what each pod has.
     pub fn observe(&self, sample: Sample) -> Vec<PodUse> {
         let mut state = self.agent.state();
-        let rows = report::pods(&sample, &state.residents, &state.ledger);
+        let rows = report::pods(&sample, &state.kubelet_pods, &state.ledger);
         let before = std::mem::take(&mut state.over);
         for (uid, row) in &rows {
             if let (Some(uid), Some(booked), Some(used)) = (uid, row.booked_bytes, row.memory_bytes)
@@ -131,7 +133,9 @@ impl NodeAgent {
                     uid.clone(),
                     (samples, pod, format!("it uses {used} of GPU {}, and asked for {booked}", row.gpu)),
                 );
-                state.due.extend((samples % EVICT_EVERY == OVER_FOR).then(|| uid.clone()));
+                if samples % EVICT_EVERY == OVER_FOR {
+                    state.due.insert(uid.clone());
+                }
             }
         }
         self.samples.send_replace(sample);
@@ -160,28 +164,34 @@ impl Agent {
 
     /// A complaint that lasts is logged once.
     fn complain(&self, last: &mut Option<String>, now: Option<String>) {
-        now.iter().filter(|_| now != *last).for_each(|complaint| self.server.log(complaint));
+        if let Some(complaint) = &now
+            && now != *last
+        {
+            self.server.log(complaint);
+        }
         *last = now;
     }
 
-    async fn attend_kubelet(self: Arc<Self>, mut samples: watch::Receiver<Sample>) {
+    async fn sync_with_kubelet(self: Arc<Self>, mut samples: watch::Receiver<Sample>) {
         let (mut plugin, mut complaint, mut misses) = (None::<Plugin>, None, 0_u32);
         while samples.changed().await.is_ok() {
             // Until the kubelet has said which GPUs another plugin has given out, none can be offered.
-            let residents = self.kubelet.residents().await;
-            let rival = self
+            let kubelet_pods = self.kubelet.kubelet_pods().await;
+            let conflict = self
                 .kubelet
-                .rival()
+                .other_plugin()
                 .await
                 .map(|socket| format!("another device plugin ({socket}) offers its GPUs"));
             plugin.take_if(|plugin| !plugin.is_reachable(&self));
-            misses = if residents.is_ok() { 0 } else { misses.saturating_add(1) };
+            misses = if kubelet_pods.is_ok() { 0 } else { misses.saturating_add(1) };
             let is_forgiven = plugin.is_some() && misses <= MISSES_FORGIVEN;
-            let mut trouble = rival.or(residents.as_ref().err().filter(|_| !is_forgiven).cloned());
+            let mut trouble = conflict.or(kubelet_pods.as_ref().err().filter(|_| !is_forgiven).cloned());
             let mut report = {
                 let mut state = self.state();
-                residents.into_iter().for_each(|residents| state.residents = residents);
-                report::of(&samples.borrow_and_update(), &state.residents)
+                if let Ok(kubelet_pods) = kubelet_pods {
+                    state.kubelet_pods = kubelet_pods;
+                }
+                report::of(&samples.borrow_and_update(), &state.kubelet_pods)
             };
             report.problem = trouble.clone().or(report.problem);
             let offer = plugin::offer(&report, self.settings.shares);
@@ -210,7 +220,7 @@ impl Agent {
         }
     }
 
-    async fn attend_server(self: Arc<Self>) {
+    async fn sync_with_server(self: Arc<Self>) {
         let (mut published, mut backoff, mut complaint) = (Published::default(), Backoff::default(), None);
         let mut pause = Duration::ZERO;
         loop {
@@ -252,7 +262,8 @@ impl Agent {
             None => server.node_uid(node).await?,
         };
         if published.node.as_ref().is_none_or(|(before, _)| *before != uid) {
-            (published.report, published.labels) = (None, None);
+            published.report = None;
+            published.labels = None;
         }
         let is_due = published.report.as_ref().is_none_or(|(last, then)| {
             report::differ_in_health(last, &report)
@@ -261,7 +272,7 @@ impl Agent {
         });
         if known.is_none() {
             // This also drops the bookings of pods that have ended, so that what they have left behind counts.
-            let mut book = Book::open(server, node).await?;
+            let mut book = OpenLedger::open(server, node).await?;
             self.restore(&mut book);
             // Without a sound report, an empty ledger might be a false one.
             if book.exists() || report.problem.is_none() {
@@ -299,13 +310,10 @@ impl Agent {
                 };
                 self.server.tell(&pod, &uid, "GpuMemoryExceeded", &(complaint + fate)).await;
             }
-            if self.settings.evicts_overuse {
-                self.server
-                    .evict(&pod, &uid, false)
-                    .await
-                    .err()
-                    .into_iter()
-                    .for_each(|error| self.server.log(error));
+            if self.settings.evicts_overuse
+                && let Err(error) = self.server.evict(&pod, &uid, false).await
+            {
+                self.server.log(error);
             }
         }
     }

@@ -7,7 +7,7 @@ use gpuyard_core::metrics::usage::PodUse;
 use gpuyard_core::units::Bytes;
 
 use super::Sample;
-use super::messages::Resident;
+use super::messages::KubeletPod;
 use super::plugin::is_slot;
 use crate::objects::PodName;
 use crate::records::{Gpu, Ledger, Report, Uid, now};
@@ -16,7 +16,7 @@ use crate::records::{Gpu, Ledger, Report, Uid, now};
 const NOTICEABLE: Bytes = Bytes::mib(256);
 
 /// The pod and container that another plugin has given a GPU to. Its ids are UUIDs or indexes, with `::N` for a replica.
-fn borrower<'a>(gpu: &Device, residents: &'a [Resident]) -> Option<(&'a Resident, &'a String)> {
+fn foreign_owner<'a>(gpu: &Device, kubelet_pods: &'a [KubeletPod]) -> Option<(&'a KubeletPod, &'a String)> {
     let names_it = |resource: &str, id: &String| {
         let id = id.split("::").next().unwrap_or_default();
         !is_slot(id)
@@ -24,7 +24,7 @@ fn borrower<'a>(gpu: &Device, residents: &'a [Resident]) -> Option<(&'a Resident
                 || (resource.starts_with("nvidia.com/") && id == gpu.label().to_string()))
     };
     let mut containers =
-        residents.iter().flat_map(|pod| pod.containers.iter().map(move |container| (pod, container)));
+        kubelet_pods.iter().flat_map(|pod| pod.containers.iter().map(move |container| (pod, container)));
     let found = containers.find(|(_, container)| {
         container.devices.iter().any(|devices| devices.ids.iter().any(|id| names_it(&devices.resource, id)))
     });
@@ -33,11 +33,9 @@ fn borrower<'a>(gpu: &Device, residents: &'a [Resident]) -> Option<(&'a Resident
 
 /// A pod's memory and utilisation on a GPU; `None` if some process there can't be told whose it is.
 fn use_by_pod(sample: &Sample, gpu: &Device) -> Option<BTreeMap<Uid, (Bytes, Option<u32>)>> {
-    gpu.processes
-        .as_ref()?
-        .iter()
-        .all(|process| process.local.is_some() && process.memory.is_some())
-        .then_some(())?;
+    if gpu.processes.as_ref()?.iter().any(|process| process.local.is_none() || process.memory.is_none()) {
+        return None;
+    }
     let mut pods: BTreeMap<Uid, (Bytes, Option<u32>)> = BTreeMap::new();
     for (who, used) in sample.consumers.iter().flat_map(|who| who.gpus.iter().map(move |used| (who, used))) {
         if let Some(uid) = who.origin.pod.clone().filter(|_| used.label() == gpu.label()) {
@@ -60,11 +58,11 @@ fn health_for_pods(gpu: &Device) -> Health {
     }
 }
 
-pub fn of(sample: &Sample, residents: &[Resident]) -> Report {
+pub fn of(sample: &Sample, kubelet_pods: &[KubeletPod]) -> Report {
     let gpu = |device: &Device| Gpu {
         pods: use_by_pod(sample, device)
             .map(|pods| pods.into_iter().map(|(uid, (memory, _))| (uid, memory)).collect()),
-        lent_to: borrower(device, residents).map(|(pod, _)| pod.pod()),
+        lent_to: foreign_owner(device, kubelet_pods).map(|(pod, _)| pod.pod()),
         device: Device {
             health: health_for_pods(device),
             memory: device.usable_memory(),
@@ -108,7 +106,7 @@ pub fn differ_in_use(one: &Report, other: &Report) -> bool {
 }
 
 /// Those that the kubelet has, each with its uid if it is one of ours.
-pub fn pods(sample: &Sample, residents: &[Resident], ledger: &Ledger) -> Vec<(Option<Uid>, PodUse)> {
+pub fn pods(sample: &Sample, kubelet_pods: &[KubeletPod], ledger: &Ledger) -> Vec<(Option<Uid>, PodUse)> {
     let mut rows = Vec::new();
     for gpu in &sample.devices {
         let row = |PodName { namespace, name },
@@ -129,10 +127,11 @@ pub fn pods(sample: &Sample, residents: &[Resident], ledger: &Ledger) -> Vec<(Op
             .iter()
             .filter(|(_, booking)| !booking.is_hold && booking.gpus.contains(&gpu.key()))
         {
-            let Some(resident) = residents.iter().find(|resident| resident.pod() == booking.pod) else {
+            let Some(kubelet_pod) = kubelet_pods.iter().find(|kubelet_pod| kubelet_pod.pod() == booking.pod)
+            else {
                 continue;
             };
-            let mut containers = resident
+            let mut containers = kubelet_pod
                 .containers
                 .iter()
                 .filter(|container| container.devices.iter().flat_map(|it| &it.ids).any(|id| is_slot(id)));
@@ -143,8 +142,8 @@ pub fn pods(sample: &Sample, residents: &[Resident], ledger: &Ledger) -> Vec<(Op
             let used = by_pod.as_ref().map(|pods| pods.get(uid).copied().unwrap_or((Bytes::ZERO, Some(0))));
             rows.push((Some(uid.clone()), row(booking.pod.clone(), only, booking.memory.or(whole), used)));
         }
-        if let Some((resident, container)) = borrower(gpu, residents) {
-            rows.push((None, row(resident.pod(), Some(container.clone()), None, None)));
+        if let Some((kubelet_pod, container)) = foreign_owner(gpu, kubelet_pods) {
+            rows.push((None, row(kubelet_pod.pod(), Some(container.clone()), None, None)));
         }
     }
     rows

@@ -12,7 +12,7 @@ use serde::Serialize;
 use self::plan::{Plan, Victim};
 use crate::Error;
 use crate::api::{Cluster, Server};
-use crate::booking::{Book, Failure, persist};
+use crate::booking::{Failure, OpenLedger, persist};
 use crate::records::{Booking, Uid, now};
 use crate::watch::Watched;
 
@@ -155,7 +155,7 @@ impl Rebalancer<'_> {
 
 /// Keeps the room from every other pod, the evicted ones' successors above all.
 async fn hold(server: &Server, uid: &Uid, plan: &Plan, until: Millis) -> Result<(), Failure> {
-    let mut book = Book::open(server, &plan.node).await?;
+    let mut book = OpenLedger::open(server, &plan.node).await?;
     // A ledger with only the hold in it would say that the other GPUs are free.
     if !book.exists() {
         return Err(Failure::Refused("its bookings have been deleted".to_owned()));

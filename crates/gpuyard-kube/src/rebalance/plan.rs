@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use gpuyard_core::inventory::DeviceKey;
 use gpuyard_core::request::Needs;
-use gpuyard_core::scheduler::Occupier;
+use gpuyard_core::scheduler::FleetJob;
 use gpuyard_core::units::Bytes;
 
 use super::Settings;
@@ -93,14 +93,14 @@ pub fn room_for(view: &mut View, uid: &Uid, spared: &BTreeSet<Uid>) -> Option<Pl
     let waiter = pods.get(uid)?.gpu.as_deref()?;
     let (held_site, allowed) = held.unzip();
     let needs = Needs { allowed, ..waiter.needs.clone() };
-    let pod_of = |who: Occupier| {
-        let uid = sites[who.node].occupiers.get(who.position)?;
+    let pod_of = |who: FleetJob| {
+        let uid = sites[who.node].booked_pods.get(who.position)?;
         Some((uid, pods.get(uid).filter(|pod| pod.site.is_some())?.gpu.as_deref()?))
     };
     let allows = |pod: &GpuPod, site: usize| {
         sites[site].node.as_ref().is_some_and(|node| pod.constraints.allow(&sites[site].name, node))
     };
-    let may_use = |who: Option<Occupier>, site| match who {
+    let may_use = |who: Option<FleetJob>, site| match who {
         None => allows(waiter, site) && held_site.is_none_or(|held| held == site),
         Some(who) => pod_of(who).is_some_and(|(_, pod)| pod.is_ending || allows(pod, site)),
     };
@@ -128,6 +128,6 @@ pub fn room_for(view: &mut View, uid: &Uid, spared: &BTreeSet<Uid>) -> Option<Pl
         gpus,
         memory,
         victims,
-        known: site.occupiers.clone(),
+        known: site.booked_pods.clone(),
     })
 }

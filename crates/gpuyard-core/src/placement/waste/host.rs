@@ -1,13 +1,13 @@
 //! The waste that comes of a node's CPUs and RAM being out of proportion to its free GPUs.
 
-use super::{Table, Wish};
+use super::{GpuRequest, Table};
 use crate::placement::room::Shape;
 use crate::units::{Bytes, MilliCpus};
 
 /// For the GPUs that would go unfed if requests of one shape filled the node.
 const STARVED: f32 = 0.5;
 /// A node is sent the lighter requests when it is short, so it needs only this much of what they ask on average.
-const APPETITE: f32 = 0.9;
+const NEEDED_PART: f32 = 0.9;
 /// For the GPUs of a node that is too short for the next request.
 const SHUT_OUT: f32 = 0.5;
 /// For spare CPUs that are too few for the next job without GPUs.
@@ -27,24 +27,25 @@ struct Resource {
 }
 
 impl Resource {
-    fn learn(wishes: &[Wish], need: impl Fn(&Shape) -> f32) -> Self {
-        let sum =
-            |term: &dyn Fn(&Wish) -> f32| wishes.iter().map(|wish| wish.count * term(wish)).sum::<f32>();
-        let (requests, gpus) = (sum(&|_| 1.0), sum(&|wish| wish.size));
-        let per_gpu = sum(&|wish| need(wish.shape)) / gpus;
+    fn learn(gpu_requests: &[GpuRequest], need: impl Fn(&Shape) -> f32) -> Self {
+        let sum = |term: &dyn Fn(&GpuRequest) -> f32| {
+            gpu_requests.iter().map(|request| request.count * term(request)).sum::<f32>()
+        };
+        let (requests, gpus) = (sum(&|_| 1.0), sum(&|request| request.size));
+        let per_gpu = sum(&|request| need(request.shape)) / gpus;
         if per_gpu.is_nan() || per_gpu == 0.0 {
             return Self::default();
         }
-        let unfed = |wish: &Wish, free: f32| {
-            wish.size * (1.0 - free * wish.size / (APPETITE * need(wish.shape))).max(0.0)
+        let unfed = |request: &GpuRequest, free: f32| {
+            request.size * (1.0 - free * request.size / (NEEDED_PART * need(request.shape))).max(0.0)
         };
         let shut_out = Table::tail_sums(
             per_gpu / 64.0,
-            wishes.iter().map(|wish| (need(wish.shape), wish.count / requests)),
+            gpu_requests.iter().map(|request| (need(request.shape), request.count / requests)),
         );
         Self {
             per_gpu,
-            starved: Table::new(per_gpu / 16.0, |free| sum(&|wish| unfed(wish, free)) / gpus),
+            starved: Table::new(per_gpu / 16.0, |free| sum(&|request| unfed(request, free)) / gpus),
             shut_out,
         }
     }
@@ -59,9 +60,9 @@ pub struct HostWaste {
 }
 
 impl HostWaste {
-    pub(super) fn learn(wishes: &[Wish], demand: &[(&Shape, f32)]) -> Self {
-        let cpus = Resource::learn(wishes, |shape| shape.cpus.0 as f32);
-        let ram = Resource::learn(wishes, |shape| shape.ram.0 as f32);
+    pub(super) fn learn(gpu_requests: &[GpuRequest], demand: &[(&Shape, f32)]) -> Self {
+        let cpus = Resource::learn(gpu_requests, |shape| shape.cpus.0 as f32);
+        let ram = Resource::learn(gpu_requests, |shape| shape.ram.0 as f32);
         let requests: f32 = demand.iter().map(|(_, count)| count).sum();
         let without_gpus: Vec<_> = demand.iter().filter(|(shape, _)| shape.gpus == 0).collect();
         let scrap = |spare: f32| {

@@ -38,7 +38,9 @@ impl Remainders {
             .filter_map(|slot| models[usize::from(slot.model)].capacity);
         let (mut largest, mut total, mut devices) = (1.0f64, 1.0, 0.0f64);
         for capacity in capacities.map(|capacity| capacity.0 as f64) {
-            (largest, total, devices) = (largest.max(capacity), total + capacity, devices + 1.0);
+            largest = largest.max(capacity);
+            total += capacity;
+            devices += 1.0;
         }
         let (steps_per_byte, gpus_per_byte) = (STEPS as f64 / largest, devices.max(1.0) / total);
 
@@ -53,7 +55,9 @@ impl Remainders {
         sizes.sort_by(|one, other| other.1.total_cmp(&one.1));
         sizes.truncate(MOST_SIZES);
         let shares: f32 = sizes.iter().map(|(_, count)| count).sum();
-        sizes.iter_mut().for_each(|(_, count)| *count = 1.0 - (-CHOICE * *count / shares).exp());
+        for (_, count) in &mut sizes {
+            *count = 1.0 - (-CHOICE * *count / shares).exp();
+        }
 
         let mut gaps = vec![Gap::default(); STEPS + 1];
         let mut fillers = Vec::new();
@@ -68,7 +72,8 @@ impl Remainders {
             fillers.sort_unstable_by_key(|(wasted, _)| wasted.to_bits());
             let (mut unfilled, mut wasted) = (1.0, 0.0);
             for (left, chance) in &fillers {
-                (unfilled, wasted) = (unfilled * (1.0 - chance), wasted + unfilled * chance * left);
+                wasted += unfilled * chance * left;
+                unfilled *= 1.0 - chance;
             }
             let size = (free as f64 / steps_per_byte * gpus_per_byte) as f32;
             let wasted = wasted + unfilled * size;

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Wish;
+use super::GpuRequest;
 use crate::placement::room::{Room, Shape, Slot};
 use crate::request::Model;
 use crate::units::{Bytes, MilliCpus};
@@ -48,25 +48,29 @@ impl Group {
     }
 }
 
-fn dearest_groups(wishes: &[Wish], rooms: &[Room], pressure: impl Fn(&Wish, f32) -> f32) -> Vec<Group> {
+fn dearest_groups(
+    gpu_requests: &[GpuRequest],
+    rooms: &[Room],
+    pressure: impl Fn(&GpuRequest, f32) -> f32,
+) -> Vec<Group> {
     // By size: the GPUs that such requests are expected to want, and those that are free in sets of that size.
     let mut sizes: BTreeMap<u32, (f32, f32)> = BTreeMap::new();
-    for wish in wishes.iter().filter(|wish| wish.shape.gpus > 1) {
-        let size = wish.shape.gpus as u32;
+    for request in gpu_requests.iter().filter(|request| request.shape.gpus > 1) {
+        let size = request.shape.gpus as u32;
         let in_sets = || rooms.iter().map(|room| room.outline.whole / size * size).sum::<u32>().max(1) as f32;
-        sizes.entry(size).or_insert_with(|| (0.0, in_sets())).0 += pressure(wish, 1.0);
+        sizes.entry(size).or_insert_with(|| (0.0, in_sets())).0 += pressure(request, 1.0);
     }
-    let group = |wish: &Wish| {
-        let (all_of_size, in_sets) = sizes.get(&(wish.shape.gpus as u32))?;
-        let last_sets = pressure(wish, *all_of_size) * (all_of_size / in_sets).min(1.0).powi(6);
+    let group = |request: &GpuRequest| {
+        let (all_of_size, in_sets) = sizes.get(&(request.shape.gpus as u32))?;
+        let last_sets = pressure(request, *all_of_size) * (all_of_size / in_sets).min(1.0).powi(6);
 
-        let group = Group { shape: wish.shape.clone(), price: 0.0 };
+        let group = Group { shape: request.shape.clone(), price: 0.0 };
         let offered = |room: &Room| group.could_take(room, room.cpus, room.ram, room.outline.whole);
         let supply: u32 = rooms.iter().map(offered).sum();
-        let price = GROUP * pressure(wish, supply as f32).min(1.0) + LAST_SETS * last_sets;
+        let price = GROUP * pressure(request, supply as f32).min(1.0) + LAST_SETS * last_sets;
         (supply > 0).then_some(Group { price, ..group })
     };
-    let mut groups: Vec<_> = wishes.iter().filter_map(group).collect();
+    let mut groups: Vec<_> = gpu_requests.iter().filter_map(group).collect();
     groups.sort_by(|one, other| other.price.total_cmp(&one.price));
     groups.truncate(MOST_GROUPS);
     groups
@@ -74,7 +78,7 @@ fn dearest_groups(wishes: &[Wish], rooms: &[Room], pressure: impl Fn(&Wish, f32)
 
 impl Scarcity {
     pub(super) fn learn(
-        wishes: &[Wish],
+        gpu_requests: &[GpuRequest],
         rooms: &[Room],
         kinds: &[Model],
         usable: impl Fn(&Slot) -> f32,
@@ -85,8 +89,9 @@ impl Scarcity {
             supplies[usize::from(slot.model)] += usable(slot);
         }
         let free: f32 = supplies.iter().sum();
-        let wanted: f32 = wishes.iter().map(|wish| wish.count * wish.size).sum();
-        let pressure = |wish: &Wish, supply: f32| wish.count * wish.size / wanted * free / supply;
+        let wanted: f32 = gpu_requests.iter().map(|request| request.count * request.size).sum();
+        let pressure =
+            |request: &GpuRequest, supply: f32| request.count * request.size / wanted * free / supply;
 
         // Cards of one name can differ by a few megabytes, and that makes none of them rare.
         let doubt = |kind: &Model| {
@@ -96,21 +101,28 @@ impl Scarcity {
             if count < models { DOUBT / wanted.max(100.0 * DOUBT) * free / supply } else { 0.0 }
         };
         let mut prices: Vec<f32> = kinds.iter().map(doubt).collect();
-        for wish in wishes {
-            let suited = || (0..models).filter(|model| wish.shape.portions[*model].is_some());
+        for request in gpu_requests {
+            let suited = || (0..models).filter(|model| request.shape.portions[*model].is_some());
             let supply: f32 = suited().map(|model| supplies[model]).sum();
             if suited().count() < models {
-                suited().for_each(|model| prices[model] += pressure(wish, supply));
+                for model in suited() {
+                    prices[model] += pressure(request, supply);
+                }
             }
         }
-        prices.iter_mut().for_each(|price| *price = MODEL * price.min(1.0));
+        for price in &mut prices {
+            *price = MODEL * price.min(1.0);
+        }
 
         let gaps: f32 =
             rooms.iter().flat_map(|room| &room.slots).filter(|slot| !slot.whole).map(&usable).sum();
-        let shares: f32 =
-            wishes.iter().filter(|wish| wish.shape.mem.is_some()).map(|wish| pressure(wish, 1.0)).sum();
+        let shares: f32 = gpu_requests
+            .iter()
+            .filter(|request| request.shape.mem.is_some())
+            .map(|request| pressure(request, 1.0))
+            .sum();
         let glut = (gaps / (shares + 1e-3)).min(1.0);
-        Self { prices, groups: dearest_groups(wishes, rooms, pressure), gap: GAP + GLUT * glut * glut }
+        Self { prices, groups: dearest_groups(gpu_requests, rooms, pressure), gap: GAP + GLUT * glut * glut }
     }
 
     pub fn price(&self, slot: &Slot) -> f32 {

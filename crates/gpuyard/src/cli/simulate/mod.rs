@@ -48,7 +48,7 @@ struct Report {
 fn svg_path(text: &str) -> Result<PathBuf, &'static str> {
     let path = PathBuf::from(text);
     let is_svg = path.extension().is_none_or(|extension| extension.eq_ignore_ascii_case("svg"));
-    is_svg.then_some(path).ok_or("a plot is written as SVG, so end its name in .svg")
+    if is_svg { Ok(path) } else { Err("a plot is written as SVG, so end its name in .svg") }
 }
 
 impl Simulate {
@@ -67,7 +67,9 @@ impl Report {
         let added = if self.plot.is_some() && named.len() < 2 { baselines } else { &[] };
         let mut policies = Vec::new();
         for policy in named.iter().chain(added) {
-            policies.extend((!policies.contains(policy)).then_some(*policy));
+            if !policies.contains(policy) {
+                policies.push(*policy);
+            }
         }
         policies
     }

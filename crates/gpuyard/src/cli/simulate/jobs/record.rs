@@ -8,7 +8,7 @@ use jiff::tz::TimeZone;
 
 use super::layout::{Field, Kind, Layout};
 use super::sacct;
-use super::time::{self, Form, Habits, Time};
+use super::time::{self, Form, Time, TimeConventions};
 use crate::cli::simulate::number::MILLION;
 use crate::cli::simulate::sheet::{Column, Row, Sheet};
 use crate::cli::simulate::trace::MOST_GPUS;
@@ -53,7 +53,7 @@ enum Gpus {
 
 pub struct Reader {
     kind: Kind,
-    habits: Habits,
+    conventions: TimeConventions,
     pub id: Column,
     /// In Slurm's records this tells steps and repeats, whichever column names the jobs.
     pub slurm_id: Column,
@@ -145,7 +145,7 @@ impl Reader {
         Ok(Self {
             kind: layout.kind,
             slurm_id,
-            habits: Habits { zone, omits_hours: is_sacct },
+            conventions: TimeConventions { zone, omits_hours: is_sacct },
             id: text(Field::Id)?,
             task: if title(Field::Id) == Some("job_name") {
                 sheet.column("task_name")?
@@ -240,7 +240,7 @@ impl Reader {
         if !column.exists() || (self.kind != Kind::Own && time::is_absent(text)) {
             return Ok(None);
         }
-        match time::read(text, &self.habits).map_err(|problem| row.invalid(column, problem))? {
+        match time::read(text, &self.conventions).map_err(|problem| row.invalid(column, problem))? {
             Some(time) => Ok(Some(time)),
             None => Ok(Some(Time { form: Form::Number, value: row.decimal(column)?.0 })),
         }

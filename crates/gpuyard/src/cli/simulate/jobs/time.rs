@@ -22,7 +22,7 @@ pub struct Time {
 }
 
 /// What the text of a time leaves unsaid.
-pub struct Habits {
+pub struct TimeConventions {
     /// The zone of dates that have no offset.
     pub zone: TimeZone,
     /// Whether `09:30` is known to be minutes and seconds.
@@ -51,19 +51,19 @@ pub fn is_absent(text: &str) -> bool {
 }
 
 /// Reads a date or `HH:MM:SS`, and gives `None` for what can only be a number. An error is the rest of a sentence.
-pub fn read(text: &str, habits: &Habits) -> Result<Option<Time>, &'static str> {
+pub fn read(text: &str, conventions: &TimeConventions) -> Result<Option<Time>, &'static str> {
     let separators = text.bytes().filter(|byte| matches!(byte, b'-' | b'/')).count();
     let is_dotted_date = text.len() >= 10
         && text.split('.').take(2).all(|part| part.len() == 2)
         && text.matches('.').count() == 2;
     if separators >= 2 || is_dotted_date || (text.contains(':') && text.contains(' ')) {
-        let date = date(text, &habits.zone);
+        let date = date(text, &conventions.zone);
         return date.map(Some).ok_or("isn't a date with the year first; write one like 2026-04-01 09:30:00");
     }
     if !text.contains(':') {
         return Ok(None);
     }
-    if text.matches(':').count() == 1 && !habits.omits_hours {
+    if text.matches(':').count() == 1 && !conventions.omits_hours {
         return Err("could be hours or minutes; write it as HH:MM:SS");
     }
     let value = clock(text).ok_or("isn't a time; write one like 01:30:00, or 2-01:30:00 with days")?;
@@ -114,7 +114,7 @@ fn clock(text: &str) -> Option<u64> {
 mod tests {
     use super::*;
 
-    const SLURM: Habits = Habits { zone: TimeZone::UTC, omits_hours: true };
+    const SLURM: TimeConventions = TimeConventions { zone: TimeZone::UTC, omits_hours: true };
 
     fn seconds(text: &str) -> f64 {
         Decimal(read(text, &SLURM).unwrap().unwrap().value).as_f64()
@@ -146,8 +146,9 @@ mod tests {
 
     #[test]
     fn a_local_date_follows_its_zones_clock_changes() {
-        let habits = Habits { zone: TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap(), ..SLURM };
-        let value = |text| read(text, &habits).unwrap().unwrap().value;
+        let conventions =
+            TimeConventions { zone: TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap(), ..SLURM };
+        let value = |text| read(text, &conventions).unwrap().unwrap().value;
         assert_eq!(value("2026-03-29T03:30:00") - value("2026-03-29T01:30:00"), 3600 * MILLION);
     }
 
@@ -165,7 +166,7 @@ mod tests {
         ] {
             assert!(read(text, &SLURM).is_err(), "{text}");
         }
-        let problem = read("09:30", &Habits { omits_hours: false, ..SLURM }).unwrap_err();
+        let problem = read("09:30", &TimeConventions { omits_hours: false, ..SLURM }).unwrap_err();
         assert!(problem.contains("could be hours or minutes"));
         for number in ["1.5e-3", "1 234 567", "12.345.678"] {
             assert_eq!(read(number, &SLURM), Ok(None), "{number}");

@@ -17,7 +17,7 @@ const PRESSED: u32 = 1 << 17;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cost {
     pub connection: Option<Connection>,
-    /// What comes before the policy: a whole device's blemishes, or the jobs that a share would contend with.
+    /// What comes before the policy: a whole device's drawbacks, or the jobs that a share would contend with.
     drawback: u32,
     /// The policy's own measure.
     pub value: i64,
@@ -43,7 +43,7 @@ pub struct Site<'a> {
 }
 
 #[derive(Debug, Default)]
-pub struct Judge {
+pub struct NodeScorer {
     pub policy: Policy,
     waste: Waste,
     fgd: Fgd,
@@ -62,7 +62,7 @@ fn fixed(gpus: f32) -> i64 {
     (gpus * 1e5) as i64
 }
 
-impl Judge {
+impl NodeScorer {
     pub fn learns(&self) -> bool {
         matches!(self.policy, Policy::Default | Policy::Fgd)
     }
@@ -85,7 +85,7 @@ impl Judge {
         self.largest.1.into()
     }
 
-    pub fn appraise(&self, room: &mut Room) {
+    pub fn update_standing(&self, room: &mut Room) {
         room.standing = match self.policy {
             Policy::Default => self.waste.standing(room),
             Policy::Fgd => Standing::of(self.fgd.fragmentation(room, &[], Default::default())),
@@ -146,7 +146,7 @@ impl Judge {
     fn drawback(&self, room: &Room, shape: &Shape, take: Take, spreads: bool) -> u32 {
         let slot = &room.slots[take.slot];
         match take.portion {
-            Portion::Whole => slot.blemish,
+            Portion::Whole => slot.drawback,
             Portion::Share(_) if slot.pressed => PRESSED + slot.load.jobs,
             // Jobs that leave their GPU idle, as those that wait for data do, are the better neighbours.
             Portion::Share(_) if spreads => slot.load.jobs * (1 + ((slot.load.compute * 4.0) as u32).min(3)),
@@ -218,7 +218,9 @@ fn best_wired(
     let Site { room, wiring, .. } = site;
     let mut keys = vec![None; room.slots.len()];
     taken.extend(room.fitting(shape));
-    taken.iter().for_each(|take| keys[take.slot] = Some(key(take)));
+    for take in taken.iter() {
+        keys[take.slot] = Some(key(take));
+    }
     let fitting: Vec<usize> = taken.iter().map(|take| take.slot).collect();
     let idle: Vec<usize> = (0..room.slots.len()).filter(|slot| room.slots[*slot].whole).collect();
     let best = wiring.sets(&fitting, size).into_iter().min_by_key(|set| {

@@ -3,29 +3,29 @@
 
 use std::collections::BTreeSet;
 
-/// What [`Twins`] knows a node by. Two different nodes share one about once in 2⁶⁴, which costs a worse choice.
+/// What [`IdenticalNodes`] knows a node by. Two different nodes share one about once in 2⁶⁴, which costs a worse choice.
 pub type Fingerprint = u64;
 
 #[derive(Debug, Default)]
-pub struct Twins {
+pub struct IdenticalNodes {
     families: BTreeSet<(Fingerprint, usize)>,
     /// By node.
     fingerprints: Vec<Fingerprint>,
 }
 
-impl Twins {
+impl IdenticalNodes {
     /// Calls `note` with the node, and with any other whose standing changes, and with whether each is now a copy.
     pub fn set(&mut self, node: usize, fingerprint: Fingerprint, mut note: impl FnMut(usize, bool)) {
         self.fingerprints.resize(self.fingerprints.len().max(node + 1), 0);
         let old = std::mem::replace(&mut self.fingerprints[node], fingerprint);
         if self.families.remove(&(old, node))
-            && let Some(heir) = self.first_of(old).filter(|first| *first > node)
+            && let Some(new_first) = self.first_of(old).filter(|first| *first > node)
         {
-            note(heir, false);
+            note(new_first, false);
         }
         let first = self.first_of(fingerprint);
-        if let Some(deposed) = first.filter(|first| *first > node) {
-            note(deposed, true);
+        if let Some(old_first) = first.filter(|first| *first > node) {
+            note(old_first, true);
         }
         self.families.insert((fingerprint, node));
         note(node, first.is_some_and(|first| first < node));

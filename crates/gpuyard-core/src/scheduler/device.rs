@@ -54,13 +54,13 @@ pub fn in_the_way(needs: &Needs, now: Millis) -> impl Counts + use<> {
 }
 
 #[derive(Debug)]
-pub struct Seat {
+pub struct DeviceState {
     pub account: Account,
     pub others: Others,
     pub occupants: Vec<Occupant<DeviceShare>>,
     /// As the placer numbers it.
     pub model: u16,
-    pub blemish: u32,
+    pub drawback: u32,
     /// From 0 to 1, where 1 is the fastest device's.
     pub performance: f32,
 }
@@ -109,7 +109,7 @@ const PRESSED: f32 = 0.25;
 
 /// Whole jobs take a full GPU before a MIG instance, a large instance before a small one, and an empty GPU before
 /// one with a desktop on it.
-pub fn blemish(account: &Account) -> u32 {
+pub fn drawback(account: &Account) -> u32 {
     let gib = account.device.memory.map_or(0, |memory| memory.total.0 >> 30).min(1022) as u32;
     let instance = if account.device.is_mig_instance() { 1023 - gib } else { 0 };
     let has_guests = account.holders.iter().any(|holder| holder.booked.is_none());
@@ -117,7 +117,7 @@ pub fn blemish(account: &Account) -> u32 {
     instance << 12 | u32::from(has_guests) << 11 | (account.outside.0 >> 26).min(2047) as u32
 }
 
-impl Seat {
+impl DeviceState {
     pub fn portion(&self, needs: &Needs) -> Option<Portion> {
         needs.portion(&self.account.device, &self.account.key)
     }
@@ -158,7 +158,7 @@ impl Seat {
             model: self.model,
             whole,
             free: shared.then_some(room),
-            blemish: self.blemish,
+            drawback: self.drawback,
             pressed: account
                 .device
                 .usable_memory()
