@@ -23,8 +23,6 @@ pub struct Cluster {
     pub namespace: String,
     /// The name under which pods ask for GPUs.
     pub resource: String,
-    /// Writes a line to the log.
-    pub log: fn(&str),
 }
 
 #[derive(Clone)]
@@ -61,10 +59,6 @@ impl Server {
             )));
         }
         Ok(Self { client: client(cluster.kubeconfig.as_ref()).await?, cluster })
-    }
-
-    pub fn log(&self, line: impl ToString) {
-        (self.cluster.log)(&line.to_string());
     }
 
     pub fn all_pods(&self) -> Api<DynamicObject> {
@@ -196,7 +190,7 @@ impl Server {
 
     /// Puts it in the pod's events, and in the log.
     pub async fn tell(&self, pod: &PodName, uid: &str, reason: &str, message: &str) {
-        self.log(format!("pod {pod}: {message}"));
+        tracing::warn!("pod {pod}: {message}");
         let now = k8s_openapi::jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
         let mut event = DynamicObject::new("", &kind("", "Event")).data(json!({
             "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": uid},
@@ -207,7 +201,7 @@ impl Server {
         event.metadata.generate_name = Some("gpuyard-".to_owned());
         let Ok(events) = self.api_in_namespace_of(pod, "Event") else { return };
         if let Err(error) = answer("record an event", events.create(&PostParams::default(), &event)).await {
-            self.log(error);
+            tracing::warn!("{error}");
         }
     }
 }

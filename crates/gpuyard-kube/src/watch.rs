@@ -114,7 +114,7 @@ impl Watched {
                     complaint.clear();
                 }
                 Err(error) if std::mem::replace(&mut complaint, described(&error)) != complaint => {
-                    server.log(format!("can't watch {kind:?}: {complaint}; trying again"))
+                    tracing::warn!("can't watch {kind:?}: {complaint}; trying again")
                 }
                 Err(_) => {}
             }

@@ -16,7 +16,6 @@ use crate::sys::identity::FsUidGuard;
 const JOBS_BETWEEN_PRUNINGS: usize = 1000;
 const PRUNE_BY_AGE_EVERY: Duration = Duration::from_secs(3600);
 const KEEP_USAGE: Millis = Millis::days(3 * 365);
-const LARGEST_DAEMON_LOG: i64 = 1 << 20;
 /// After this many jobs have passed through memory, it is worth giving back.
 const JOBS_BETWEEN_TRIMS: usize = 1000;
 
@@ -58,12 +57,7 @@ impl Daemon {
         if self.home.is_service && self.stopping.is_none() {
             self.home.heartbeat();
         }
-        let own_log = rustix::stdio::stderr();
-        if self.seat.is_detached
-            && rustix::fs::fstat(own_log).is_ok_and(|file| file.st_size > LARGEST_DAEMON_LOG)
-        {
-            _ = rustix::fs::ftruncate(own_log, 0);
-        }
+        crate::sys::logging::rotate_if_large();
     }
 
     /// Whether there is upkeep to do even with no jobs.

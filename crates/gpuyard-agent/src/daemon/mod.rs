@@ -46,7 +46,6 @@ mod warden;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 use gpuyard_core::job::JobId;
@@ -147,14 +146,8 @@ enum Stop {
     Signalled,
 }
 
-/// Writes to the daemon's log. A full disk is no reason to stop.
 fn log(message: impl std::fmt::Display) {
-    _ = writeln!(
-        std::io::stderr(),
-        "{:.0} {}",
-        jiff::Timestamp::now(),
-        gpuyard_core::text::printable(&message.to_string())
-    );
+    tracing::info!("{message}");
 }
 
 impl Daemon {

@@ -26,7 +26,7 @@ use crate::formats::home::Home;
 use crate::formats::store::Store;
 use crate::sys::error::{Doing, Error, Result};
 use crate::sys::identity::FsUidGuard;
-use crate::sys::os;
+use crate::sys::{logging, os};
 
 /// How long the daemon that is being replaced gets to let go.
 const HANDOVER_WITHIN: Duration = Duration::from_secs(10);
@@ -148,8 +148,7 @@ pub fn run_detached() -> ExitCode {
     }
     match Home::own().and_then(|home| Daemon::start(home, StartReason::of_this_process())) {
         Ok(mut daemon) => {
-            let file = OpenOptions::new().append(true).create(true).open(daemon.home.daemon_log());
-            _ = file.or_else(|_| File::create("/dev/null")).map(rustix::stdio::dup2_stderr);
+            logging::switch_to_file(&daemon.home.daemon_log());
             daemon.seat.is_detached = true;
             daemon.run();
             ExitCode::SUCCESS
@@ -164,6 +163,7 @@ pub fn run_detached() -> ExitCode {
 
 impl Daemon {
     fn start(home: Home, reason: StartReason) -> Result<Self> {
+        logging::init();
         rustix::process::umask(Mode::from_raw_mode(0o077));
         // A job gets its submitter's limits, but can't exceed the ones that it inherits from here.
         for resource in

@@ -6,6 +6,7 @@ pub(crate) mod error;
 pub(crate) mod fence;
 pub(crate) mod identity;
 pub mod invocation;
+pub mod logging;
 pub(crate) mod os;
 pub(crate) mod role;
 pub mod signal;

@@ -29,7 +29,7 @@ pub(super) async fn serve(address: SocketAddr, extender: Arc<Extender>) -> Resul
         )));
     }
     let listener = tokio::net::TcpListener::bind(address).await.map_err(failed)?;
-    extender.server.log(format!("serving http://{}", listener.local_addr().map_err(failed)?));
+    tracing::info!("serving http://{}", listener.local_addr().map_err(failed)?);
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             // Out of descriptors.

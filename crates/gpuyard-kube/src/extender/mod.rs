@@ -186,7 +186,7 @@ impl Extender {
             result.err().map(|failure| format!("gpuyard can't bind {pod} to {}: {failure}", binding.node));
         if let Some(error) = &error {
             self.view.lock().assume(&binding.pod_uid, None);
-            self.server.log(error);
+            tracing::warn!("{error}");
         }
         json!({"Error": error.unwrap_or_default()})
     }

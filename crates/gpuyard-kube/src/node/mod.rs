@@ -163,11 +163,11 @@ impl Agent {
     }
 
     /// A complaint that lasts is logged once.
-    fn complain(&self, last: &mut Option<String>, now: Option<String>) {
+    fn complain(last: &mut Option<String>, now: Option<String>) {
         if let Some(complaint) = &now
             && now != *last
         {
-            self.server.log(complaint);
+            tracing::warn!("{complaint}");
         }
         *last = now;
     }
@@ -203,17 +203,17 @@ impl Agent {
             if plugin.is_none() && report.problem.is_none() {
                 match Plugin::start(&self).await {
                     Ok(started) => {
-                        self.server.log(format!(
+                        tracing::info!(
                             "offering {} as {}",
                             gpuyard_core::text::count(report.gpus.len(), "GPU"),
                             self.server.cluster.resource
-                        ));
+                        );
                         plugin = Some(started);
                     }
                     Err(cause) => (trouble, self.state().report.problem) = (Some(cause.clone()), Some(cause)),
                 }
             }
-            self.complain(
+            Self::complain(
                 &mut complaint,
                 trouble.or(report.problem).map(|trouble| format!("no GPU is offered, since {trouble}")),
             );
@@ -237,7 +237,7 @@ impl Agent {
                 Some(_) => self.settings.report_every,
             };
             published.node.take_if(|_| failure.is_some());
-            self.complain(&mut complaint, failure.map(|failure| format!("{failure}; trying again")));
+            Self::complain(&mut complaint, failure.map(|failure| format!("{failure}; trying again")));
         }
     }
 
@@ -313,7 +313,7 @@ impl Agent {
             if self.settings.evicts_overuse
                 && let Err(error) = self.server.evict(&pod, &uid, false).await
             {
-                self.server.log(error);
+                tracing::warn!("{error}");
             }
         }
     }

@@ -185,7 +185,7 @@ async fn allocate(agent: &Agent, selections: Request<Selections>) -> Result<Resp
             .admit(selection.ids.len(), true)
             .await
             .map_err(refused)
-            .inspect_err(|status| agent.server.log(status.message()))?;
+            .inspect_err(|status| tracing::warn!("{}", status.message()))?;
         let state = agent.state();
         let sizes = state
             .report

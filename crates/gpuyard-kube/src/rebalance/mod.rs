@@ -101,7 +101,7 @@ impl Rebalancer<'_> {
             let before = self.spared.len();
             for victim in &plan.victims {
                 if let Err(refusal) = self.server.evict(&victim.name, &victim.uid, true).await {
-                    self.server.log(refusal);
+                    tracing::warn!("{refusal}");
                     self.spared.insert(victim.uid.clone());
                 }
             }
@@ -111,8 +111,7 @@ impl Rebalancer<'_> {
             let until = *self.held.get(uid).unwrap_or(&(now() + self.settings.hold));
             if !self.settings.dry_run {
                 if let Err(failure) = persist(PATIENCE, || hold(&self.server, uid, &plan, until)).await {
-                    self.server
-                        .log(format!("can't hold room on {} for pod {}: {failure}", plan.node, plan.waiter));
+                    tracing::warn!("can't hold room on {} for pod {}: {failure}", plan.node, plan.waiter);
                     return false;
                 }
                 self.held.insert(uid.clone(), until);
@@ -139,7 +138,8 @@ impl Rebalancer<'_> {
         let dry_run = self.settings.dry_run;
         self.spared.insert(victim.uid.clone());
         if let Err(refusal) = self.server.evict(&victim.name, &victim.uid, dry_run).await {
-            return self.server.log(refusal);
+            tracing::warn!("{refusal}");
+            return;
         }
         if !dry_run {
             self.server.tell(&victim.name, &victim.uid, "Rebalanced", &format!("evicted {reason}")).await;

@@ -27,6 +27,19 @@ fn stopping_leaves_jobs_running() {
 }
 
 #[test]
+fn a_large_log_is_kept_beside_a_new_one() {
+    let rig = Rig::without_gpus();
+    rig.ok("ps");
+    rig.ok("daemon stop");
+    let (log, older) = (rig.state_dir().join("daemon.log"), rig.state_dir().join("daemon.log.1"));
+    let evidence = "x".repeat(1 << 20);
+    std::fs::write(&log, &evidence).unwrap();
+    rig.ok("ps");
+    assert!(std::fs::read_to_string(older).unwrap() == evidence);
+    assert_has(std::fs::read_to_string(log).unwrap(), " INFO gpuyard ");
+}
+
+#[test]
 fn many_first_clients_get_one_daemon() {
     let rig = Rig::new(1);
     let submit = || rig.submit("--mem 1G -- true");

@@ -41,12 +41,13 @@ struct Common {
 
 impl From<Common> for Cluster {
     fn from(Common { kubeconfig, namespace, resource }: Common) -> Self {
-        Self { kubeconfig, namespace, resource, log: super::output::notice }
+        Self { kubeconfig, namespace, resource }
     }
 }
 
 impl Kube {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
+        gpuyard_agent::sys::logging::init();
         match self {
             Self::Node(verb) => verb.execute(),
             Self::Scheduler(verb) => verb.execute(),
