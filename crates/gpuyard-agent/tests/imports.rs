@@ -8,8 +8,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-use proc_macro2::{Delimiter, TokenStream, TokenTree};
-
 /// Each layer may import those before it.
 const LAYERS: &[&[&str]] = &[
     &["sys"],
@@ -40,16 +38,46 @@ fn child(parent: &[String], name: &str) -> Name {
     [parent, &[name.to_owned()]].concat()
 }
 
-fn is_word(token: Option<&TokenTree>, word: &str) -> bool {
-    matches!(token, Some(TokenTree::Ident(ident)) if ident == word)
+/// Splits code into words, `::` and single marks, leaving out comments, strings and characters.
+fn tokens(mut text: &str) -> Vec<&str> {
+    let mut tokens = Vec::new();
+    while let Some(first) = text.chars().next() {
+        if let Some(length) = comment_or_literal(text) {
+            text = &text[length..];
+            continue;
+        }
+        let length = match text.find(|letter: char| !letter.is_alphanumeric() && letter != '_') {
+            Some(0) if text.starts_with("::") => 2,
+            Some(0) => first.len_utf8(),
+            end => end.unwrap_or(text.len()),
+        };
+        if !first.is_whitespace() {
+            tokens.push(&text[..length]);
+        }
+        text = &text[length..];
+    }
+    tokens
 }
 
-fn is_mark(token: Option<&TokenTree>, mark: char) -> bool {
-    matches!(token, Some(TokenTree::Punct(punct)) if punct.as_char() == mark)
-}
-
-fn has_separator(tokens: &[TokenTree], at: usize) -> bool {
-    is_mark(tokens.get(at), ':') && is_mark(tokens.get(at + 1), ':')
+/// The length of the one that `text` begins with, if any.
+fn comment_or_literal(text: &str) -> Option<usize> {
+    for (start, end) in [("//", "\n"), ("/*", "*/"), ("r\"", "\""), ("r#\"", "\"#"), ("br#\"", "\"#")] {
+        if let Some(rest) = text.strip_prefix(start) {
+            return Some(start.len() + rest.find(end)? + end.len());
+        }
+    }
+    // A lifetime has no closing quote.
+    let is_character =
+        text.starts_with("'\\") || (text.starts_with('\'') && text.chars().nth(2) == Some('\''));
+    if !is_character && !text.starts_with('"') {
+        return None;
+    }
+    let bytes = text.as_bytes();
+    let mut at = 1;
+    while bytes[at] != bytes[0] {
+        at += if bytes[at] == b'\\' { 2 } else { 1 };
+    }
+    Some(at + 1)
 }
 
 impl Sources {
@@ -69,62 +97,59 @@ impl Sources {
     }
 
     fn add(&mut self, module: Name, text: &str) {
-        self.scan(&module, text.parse().unwrap());
+        let tokens = tokens(text);
+        let mut rest = &tokens[..];
+        loop {
+            rest = match rest {
+                // Clippy keeps a file's unit tests at its end.
+                [] | ["mod", "tests", "{", ..] => break,
+                ["use", "crate" | "super" | "self", ..] => {
+                    self.read_path(&module, module.clone(), &rest[1..], true)
+                }
+                ["crate" | "super" | "self", "::", ..] => {
+                    self.read_path(&module, module.clone(), rest, false)
+                }
+                _ => &rest[1..],
+            };
+        }
         self.modules.insert(module);
     }
 
-    fn scan(&mut self, module: &Name, stream: TokenStream) {
-        let tokens: Vec<_> = stream.into_iter().collect();
-        let mut at = 0;
-        while let Some(token) = tokens.get(at) {
-            let begins_path = ["crate", "super", "self"].iter().any(|word| is_word(Some(token), word));
-            if begins_path && has_separator(&tokens, at + 1) {
-                let is_use = is_word(tokens[..at].last(), "use");
-                at += self.read_path(module, module.clone(), &tokens[at..], is_use);
-            } else if is_word(Some(token), "mod") && is_word(tokens.get(at + 1), "tests") {
-                at += 3;
-            } else {
-                if let TokenTree::Group(group) = token {
-                    self.scan(module, group.stream());
+    /// Reads a path that goes on from `path`, with any branches in braces. Returns the tokens after it.
+    fn read_path<'a>(
+        &mut self,
+        module: &Name,
+        mut path: Name,
+        tokens: &'a [&'a str],
+        is_use: bool,
+    ) -> &'a [&'a str] {
+        let mut rest = &tokens[1..];
+        match tokens[0] {
+            "{" => {
+                while rest[0] != "}" {
+                    rest = self.read_path(module, path.clone(), rest, is_use);
+                    rest = rest.strip_prefix(&[","]).unwrap_or(rest);
                 }
-                at += 1;
+                return &rest[1..];
             }
+            "crate" => path.clear(),
+            "super" => _ = path.pop(),
+            "self" => {}
+            word => path.push(word.to_owned()),
         }
-    }
-
-    /// Reads a path that goes on from `path`, with any branches in braces. Returns how many tokens it took.
-    fn read_path(&mut self, module: &Name, mut path: Name, tokens: &[TokenTree], is_use: bool) -> usize {
-        let mut at = 0;
-        loop {
-            match tokens.get(at) {
-                Some(TokenTree::Ident(word)) if word == "crate" => path.clear(),
-                Some(TokenTree::Ident(word)) if word == "super" => _ = path.pop(),
-                Some(TokenTree::Ident(word)) if word == "self" => {}
-                Some(TokenTree::Ident(word)) => path.push(word.to_string()),
-                Some(TokenTree::Group(group)) if group.delimiter() == Delimiter::Brace => {
-                    let inner: Vec<_> = group.stream().into_iter().collect();
-                    for branch in inner.split(|token| is_mark(Some(token), ',')) {
-                        if !branch.is_empty() {
-                            self.read_path(module, path.clone(), branch, is_use);
-                        }
-                    }
-                    return at + 1;
-                }
-                _ => break,
+        match rest {
+            ["::", more @ ..] => return self.read_path(module, path, more, is_use),
+            ["as", name, more @ ..] if is_use => {
+                self.aliases.insert(child(module, name), path.clone());
+                rest = more;
             }
-            at += 1;
-            if !has_separator(tokens, at) {
-                break;
+            _ if is_use && let Some(name) = path.last() => {
+                self.aliases.insert(child(module, name), path.clone());
             }
-            at += 2;
-        }
-        if is_use && let Some(last) = path.last() {
-            let is_renamed = is_word(tokens.get(at), "as");
-            let name = if is_renamed { tokens[at + 1].to_string() } else { last.clone() };
-            self.aliases.insert(child(module, &name), path.clone());
+            _ => {}
         }
         self.imports.push((module.clone(), path));
-        at
+        rest
     }
 
     /// The module that defines what `path` names.
