@@ -30,8 +30,8 @@ fn stopping_leaves_jobs_running() {
 fn a_large_log_is_kept_beside_a_new_one() {
     let rig = Rig::without_gpus();
     rig.ok("ps");
-    rig.ok("daemon stop");
     let (log, older) = (rig.state_dir().join("daemon.log"), rig.state_dir().join("daemon.log.1"));
+    rig.ok("daemon stop");
     let evidence = "x".repeat(1 << 20);
     std::fs::write(&log, &evidence).unwrap();
     rig.ok("ps");
