@@ -2,6 +2,9 @@
 
 use crate::units::Millis;
 
+/// Each user has their own names. Outside the service the uid is 0.
+pub type GroupName = (u32, String);
+
 /// A group that nobody has waited for is over once it has had no job for this long. A loop that submits short jobs
 /// pauses for less, and the next day's sweep comes later.
 pub const LAPSES_AFTER: Millis = Millis::seconds(6 * 3600);

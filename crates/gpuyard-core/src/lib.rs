@@ -4,7 +4,10 @@
 pub mod audit;
 pub mod background;
 pub mod charges;
+pub mod engine;
 pub mod group;
+pub mod policy;
+pub mod time;
 pub mod identity;
 pub mod inventory;
 pub mod job;

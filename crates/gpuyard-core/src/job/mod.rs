@@ -1,6 +1,12 @@
-//! A job's identity and states.
+//! A job: its identity, its state, and what is stored of it.
 
+mod active_move;
+mod attempt;
 mod commands;
+mod data;
+mod record;
+mod state;
+mod table;
 mod move_record;
 mod options;
 mod subscription;
@@ -13,9 +19,14 @@ use serde::{Deserialize, Serialize};
 pub use self::commands::{Change, MoveCommand};
 pub use self::move_record::{MoveOutcome, MoveRecord, MoveTally};
 pub use self::options::Options;
+pub use self::active_move::{ActiveMove, Stage, Suspension};
+pub use self::attempt::{Attempt, Charge, Placed, job_of_token, new_token};
+pub use self::data::{Dependencies, Job, Origin};
+pub use self::state::{Checkpoint, Ending, JobResult, NewAttempt, State, Transition};
+pub use self::table::Jobs;
 pub use self::subscription::{NotifyEvent, Subscription};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct JobId(pub u64);
 
@@ -35,6 +46,7 @@ impl FromStr for JobId {
     }
 }
 
+/// What users see of a [`State`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum JobState {

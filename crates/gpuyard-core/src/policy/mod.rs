@@ -1,0 +1,12 @@
+//! The rules that the engine decides by. Each stands here once, as a function of plain values.
+
+pub mod access;
+pub mod admission;
+pub mod adoption;
+pub mod amendment;
+pub mod enforcement;
+pub mod fair_share;
+pub mod limits;
+pub mod outcome;
+pub mod sizing;
+pub mod stall;
