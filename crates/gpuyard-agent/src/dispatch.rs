@@ -2,6 +2,8 @@
 
 use std::process::ExitCode;
 
+use gpuyard_core::policy::outcome::OWN_FAILURE;
+
 use crate::sys::role::Role;
 
 /// If this process was started as one of gpuyard's helpers, runs it and gives its status.
@@ -9,7 +11,7 @@ pub fn run_helper() -> Option<ExitCode> {
     let role = Role::of_this_process()?;
     role.show_in_process_list();
     if crate::sys::identity::Handover::carry_out_if_given().is_err() {
-        return Some(ExitCode::from(crate::OWN_FAILURE));
+        return Some(ExitCode::from(OWN_FAILURE));
     }
     Some(match role {
         Role::Daemon => crate::daemon::run_detached(),

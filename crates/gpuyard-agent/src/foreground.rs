@@ -19,6 +19,8 @@ use nix::sys::signalfd::SignalFd;
 use nix::unistd;
 use rustix::termios::{OptionalActions, Termios};
 
+use gpuyard_core::policy::outcome::OWN_FAILURE;
+
 use crate::client::{Awaited, Client, unexpected};
 use crate::helpers::shim::{Launch, Report, Setting, relayed};
 use crate::sys::error::{Doing, Error, Result};
@@ -135,7 +137,7 @@ impl Foreground<'_> {
                 }
                 Some(Reply::Ended(job)) => {
                     let reason = format!("job {} {}: {}", job.id, job.state, job.reason.unwrap_or_default());
-                    let exit_code = job.exit_code.unwrap_or(crate::OWN_FAILURE.into());
+                    let exit_code = job.exit_code.unwrap_or(OWN_FAILURE.into());
                     return Ok(Err(Ending {
                         job: self.job,
                         exit_code,

@@ -6,14 +6,14 @@
 pub mod client;
 pub mod daemon;
 mod dispatch;
-mod flight;
+
 pub mod foreground;
 pub mod formats;
 pub mod helpers;
-mod job;
+
 pub mod monitor;
 pub mod sys;
 
 pub use self::dispatch::run_helper;
 pub use self::sys::clock::now;
-pub use self::sys::error::{Error, OWN_FAILURE, Result};
+pub use self::sys::error::{Error, Result};

@@ -11,7 +11,7 @@ use std::path::Path;
 /// Each layer may import those before it.
 const LAYERS: &[&[&str]] = &[
     &["sys"],
-    &["formats", "job", "flight"],
+    &["formats"],
     &["client"],
     &["helpers"],
     &["foreground"],
@@ -19,8 +19,6 @@ const LAYERS: &[&[&str]] = &[
     &["daemon"],
     &["dispatch"],
 ];
-/// Each of these folders counts as one module.
-const UNCHECKED_INSIDE: &[&str] = &["daemon"];
 
 /// A path from the crate's root.
 type Name = Vec<String>;
@@ -177,9 +175,7 @@ impl Sources {
             if depth == 0 && layer(&from[0]) < layer(&to[0]) {
                 problems.insert(format!("{} imports {}, from a later layer", from.join("::"), to.join("::")));
             }
-            if !(1..=depth).any(|end| UNCHECKED_INSIDE.contains(&from[..end].join("::").as_str())) {
-                edges.entry(from[..=depth].join("::")).or_default().insert(to[..=depth].join("::"));
-            }
+            edges.entry(from[..=depth].join("::")).or_default().insert(to[..=depth].join("::"));
         }
         let mut visited = BTreeSet::new();
         for module in edges.keys() {

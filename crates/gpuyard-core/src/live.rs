@@ -96,3 +96,12 @@ impl SelfTest {
         self.limit.is_none()
     }
 }
+
+/// `root` is the process, or an ancestor of it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MoveKind {
+    Move { root: ProcessId, source: DeviceKey, target: DeviceKey },
+    Suspend { root: ProcessId, source: DeviceKey },
+    Resume { image: Image, target: DeviceKey },
+}

@@ -9,8 +9,7 @@ use std::path::{Path, PathBuf};
 
 use gpuyard_api::lines;
 use gpuyard_core::inventory::DeviceKey;
-use gpuyard_core::live::{Image, Report};
-use gpuyard_core::process::ProcessId;
+use gpuyard_core::live::{Image, MoveKind, Report};
 use gpuyard_core::units::Millis;
 use gpuyard_probe::nvidia::cuda::CudaError;
 use serde::{Deserialize, Serialize};
@@ -28,15 +27,6 @@ pub struct MoveOrder {
     /// The job's phase rings, to wait for the end of a step by.
     pub rings: Option<PathBuf>,
     pub deadline: Millis,
-}
-
-/// `root` is the process, or an ancestor of it.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum MoveKind {
-    Move { root: ProcessId, source: DeviceKey, target: DeviceKey },
-    Suspend { root: ProcessId, source: DeviceKey },
-    Resume { image: Image, target: DeviceKey },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -1,9 +1,13 @@
 //! The time of day, which in a daemon jumps only when the daemon is ready for that.
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::{Duration, Instant};
 
+use gpuyard_core::time::{Moment, Now, shifted};
 use gpuyard_core::units::Millis;
 use gpuyard_probe::host;
+use rustix::time::ClockId;
 
 const NOT_FOLLOWED: i64 = i64::MIN;
 /// Two clocks can't be read at one instant, so their difference wavers a little.
@@ -22,8 +26,7 @@ pub fn now() -> Millis {
 
 /// A clock that nobody can set. It is the same for every process until the next boot.
 pub fn monotonic() -> Millis {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    Millis(time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000)
+    read(ClockId::Monotonic).into()
 }
 
 pub fn offset() -> i64 {
@@ -43,16 +46,40 @@ fn present_offset() -> i64 {
     }
 }
 
-/// Brings [`now`] into line with the system's clock. Returns by how many milliseconds that has jumped, if it has.
-pub fn follow() -> Option<i64> {
-    let (known, present) = (OFFSET.load(Ordering::Relaxed), present_offset());
-    if known != NOT_FOLLOWED && known.abs_diff(present) < SMALLEST_JUMP {
-        return None;
+/// Brings [`now`] into line with the system's clock, if that has jumped.
+pub fn follow() {
+    let known = OFFSET.load(Ordering::Relaxed);
+    let present = present_offset();
+    if known == NOT_FOLLOWED || known.abs_diff(present) >= SMALLEST_JUMP {
+        OFFSET.store(present, Ordering::Relaxed);
     }
-    OFFSET.store(present, Ordering::Relaxed);
-    (known != NOT_FOLLOWED).then(|| present - known)
 }
 
-pub fn shifted(moment: Millis, by: i64) -> Millis {
-    Millis(moment.0.saturating_add_signed(by))
+/// `Instant` is the monotonic clock too, but gives no reading. So one moment is taken on both.
+static ANCHOR: LazyLock<(Instant, Moment)> =
+    LazyLock::new(|| (Instant::now(), Moment(read(ClockId::Monotonic))));
+
+fn read(clock: ClockId) -> Duration {
+    rustix::time::clock_gettime(clock).try_into().unwrap_or_default()
+}
+
+/// The time as the engine takes it.
+pub fn both() -> Now {
+    LazyLock::force(&ANCHOR);
+    Now { steady: moment_of(Instant::now()), offset: offset() }
+}
+
+pub fn moment_of(instant: Instant) -> Moment {
+    let (anchor, moment) = *ANCHOR;
+    moment + instant.saturating_duration_since(anchor)
+}
+
+pub fn instant_of(moment: Moment) -> Instant {
+    let (anchor, anchors_moment) = *ANCHOR;
+    anchor + moment.0.saturating_sub(anchors_moment.0)
+}
+
+/// This thread's CPU time.
+pub fn thread_time() -> Duration {
+    read(ClockId::ThreadCPUTime)
 }

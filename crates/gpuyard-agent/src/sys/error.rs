@@ -2,10 +2,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use gpuyard_api::connection;
-use gpuyard_core::rejection::Rejection;
-
-/// The status of a job that gpuyard could not start or follow, and of `run` when gpuyard itself fails.
-pub const OWN_FAILURE: u8 = 125;
+use gpuyard_core::rejection::{ErrorCode, Rejection};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -85,5 +82,18 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
 
     fn doing_to(self, action: &'static str, path: &Path) -> Result<T> {
         self.map_err(|cause| Error::File { action, path: path.to_owned(), cause: cause.into() })
+    }
+}
+
+/// What a client is told of a failure of the daemon's own.
+impl From<Error> for Rejection {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Refused(rejection) => rejection,
+            Error::File { .. } | Error::Store { .. } | Error::Home(_) => {
+                Self::new(ErrorCode::Storage, error.to_string())
+            }
+            _ => Self::new(ErrorCode::Unavailable, error.to_string()),
+        }
     }
 }

@@ -28,7 +28,7 @@ const NO_GROUP: u32 = 65534;
 /// With the groups that the system gives the user at a login.
 pub fn look_up(uid: u32) -> Identity {
     let Ok(Some(user)) = unistd::User::from_uid(Uid::from_raw(uid)) else {
-        return Identity { uid, gid: NO_GROUP, groups: Vec::new() };
+        return without_groups(uid);
     };
     let groups = CString::new(user.name).ok().and_then(|name| unistd::getgrouplist(&name, user.gid).ok());
     Identity { uid, gid: user.gid.as_raw(), groups: groups.into_iter().flatten().map(Gid::as_raw).collect() }
@@ -102,4 +102,8 @@ pub fn group_id(name: &str) -> Option<u32> {
 
 pub fn user_id(name: &str) -> Option<u32> {
     unistd::User::from_name(name).ok().flatten().map(|user| user.uid.as_raw()).or(name.parse().ok())
+}
+
+pub fn without_groups(uid: u32) -> Identity {
+    Identity { uid, gid: NO_GROUP, groups: Vec::new() }
 }

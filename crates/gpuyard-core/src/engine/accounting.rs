@@ -87,10 +87,19 @@ impl Engine {
     pub(super) fn count_use(&mut self) {
         let user_of = |id| self.jobs.get(id).map(|job| self.users.owner_name(job));
         let accounts = self.scheduler.accounts();
-        let charges = self.accounting.meter.measure(self.now.steady.0.into(), accounts, self.settings.tolerance, user_of);
+        let charges = self.accounting.meter.measure(
+            self.now.steady.0.into(),
+            accounts,
+            self.settings.tolerance,
+            user_of,
+        );
         let seconds = seconds_since(&mut self.accounting.counted_at, self.now);
         for charge in charges.users.iter().filter(|charge| charge.above_bookings + charge.outside > 0.0) {
-            let used = Use { booked: charge.above_bookings * seconds, outside: charge.outside * seconds, ..Use::default() };
+            let used = Use {
+                booked: charge.above_bookings * seconds,
+                outside: charge.outside * seconds,
+                ..Use::default()
+            };
             self.add_use(charge.user.clone(), used);
         }
         if self.instance.is_service {
@@ -108,9 +117,14 @@ impl Engine {
         self.accounting.outside_seen.retain(|_, then| self.now.since(*then) < OUTSIDE_USE_ENDS_AFTER);
         for charge in charges.users.iter().filter(|charge| !charge.outsiders.is_empty()) {
             let Some(uid) = self.users.uid_of(&charge.user) else { continue };
-            *measured.outside.entry(uid).or_default().entry(charge.gpu.index).or_default() += thousandths(charge.outside);
+            *measured.outside.entry(uid).or_default().entry(charge.gpu.index).or_default() +=
+                thousandths(charge.outside);
             if self.accounting.outside_seen.insert((uid, charge.gpu), self.now.steady).is_none() {
-                let detail = format!("GPU {} is used outside the queue, by {}", charge.gpu, list(&charge.outsiders, 3));
+                let detail = format!(
+                    "GPU {} is used outside the queue, by {}",
+                    charge.gpu,
+                    list(&charge.outsiders, 3)
+                );
                 self.audit(Some(uid), "outside", &detail, None);
             }
         }
@@ -134,7 +148,8 @@ impl Engine {
     /// At the start, and when the half-life may have changed.
     pub(super) fn recall_usage(&mut self, stored: &[(Hour, String, Use)]) {
         let stored = stored.iter().map(|(hour, user, used)| (*hour, user.as_str(), *used));
-        self.accounting.recent = RecentUse::from_history(stored.chain(self.unsaved_usage()), self.settings.half_life, self.now);
+        self.accounting.recent =
+            RecentUse::from_history(stored.chain(self.unsaved_usage()), self.settings.half_life, self.now);
         self.update_shares();
     }
 

@@ -27,10 +27,12 @@ impl Engine {
             AttemptNews::StartFailed { cause, fault } => self.fail_to_start(id, cause, fault),
             AttemptNews::Inspected(inspection) => self.take_inspection(id, inspection),
             AttemptNews::OrphansRemain => self.supervise_orphans(id),
-            AttemptNews::OrphansGone { exit, log_bytes, risk } => self.take_orphans_end(id, exit, log_bytes, risk),
+            AttemptNews::OrphansGone { exit, log_bytes, risk } => {
+                self.take_orphans_end(id, exit, log_bytes, risk)
+            }
             AttemptNews::MoveOrderFailed { ticket, problem } => self.take_failed_order(id, ticket, problem),
             AttemptNews::Mover { ticket, status } => self.take_mover_status(id, ticket, status),
-            AttemptNews::ShimWarning(warning) => self.jobs.warn_for_shim(id, &warning),
+            AttemptNews::Warning(warning) => self.jobs.warn_for_shim(id, &warning),
         }
     }
 
@@ -83,12 +85,16 @@ impl Engine {
             (_, Link::Orphaned { .. }) => {}
             // Its end has been taken in already, and the next round starts it again.
             (_, Link::Vacated { .. }) if job.cancelling().is_none() => {}
-            (Inspection::Ended { outcome, risk, .. }, _) if !self.is_of_this_boot(job) && outcome::survives_reboot(job, &outcome) => {
+            (Inspection::Ended { outcome, risk, .. }, _)
+                if !self.is_of_this_boot(job) && outcome::survives_reboot(job, &outcome) =>
+            {
                 self.conclude(id, *outcome, risk);
             }
             // A record's last lines may not have reached the disk before a power cut, so there "empty" proves nothing.
             _ if !self.is_of_this_boot(job) => self.orphan(id),
-            (Inspection::Ended { outcome, is_occupied, risk }, _) => self.take_end(id, *outcome, is_occupied, risk),
+            (Inspection::Ended { outcome, is_occupied, risk }, _) => {
+                self.take_end(id, *outcome, is_occupied, risk)
+            }
             (Inspection::Void, _) => {
                 if let Link::Offered { .. } = link {
                     self.intake.silent_clients.insert(id);
@@ -119,7 +125,12 @@ impl Engine {
         // A `run` with no retries has returned by now, and its job must be seen to have ended.
         let has_returned = job.is_foreground() && !job.has_retries_left();
         let has_gpus = job.attempt().is_some_and(|attempt| !attempt.grant.bookings.is_empty());
-        if watch.link == Link::Connected && outcome.deserves_retry() && has_gpus && !has_returned && self.driver.fault().is_none() {
+        if watch.link == Link::Connected
+            && outcome.deserves_retry()
+            && has_gpus
+            && !has_returned
+            && self.driver.fault().is_none()
+        {
             watch.failed_at = Some(self.now.steady);
             self.effects.push(Effect::ReadDriver);
         }
@@ -203,7 +214,12 @@ impl Engine {
                 Some(_) => "it has ended, and its exit status is unknown, since it was adopted",
                 None => "its shim was killed, so its exit status is unknown",
             };
-            outcome::after_loss(&job, move_end.loss.unwrap_or_else(|| reason.to_owned()), was_signalled, self.now.wall())
+            outcome::after_loss(
+                &job,
+                move_end.loss.unwrap_or_else(|| reason.to_owned()),
+                was_signalled,
+                self.now.wall(),
+            )
         } else {
             outcome::after_reboot(&job, move_end.loss, self.now.wall())
         };
@@ -218,7 +234,9 @@ impl Engine {
         for id in self.attempt_ids() {
             let (Some(job), Some(watch)) = (self.jobs.get(id), self.watches.get_mut(&id)) else { continue };
             let is_ours = |boot_id: &String| *boot_id == self.instance.boot_id;
-            let Some(attempt) = job.attempt().filter(|attempt| attempt.cgroup.is_some() && is_ours(&attempt.boot_id)) else {
+            let Some(attempt) =
+                job.attempt().filter(|attempt| attempt.cgroup.is_some() && is_ours(&attempt.boot_id))
+            else {
                 continue;
             };
             let grace = watch.grace(job);

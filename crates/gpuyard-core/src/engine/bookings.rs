@@ -30,7 +30,8 @@ impl Engine {
         let outsiders = list(shortfall.outsiders.iter().map(|holder| self.name_culprit(holder)), 3);
         for id in shortfall.neighbours.iter().filter_map(Holder::job) {
             let Some(watch) = self.watches.get_mut(&id) else { continue };
-            watch.harm = Some((self.now.steady, format!("{culprits} took memory that it had booked on GPU {gpu}")));
+            watch.harm =
+                Some((self.now.steady, format!("{culprits} took memory that it had booked on GPU {gpu}")));
             let warning = format!("{outsiders}, outside this queue, took booked memory of GPU {gpu}");
             if !shortfall.outsiders.is_empty() && self.jobs.warn_if_few(id, warning.clone()) {
                 self.report_act(id, "warn", &warning);
@@ -48,12 +49,14 @@ impl Engine {
 
     fn punishable(&self) -> impl Iterator<Item = &Shortfall> {
         let shortfalls = self.placement.shortfalls.iter();
-        shortfalls.filter(|shortfall| self.settings.overuse != Overuse::Warn && !shortfall.offenders.is_empty())
+        shortfalls
+            .filter(|shortfall| self.settings.overuse != Overuse::Warn && !shortfall.offenders.is_empty())
     }
 
     /// The jobs on a GPU whose offender is being dealt with. They are not to be moved for its sake.
     pub(super) fn endangered(&self) -> BTreeSet<JobId> {
-        let holders = self.punishable().flat_map(|shortfall| shortfall.neighbours.iter().chain(&shortfall.offenders));
+        let holders =
+            self.punishable().flat_map(|shortfall| shortfall.neighbours.iter().chain(&shortfall.offenders));
         holders.filter_map(Holder::job).collect()
     }
 
@@ -98,13 +101,16 @@ impl Engine {
         if idle.is_empty() || !self.placement.leaving.is_empty() {
             return;
         }
-        let going = self.started_jobs().filter(|job| job.cancelling().is_some() || job.label() == JobState::Moving);
+        let going =
+            self.started_jobs().filter(|job| job.cancelling().is_some() || job.label() == JobState::Moving);
         let going: Vec<_> = going.map(|job| job.id).collect();
-        let Some((waiting, in_the_way)) = self.scheduler.idle_in_the_way(&idle, &going, self.now.wall()) else {
+        let Some((waiting, in_the_way)) = self.scheduler.idle_in_the_way(&idle, &going, self.now.wall())
+        else {
             return;
         };
-        let reason =
-            format!("it held its GPU for {span} without using it, and job {waiting} waited for that (bookings.reclaim_idle)");
+        let reason = format!(
+            "it held its GPU for {span} without using it, and job {waiting} waited for that (bookings.reclaim_idle)"
+        );
         for id in in_the_way {
             if self.jobs.get(id).is_some_and(|job| job.options.means == MoveMethod::Never) {
                 self.stop_for(id, &reason);
@@ -117,7 +123,8 @@ impl Engine {
     fn may_reclaim(&self, id: JobId, span: Millis) -> bool {
         let (Some(job), Some(watch)) = (self.jobs.get(id), self.watches.get(&id)) else { return false };
         let last_move = job.moves.last();
-        let has_just_refused = last_move.is_some_and(|(_, last)| last.problem.is_some() && self.now.wall() - last.began_ms < span);
+        let has_just_refused = last_move
+            .is_some_and(|(_, last)| last.problem.is_some() && self.now.wall() - last.began_ms < span);
         job.runs_undisturbed()
             && watch.host_work.shows_idle(watch.usage.as_deref(), span, self.now)
             && (job.options.means == MoveMethod::Never || (!has_just_refused && self.can_suspend(job)))

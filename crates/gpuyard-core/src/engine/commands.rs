@@ -123,7 +123,8 @@ impl Engine {
     /// The jobs that nothing will have ended when the server is to be empty.
     fn overstayers(&self) -> Vec<JobId> {
         let Some(closing) = self.placement.closes_at else { return Vec::new() };
-        let overstays = |job: &&Rc<Job>| enforcement::may_overstay(job, closing) && !enforcement::saves_for_closing(job);
+        let overstays =
+            |job: &&Rc<Job>| enforcement::may_overstay(job, closing) && !enforcement::saves_for_closing(job);
         self.started_jobs().filter(overstays).map(|job| job.id).collect()
     }
 }

@@ -73,8 +73,10 @@ impl Engine {
     pub(super) fn flush(&mut self, has_witness: bool) {
         let pending = &mut self.pending;
         // Nothing is told to a client that a crash could take back.
-        let has_witness =
-            has_witness || self.placement.is_stopping || !pending.answers.is_empty() || self.moves.has_requests();
+        let has_witness = has_witness
+            || self.placement.is_stopping
+            || !pending.answers.is_empty()
+            || self.moves.has_requests();
         let is_urgent = std::mem::take(&mut pending.is_hurried)
             || !pending.submissions.is_empty()
             || !pending.prepared.is_empty()

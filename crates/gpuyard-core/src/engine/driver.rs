@@ -51,7 +51,8 @@ impl Driver {
         news.has_new_fault |= result.as_ref().err() != self.fault.as_ref();
         match result {
             Ok(inventory) => {
-                news.has_new_layout |= self.inventory.as_ref().is_none_or(|old| !layout(old).eq(layout(&inventory)));
+                news.has_new_layout |=
+                    self.inventory.as_ref().is_none_or(|old| !layout(old).eq(layout(&inventory)));
                 self.inventory = Some(inventory);
                 self.read_at = now.wall();
                 self.fault = None;
@@ -109,7 +110,9 @@ impl Driver {
 
     /// The inventory to judge requests by. An old "no GPUs" is not believed: it would send a job to the CPU.
     pub(super) fn for_admission(&self, now: Now) -> Option<&Inventory> {
-        self.inventory().filter(|known| !known.devices.is_empty() || (self.fault.is_none() && self.knows_the_machine(now)))
+        self.inventory().filter(|known| {
+            !known.devices.is_empty() || (self.fault.is_none() && self.knows_the_machine(now))
+        })
     }
 
     pub(super) fn placed(&self, grant: &Grant) -> Vec<Placed> {

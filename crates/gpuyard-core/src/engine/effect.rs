@@ -6,9 +6,9 @@ use std::rc::Rc;
 use super::{Annotation, RequestId, Setting};
 use crate::audit::AuditEntry;
 use crate::group::GroupName;
-use crate::inventory::DeviceKey;
+
 use crate::job::{Job, JobId, JobState, MoveMethod, MoveRecord, NotifyEvent};
-use crate::live::Image;
+use crate::live::MoveKind;
 use crate::moves::Purpose;
 use crate::process::ProcessId;
 use crate::rejection::Rejection;
@@ -23,8 +23,13 @@ pub enum Effect {
     /// Have the driver read soon, unless it is being read already.
     ReadDriver,
     /// Answer with `Surveyed`. With `lock`, try for the claims' lock first, and keep it until the engine is at rest.
-    Survey { lock: bool },
-    Attempt { token: String, action: AttemptAction },
+    Survey {
+        lock: bool,
+    },
+    Attempt {
+        token: String,
+        action: AttemptAction,
+    },
     /// Answer with `ClientLeft` or `ClientUnseen`, unless the process lives.
     FindClient(JobId, ProcessId),
 
@@ -59,7 +64,11 @@ pub enum Level {
 pub enum AttemptAction {
     /// Before the commit: make its empty record and its cgroup, and publish its claim. It runs on `grant`, and its job's
     /// attempt holds that and any place that it is moving from.
-    Prepare { job: Rc<Job>, grant: Box<Grant>, near_cpus: Option<Vec<u32>> },
+    Prepare {
+        job: Rc<Job>,
+        grant: Box<Grant>,
+        near_cpus: Option<Vec<u32>>,
+    },
     /// Take over an attempt that the last daemon left.
     Reattach(Rc<Job>),
     /// After the commit: start its shim, or offer it to its `run`.
@@ -76,19 +85,32 @@ pub enum AttemptAction {
     /// Stand in for a shim that has been killed: carry its output on, and find its processes from its record.
     TakeOver,
     /// Look for its processes. `thorough` reads every process even while some are known.
-    Search { thorough: bool },
+    Search {
+        thorough: bool,
+    },
     AskToSave(Signal),
     Kill,
     /// It is of an earlier boot. Keep what it has left on disk, and answer with `OrphansGone`.
     Salvage,
 
     /// Before the commit: write what a mover is to do. It may wait for the end of a training step, unless the GPU is failing.
-    WriteMoveOrder { ticket: u64, task: Box<MoveTask>, waits_for_step: bool },
-    PollMover { ticket: u64, may_start: bool },
-    DiscardMoveLog { ticket: u64 },
+    WriteMoveOrder {
+        ticket: u64,
+        task: Box<MoveKind>,
+        waits_for_step: bool,
+    },
+    PollMover {
+        ticket: u64,
+        may_start: bool,
+    },
+    DiscardMoveLog {
+        ticket: u64,
+    },
 
     /// It is over: withdraw its claim and remove its cgroup. With `void`, first see to it that no shim ever takes it.
-    Release { void: bool },
+    Release {
+        void: bool,
+    },
     /// Remove its files, which the database no longer needs.
     Discard,
 }
@@ -107,14 +129,6 @@ pub enum ShimOrder {
     Clock(bool),
     /// It has been seen to hold GPU memory.
     UsedGpu,
-}
-
-/// `root` is an ancestor of the process.
-#[derive(Debug, Clone)]
-pub enum MoveTask {
-    Move { root: ProcessId, source: DeviceKey, target: DeviceKey },
-    Suspend { root: ProcessId, source: DeviceKey },
-    Resume { image: Image, target: DeviceKey },
 }
 
 #[derive(Debug)]

@@ -40,7 +40,8 @@ impl Engine {
         if let Some(stage) = outcome::stage_after_stop(&job, &outcome) {
             return self.take_stop_for_move(&job, stage, &outcome, &failure, grace);
         }
-        let mut move_end = outcome::end_of_move(&job, risk, outcome.cause == Cause::Exited && outcome.exit_code == 0);
+        let mut move_end =
+            outcome::end_of_move(&job, risk, outcome.cause == Cause::Exited && outcome.exit_code == 0);
         if outcome.cause == Cause::TimeLimit {
             move_end.result = Err("the job reached its time limit".to_owned());
         }
@@ -54,7 +55,7 @@ impl Engine {
         let now = self.now.wall();
         let is_of_this_boot = job.attempt().is_some_and(|attempt| attempt.boot_id == self.instance.boot_id);
         // Only for an end that no daemon was there to see is a user's shim believed.
-        if job.owner.is_some() && self.now.since(self.started) > LEEWAY {
+        if job.owner.is_some() && self.age() > LEEWAY {
             return now;
         }
         if job.owner.is_none() && !is_of_this_boot {
@@ -75,7 +76,11 @@ impl Engine {
         if let Some(booking) = grant.bookings.first().filter(|booking| !booking.whole) {
             sentence += &format!(", having booked {}", booking.bytes);
         }
-        let holders = self.scheduler.accounts().filter(|account| grant.has(&account.key)).flat_map(|account| &account.holders);
+        let holders = self
+            .scheduler
+            .accounts()
+            .filter(|account| grant.has(&account.key))
+            .flat_map(|account| &account.holders);
         let neighbours: Vec<_> = holders.filter(|holder| holder.owner != Owner::Job(job.id)).collect();
         if !neighbours.is_empty() {
             sentence += &format!(", beside {}", list(neighbours, 3));
@@ -105,14 +110,19 @@ impl Engine {
                 self.count_free_restart(id, stopped);
                 self.transition(id, Transition::Suspend(suspension));
             }
-            Next::Retry { failure, is_free, needs_more_memory } => self.retry(id, failure, is_free, needs_more_memory),
+            Next::Retry { failure, is_free, needs_more_memory } => {
+                self.retry(id, failure, is_free, needs_more_memory)
+            }
             Next::End(ending) => self.finish(id, ending),
         }
     }
 
     /// `never_ran` has its record marked, in case this daemon dies before the next commit.
     pub(super) fn release(&mut self, token: String, watch: &Watch, never_ran: bool) {
-        self.emit(Effect::Attempt { token: token.clone(), action: AttemptAction::Release { void: never_ran } });
+        self.emit(Effect::Attempt {
+            token: token.clone(),
+            action: AttemptAction::Release { void: never_ran },
+        });
         if watch.link == Link::Prepared {
             // The database never knew of this attempt, so its files are no record of anything.
             self.emit(Effect::Attempt { token, action: AttemptAction::Discard });

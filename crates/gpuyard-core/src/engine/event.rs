@@ -25,20 +25,33 @@ pub enum Event {
     Restore(Rc<Job>),
     Configure(Box<Settings>),
     /// The system's word on a user, which comes before anything else that names them.
-    User { identity: Identity, name: String },
+    User {
+        identity: Identity,
+        name: String,
+    },
     /// What users have had, as the disk has it.
     UsageHistory(Vec<(Hour, String, Use)>),
     Host(HostReading),
     /// The driver's answer to a question that was `asked` then.
-    Reading { asked: Moment, result: Result<Inventory, String> },
+    Reading {
+        asked: Moment,
+        result: Result<Inventory, String>,
+    },
     /// The driver is being looked for in another place, so what it has said no longer counts.
     DriverSought,
     /// Whether live moves have passed their test under this driver, or else what to do about that.
     SelfTest(Result<SelfTest, String>),
     /// What the jobs, by their attempts' tokens, and the processes outside them have been using.
-    Sample { jobs: Vec<(String, Consumer)>, processes: Vec<Consumer> },
+    Sample {
+        jobs: Vec<(String, Consumer)>,
+        processes: Vec<Consumer>,
+    },
 
-    Command { request: RequestId, caller: Option<Identity>, command: Command },
+    Command {
+        request: RequestId,
+        caller: Option<Identity>,
+        command: Command,
+    },
     /// The client of this request has gone.
     Withdraw(RequestId),
     /// The job's `run` is ready for its next attempt.
@@ -47,13 +60,21 @@ pub enum Event {
     /// The job's `run` is in a pid namespace that can't be seen from here.
     ClientUnseen(JobId),
     /// An entry for the audit trail. With no caller, it is the service's own doing.
-    Audit { caller: Option<u32>, action: &'static str, detail: String, refusal: Option<String> },
+    Audit {
+        caller: Option<u32>,
+        action: &'static str,
+        detail: String,
+        refusal: Option<String>,
+    },
     /// For a job that may have ended, with what the disk has of it.
     Annotate(Rc<Job>, Annotation),
 
     /// The job's shim or `run` has given a sign, so its attempt's record is worth a look.
     AttemptStirred(JobId),
-    Attempt { token: String, news: AttemptNews },
+    Attempt {
+        token: String,
+        news: AttemptNews,
+    },
 
     /// Once a second, for what gives no event.
     Tick,
@@ -61,10 +82,15 @@ pub enum Event {
     Schedule,
     Surveyed(Survey),
     /// Once a turn, at its end: commit if that is due. `has_witness` says that a client is about to be told of jobs.
-    Flush { has_witness: bool },
+    Flush {
+        has_witness: bool,
+    },
     Committed(Result<(), String>),
     /// A setting is on disk. With no request, it has been found there.
-    Saved { request: Option<RequestId>, setting: Setting },
+    Saved {
+        request: Option<RequestId>,
+        setting: Setting,
+    },
     /// Somebody is about to read the usage or the audit trail.
     SettleBooks,
     /// The Slurm allocation that the daemon runs in is over.
@@ -83,10 +109,21 @@ pub enum Command {
     Submit(Box<NewJobs>),
     /// In order of id.
     Cancel(Vec<JobId>),
-    Amend { jobs: Vec<Rc<Job>>, change: Change },
+    Amend {
+        jobs: Vec<Rc<Job>>,
+        change: Change,
+    },
     /// `again` says that it has been sent before.
-    Move { job: Rc<Job>, command: MoveCommand, ticket: u64, again: bool },
-    Drain { gpus: Vec<u32>, undo: bool },
+    Move {
+        job: Rc<Job>,
+        command: MoveCommand,
+        ticket: u64,
+        again: bool,
+    },
+    Drain {
+        gpus: Vec<u32>,
+        undo: bool,
+    },
     /// Have the server empty in this time, or with `None` open again.
     Close(Option<Millis>),
     Rebalance,
@@ -127,7 +164,10 @@ pub struct Blocker {
 pub enum Annotation {
     Warning(String),
     /// Its log has been compressed, cut or deleted.
-    LogSize { bytes: Bytes, warning: Option<String> },
+    LogSize {
+        bytes: Bytes,
+        warning: Option<String>,
+    },
 }
 
 /// What an administrator sets that outlasts the daemon.
@@ -178,25 +218,45 @@ pub struct Processes {
 
 impl Default for Processes {
     fn default() -> Self {
-        Self { roots: Some(Vec::new()), shim: None, has_started: false, client_is_stopped: false, image_is_gone: false }
+        Self {
+            roots: Some(Vec::new()),
+            shim: None,
+            has_started: false,
+            client_is_stopped: false,
+            image_is_gone: false,
+        }
     }
 }
 
-/// Each answers an [`super::AttemptAction`], but for the shim's warning.
+/// Each answers an `AttemptAction`, but for a warning.
 #[derive(Debug)]
 pub enum AttemptNews {
     Confined(JobCgroup),
     Launched,
     /// No shim has taken it, nor ever will.
-    StartFailed { cause: String, fault: StartFault },
+    StartFailed {
+        cause: String,
+        fault: StartFault,
+    },
     Inspected(Inspection),
     /// Some of its processes are left, and it has no shim.
     OrphansRemain,
     /// None is left. `exit` is known only for an adopted process, on some kernels.
-    OrphansGone { exit: Option<Exit>, log_bytes: Option<Bytes>, risk: Risk },
-    MoveOrderFailed { ticket: u64, problem: String },
-    Mover { ticket: u64, status: MoverStatus },
-    ShimWarning(String),
+    OrphansGone {
+        exit: Option<Exit>,
+        log_bytes: Option<Bytes>,
+        risk: Risk,
+    },
+    MoveOrderFailed {
+        ticket: u64,
+        problem: String,
+    },
+    Mover {
+        ticket: u64,
+        status: MoverStatus,
+    },
+    /// It may come from the shim, and so from the job's user.
+    Warning(String),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -236,7 +296,13 @@ pub enum MoverStatus {
     /// One is at work.
     Busy,
     /// None was, and there is no report. One has now been `started`, if that was allowed.
-    Idle { started: bool, trouble: Option<String> },
+    Idle {
+        started: bool,
+        trouble: Option<String>,
+    },
     /// None could be started. `is_untouched` says that the log shows no call to the driver.
-    Failed { problem: String, is_untouched: bool },
+    Failed {
+        problem: String,
+        is_untouched: bool,
+    },
 }

@@ -1,6 +1,7 @@
 //! What the engine can say of its jobs, without changing anything.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::Engine;
 use super::watch::Link;
@@ -10,6 +11,7 @@ use crate::metrics::usage::Consumer;
 use crate::scheduler::{Shortage, Wait};
 use crate::selector;
 use crate::text::count;
+use crate::time::Now;
 use crate::units::Millis;
 
 /// What is wrong that an administrator should know of.
@@ -40,6 +42,15 @@ impl Engine {
         self.watches.get(&id).is_some_and(|watch| matches!(watch.link, Link::Offered { .. }))
     }
 
+    /// How long this engine has run.
+    pub fn age(&self) -> Duration {
+        self.now.since(self.started)
+    }
+
+    pub fn started_at(&self) -> Millis {
+        Now { steady: self.started, ..self.now }.wall()
+    }
+
     pub fn last_id(&self) -> JobId {
         self.intake.last_id
     }
@@ -68,9 +79,11 @@ impl Engine {
 
     pub fn problems(&self) -> Problems {
         let inventory = self.driver.for_admission(self.now);
-        let unknown = inventory.and_then(|inventory| selector::first_unknown(&self.settings.exclude, inventory));
+        let unknown =
+            inventory.and_then(|inventory| selector::first_unknown(&self.settings.exclude, inventory));
         Problems {
-            exclusion: unknown.map(|unknown| format!("gpus.exclude has {unknown}, which names no one GPU here")),
+            exclusion: unknown
+                .map(|unknown| format!("gpus.exclude has {unknown}, which names no one GPU here")),
             renumbering: self.driver.inventory().and_then(|inventory| inventory.renumbering()),
             driver: self.driver.fault().map(str::to_owned),
             commit: self.pending.problem(),
@@ -102,15 +115,21 @@ impl Engine {
         };
         Some(match wait {
             _ if !wakes => format!("{reason}; `gpuyard resume {id}` lets it go on"),
-            Some(wait) if !self.moves.is_backing_off(id) => format!("{reason}; to resume: {}", self.describe_wait(job, wait)),
+            Some(wait) if !self.moves.is_backing_off(id) => {
+                format!("{reason}; to resume: {}", self.describe_wait(job, wait))
+            }
             _ => format!("{reason}; it is tried again soon"),
         })
     }
 
     pub(super) fn describe_wait(&self, job: &Job, wait: &Wait) -> String {
         match wait {
-            Wait::Driver if let Some(fault) = self.driver.fault() => format!("GPU jobs are held, because {fault}"),
-            Wait::Starting if let Some(cause) = self.placement.stalled_by() => format!("no job can be started: {cause}"),
+            Wait::Driver if let Some(fault) = self.driver.fault() => {
+                format!("GPU jobs are held, because {fault}")
+            }
+            Wait::Starting if let Some(cause) = self.placement.stalled_by() => {
+                format!("no job can be started: {cause}")
+            }
             Wait::Gpus { .. } if self.driver.inventory().is_none() => Wait::Driver.to_string(),
             Wait::Parked if let Some(cause) = self.users.postponement(job) => {
                 format!("its owner's jobs can't be started: {cause}")

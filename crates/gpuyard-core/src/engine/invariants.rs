@@ -26,9 +26,13 @@ impl Engine {
             "the scheduler keeps GPUs for other attempts than those that are leaving".to_owned()
         })?;
         let started = self.jobs.all().filter(|job| job.attempt().is_some()).map(|job| job.id);
-        require(self.watches.keys().copied().eq(started), || "the watches are not those of the attempts".to_owned())?;
+        require(self.watches.keys().copied().eq(started), || {
+            "the watches are not those of the attempts".to_owned()
+        })?;
         let moving = self.jobs.all().filter(|job| job.active_move().is_some()).map(|job| job.id);
-        require(self.moves.under_way().eq(moving), || "the moves under way are not those of the jobs".to_owned())?;
+        require(self.moves.under_way().eq(moving), || {
+            "the moves under way are not those of the jobs".to_owned()
+        })?;
 
         let mut counts: BTreeMap<u32, usize> = BTreeMap::new();
         for job in self.jobs.live() {
@@ -39,7 +43,9 @@ impl Engine {
         }
         for user in self.users.all() {
             let count = counts.get(&user.identity.uid).copied().unwrap_or(0);
-            require(user.jobs == count, || format!("{} counts as having {} jobs, and has {count}", user.name, user.jobs))?;
+            require(user.jobs == count, || {
+                format!("{} counts as having {} jobs, and has {count}", user.name, user.jobs)
+            })?;
         }
         Ok(())
     }
@@ -47,14 +53,20 @@ impl Engine {
     fn check_job(&self, job: &Job) -> Result<(), String> {
         let id = job.id;
         let held = job.attempt().filter(|_| job.state().is_placed()).map(|attempt| &attempt.grant);
-        require(self.scheduler.grant_of(id) == held, || format!("the scheduler has another grant for job {id} than its attempt"))?;
-        require(job.needs.is_none() == self.intake.unadmitted.contains(&id), || format!("job {id} is half admitted"))?;
+        require(self.scheduler.grant_of(id) == held, || {
+            format!("the scheduler has another grant for job {id} than its attempt")
+        })?;
+        require(job.needs.is_none() == self.intake.unadmitted.contains(&id), || {
+            format!("job {id} is half admitted")
+        })?;
         if let Some(name) = job.group_name() {
             require(self.groups.is_live(&name), || format!("job {id}'s group is forgotten"))?;
         }
         match self.wait_of(id) {
             None | Some(Wait::Dependencies { .. }) => Ok(()),
-            Some(wait) => require((wait == Wait::Parked) == self.is_parked(job), || format!("job {id} is wrongly parked, or not")),
+            Some(wait) => require((wait == Wait::Parked) == self.is_parked(job), || {
+                format!("job {id} is wrongly parked, or not")
+            }),
         }
     }
 }

@@ -35,7 +35,9 @@ impl Intake {
     }
 
     fn forget(&mut self, id: JobId) {
-        for set in [&mut self.unadmitted, &mut self.absent_clients, &mut self.silent_clients, &mut self.announced] {
+        for set in
+            [&mut self.unadmitted, &mut self.absent_clients, &mut self.silent_clients, &mut self.announced]
+        {
             set.remove(&id);
         }
     }
@@ -108,7 +110,10 @@ impl Engine {
 
     /// The job that entered last, if that still waits for the very list that this one has.
     fn sibling_of(&self, job: &Job) -> Option<JobId> {
-        let last = self.jobs.get(self.intake.last_dependent?).filter(|last| !last.has_ended() && last.id != job.id)?;
+        let last = self
+            .jobs
+            .get(self.intake.last_dependent?)
+            .filter(|last| !last.has_ended() && last.id != job.id)?;
         Rc::ptr_eq(last.dependencies.as_ref()?, job.dependencies.as_ref()?).then_some(last.id)
     }
 
@@ -147,7 +152,9 @@ impl Engine {
 
     /// Tells the scheduler whether a waiting job wants GPUs, and which.
     pub(super) fn update_queue(&mut self, id: JobId) {
-        let Some(job) = self.jobs.get(id).filter(|job| !job.state().is_placed() && !job.has_ended()) else { return };
+        let Some(job) = self.jobs.get(id).filter(|job| !job.state().is_placed() && !job.has_ended()) else {
+            return;
+        };
         let is_parked = self.is_parked(job);
         if let Some(needs) = self.needs_to_resume(job) {
             self.scheduler.admit(id, needs);
@@ -224,7 +231,7 @@ impl Engine {
     }
 
     pub(super) fn client_unseen(&mut self, id: JobId) {
-        if !self.watches.contains_key(&id) && self.now.since(self.started) > RETURN_WITHIN {
+        if !self.watches.contains_key(&id) && self.age() > RETURN_WITHIN {
             self.client_left(id);
         }
     }

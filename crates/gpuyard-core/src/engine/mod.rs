@@ -2,7 +2,7 @@
 //!
 //! [`Engine::handle`] takes an [`Event`] with its time, and gives [`Effect`]s. Whoever drives it carries those out in
 //! order, and hands back any events that answer them until none is left. The daemon does so with real I/O, and
-//! [`crate::simulation::faults`] in a seeded world where all of it can fail.
+//! `tests/faults` in a seeded world where all of it can fail.
 //!
 //! A turn is any number of events, then `Schedule`, then `Flush`. What a crash must not take back, such as starting a
 //! shim or acknowledging a job, is kept in [`commit::PendingCommit`] until the disk has what led to it.
@@ -76,7 +76,13 @@ pub struct Engine {
 
 impl Engine {
     /// `last_id` is the highest id that the disk has.
-    pub fn new(now: Now, instance: Instance, settings: Settings, last_id: JobId, random: Box<dyn FnMut() -> u64>) -> Self {
+    pub fn new(
+        now: Now,
+        instance: Instance,
+        settings: Settings,
+        last_id: JobId,
+        random: Box<dyn FnMut() -> u64>,
+    ) -> Self {
         Self {
             users: Users::new(instance.user.clone()),
             instance,
@@ -121,7 +127,9 @@ impl Engine {
             Event::ClientAttached(job) => self.client_attached(job),
             Event::ClientLeft(job) => self.client_left(job),
             Event::ClientUnseen(job) => self.client_unseen(job),
-            Event::Audit { caller, action, detail, refusal } => self.audit(caller, action, &detail, refusal.as_deref()),
+            Event::Audit { caller, action, detail, refusal } => {
+                self.audit(caller, action, &detail, refusal.as_deref())
+            }
             Event::Annotate(job, annotation) => self.annotate(job, annotation),
 
             Event::AttemptStirred(job) => self.check_attempt(job),

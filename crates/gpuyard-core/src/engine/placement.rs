@@ -96,7 +96,9 @@ impl Engine {
             cpus,
             ram: ram.map_or(Bytes(u64::MAX), |ram| ram.total),
             ram_available: ram.map(|ram| ram.available),
-            under_pressure: !brings_relief && settings.hold_under_pressure && ram.is_some_and(|ram| ram.is_under_pressure),
+            under_pressure: !brings_relief
+                && settings.hold_under_pressure
+                && ram.is_some_and(|ram| ram.is_under_pressure),
             max_running: settings.max_running.min(most_running),
             max_unbooked: match settings.max_unbooked {
                 0 => (cpus.0 as usize / 1000).max(FEWEST_UNBOOKED),
@@ -122,7 +124,8 @@ impl Engine {
         self.placement.stall.take_if(|(_, until)| self.now.has_reached(*until));
 
         let may_start = self.placement.stall.is_none() && !self.placement.is_stopping;
-        let wants_round = (has_new_reading || self.placement.locked_out_since.is_some()) && self.wants_round();
+        let wants_round =
+            (has_new_reading || self.placement.locked_out_since.is_some()) && self.wants_round();
         let is_undecided = has_new_reading || self.scheduler.has_news() || self.scheduler.awaits_reading();
         let gives_gpus = wants_round || (is_undecided && self.scheduler.has_gpu_jobs_ready());
         let needs_lock = may_start && is_current && gives_gpus;
@@ -197,7 +200,9 @@ impl Engine {
             self.placement.locked_out_since = None;
         }
         let is_urgent = !self.placement.leaving.is_empty() || (awaits_gpus && !pass.is_current);
-        if is_urgent || (!self.driver.has_answered_within(OLDEST_READING, self.now) && self.has_use_for_gpus()) {
+        if is_urgent
+            || (!self.driver.has_answered_within(OLDEST_READING, self.now) && self.has_use_for_gpus())
+        {
             self.emit(Effect::ReadDriver);
         }
         self.inspect_ending_attempts();
@@ -206,7 +211,9 @@ impl Engine {
     fn has_use_for_gpus(&self) -> bool {
         self.scheduler.has_gpu_jobs_ready()
             || !self.intake.unadmitted.is_empty()
-            || self.started_jobs().any(|job| job.attempt().is_some_and(|attempt| !attempt.grant.bookings.is_empty()))
+            || self
+                .started_jobs()
+                .any(|job| job.attempt().is_some_and(|attempt| !attempt.grant.bookings.is_empty()))
     }
 
     /// Keeps jobs in step with the machine when GPUs are repartitioned or renumbered.
@@ -220,8 +227,13 @@ impl Engine {
         };
         for id in self.jobs.live().map(|job| job.id).collect::<Vec<_>>() {
             let Some(job) = self.jobs.get(id) else { continue };
-            let is_renumbered = job.devices.iter().any(|placed| label_now(&placed.uuid).is_some_and(|now| now != placed.label));
-            if let Some(needs) = job.needs.as_ref().and_then(|needs| job.request.follow_partitions(needs, &inventory)) {
+            let is_renumbered = job
+                .devices
+                .iter()
+                .any(|placed| label_now(&placed.uuid).is_some_and(|now| now != placed.label));
+            if let Some(needs) =
+                job.needs.as_ref().and_then(|needs| job.request.follow_partitions(needs, &inventory))
+            {
                 self.set_needs(id, needs);
             }
             if is_renumbered && let Some(job) = self.jobs.edit(id) {
@@ -253,10 +265,12 @@ impl Engine {
 
     fn release_leavers(&mut self) {
         let is_shown = |leaver: &mut Leaver| self.driver.has_had_its_say_on(leaver.since);
-        for Leaver { job, tenant, .. } in self.placement.leaving.extract_if(.., is_shown).collect::<Vec<_>>() {
+        for Leaver { job, tenant, .. } in self.placement.leaving.extract_if(.., is_shown).collect::<Vec<_>>()
+        {
             self.scheduler.release_job(job);
             // A GPU's fault often kills its job before any reading shows it.
-            let devices = tenant.bookings.iter().filter_map(|booking| self.driver.inventory()?.device(&booking.device));
+            let devices =
+                tenant.bookings.iter().filter_map(|booking| self.driver.inventory()?.device(&booking.device));
             for warning in devices.filter_map(failure_of).collect::<Vec<_>>() {
                 self.warn_any(job, warning);
             }
@@ -275,7 +289,8 @@ impl Engine {
         let accounts = self.placement.ledger.settle(self.driver.read_at(), inventory, &tenants, tolerance);
         self.show_accounts(accounts);
         self.warn_of_trouble();
-        self.placement.shortfalls = self.placement.shortfall_detector.find(self.scheduler.accounts(), tolerance.memory);
+        self.placement.shortfalls =
+            self.placement.shortfall_detector.find(self.scheduler.accounts(), tolerance.memory);
         self.tell_of_shortfalls();
         self.count_use();
     }
@@ -293,7 +308,9 @@ impl Engine {
     /// The drained GPUs, with the MIG instances that they have now.
     pub fn drained(&self) -> BTreeSet<DeviceKey> {
         match self.driver.inventory() {
-            Some(inventory) if !self.placement.drained.is_empty() => inventory.with_instances(&self.placement.drained),
+            Some(inventory) if !self.placement.drained.is_empty() => {
+                inventory.with_instances(&self.placement.drained)
+            }
             _ => BTreeSet::new(),
         }
     }
@@ -311,10 +328,14 @@ impl Engine {
             for holder in &account.holders {
                 let Some(id) = holder.job() else { continue };
                 let warning = match (holder.booked, failure_of(&account.device)) {
-                    (None, _) => format!("it uses GPU {gpu}, which it was not given; does it set CUDA_VISIBLE_DEVICES itself?"),
+                    (None, _) => format!(
+                        "it uses GPU {gpu}, which it was not given; does it set CUDA_VISIBLE_DEVICES itself?"
+                    ),
                     (Some(_), Some(failure)) => failure,
                     (Some(booked), None) if holder.used > Some(booked) && !holder.whole => {
-                        format!("it has used more than the {booked} that it booked; others were placed on that promise")
+                        format!(
+                            "it has used more than the {booked} that it booked; others were placed on that promise"
+                        )
                     }
                     (Some(_), None) => continue,
                 };

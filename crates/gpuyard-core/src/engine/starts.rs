@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::watch::{Link, Watch};
 use super::{AttemptAction, Effect, Engine, StartFault};
-use crate::job::{Attempt, Charge, Job, JobId, JobState, MoveMethod, NewAttempt, NotifyEvent, Transition, new_token};
+use crate::job::{
+    Attempt, Charge, Job, JobId, JobState, MoveMethod, NewAttempt, NotifyEvent, Transition, new_token,
+};
 use crate::live::Mask;
 use crate::policy::fair_share::gpus_in;
 use crate::policy::outcome::{self, Next};
@@ -44,7 +46,8 @@ impl Engine {
 
     /// A live job is told its GPU in a way that has passed the test.
     fn mask_for(&self, job: &Job) -> Option<Mask> {
-        let self_test = self.moves.self_test.as_ref().ok().filter(|_| job.options.means == MoveMethod::Live)?;
+        let self_test =
+            self.moves.self_test.as_ref().ok().filter(|_| job.options.means == MoveMethod::Live)?;
         let wanted = if job.options.uuids { Mask::Uuid } else { Mask::Number };
         if self_test.masks.contains(&wanted) { Some(wanted) } else { self_test.masks.first().copied() }
     }

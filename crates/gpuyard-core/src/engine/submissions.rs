@@ -42,7 +42,12 @@ impl Engine {
         admission::check_queue_room(self.jobs.len(), counts.values().sum(), self.settings.max_jobs)
     }
 
-    pub(super) fn submit(&mut self, request: RequestId, owner: Option<Identity>, new: NewJobs) -> Result<(), Rejection> {
+    pub(super) fn submit(
+        &mut self,
+        request: RequestId,
+        owner: Option<Identity>,
+        new: NewJobs,
+    ) -> Result<(), Rejection> {
         let first = JobId(self.intake.last_id.0 + 1);
         let grace = new.options.grace.unwrap_or(self.settings.grace);
         let mut model = Job::new(first, new.origin, new.request, new.options, grace, self.now.wall());
@@ -65,7 +70,9 @@ impl Engine {
         if new.variants.len() > 1 {
             model.options.group.get_or_insert_with(|| format!("sweep-{first}"));
         }
-        if let Some(name) = model.group_name().filter(|name| !self.groups.is_live(name) && !new.continues_group) {
+        if let Some(name) =
+            model.group_name().filter(|name| !self.groups.is_live(name) && !new.continues_group)
+        {
             self.pending.books_mut().new_groups.push((name, first));
         }
         self.share_max_running(&mut model);
@@ -83,7 +90,10 @@ impl Engine {
             }
             if !model.is_foreground() {
                 let others = if last == first { "" } else { ", like the rest of its sweep" };
-                self.reply(request, Reply::Notice(format!("job {first} is cancelled{others}: {}", blocker.reason)));
+                self.reply(
+                    request,
+                    Reply::Notice(format!("job {first} is cancelled{others}: {}", blocker.reason)),
+                );
             }
         } else if let Some(grant) = adoption {
             self.scheduler.adopt(first, grant.clone());
@@ -120,7 +130,8 @@ impl Engine {
     /// Only a job of the same owner can be the parent.
     fn link_to_parent(&self, job: &mut Job) {
         let token = job.options.parent.as_deref();
-        let Some(parent) = token.and_then(|token| self.jobs.with_attempt(token)).filter(|parent| parent.uid() == job.uid())
+        let Some(parent) =
+            token.and_then(|token| self.jobs.with_attempt(token)).filter(|parent| parent.uid() == job.uid())
         else {
             job.options.parent = None;
             return;
@@ -159,7 +170,10 @@ impl Engine {
         if job.options.max_running == present {
             return;
         }
-        let members = self.jobs.all().filter(|other| other.uid() == job.uid() && other.options.group == job.options.group);
+        let members = self
+            .jobs
+            .all()
+            .filter(|other| other.uid() == job.uid() && other.options.group == job.options.group);
         for id in members.map(|other| other.id).collect::<Vec<_>>() {
             if let Some(other) = self.jobs.edit(id) {
                 other.options.max_running = job.options.max_running;
@@ -169,12 +183,15 @@ impl Engine {
 
     /// Admits a process that runs already, and gives what it would hold.
     fn admit_adopted(&mut self, job: &mut Job, pid: u32) -> Result<Grant, Rejection> {
-        let inventory = self.driver.inventory().ok_or_else(|| Rejection::new(ErrorCode::Unavailable, SLOW_DRIVER))?;
-        let accounts = adoption::pin_to_its_gpus(&mut job.request, pid, inventory, self.scheduler.accounts())?;
+        let inventory =
+            self.driver.inventory().ok_or_else(|| Rejection::new(ErrorCode::Unavailable, SLOW_DRIVER))?;
+        let accounts =
+            adoption::pin_to_its_gpus(&mut job.request, pid, inventory, self.scheduler.accounts())?;
         let caller = job.owner.clone();
         Gate { inventory: Some(inventory), ..self.gate(caller.as_ref()) }.admit(job, caller.as_ref())?;
         let needs = job.needs.clone().unwrap_or_default();
-        let bookings = accounts.iter().map(|account| adoption::book(account, pid, &needs)).collect::<Result<_, _>>()?;
+        let bookings =
+            accounts.iter().map(|account| adoption::book(account, pid, &needs)).collect::<Result<_, _>>()?;
         let until = needs.duration.map(|duration| self.now.wall() + duration);
         if let Some(owner) = &job.owner {
             self.check_room_in_quota(job.id, owner, needs)?;
@@ -187,14 +204,20 @@ impl Engine {
     fn check_room_in_quota(&mut self, id: JobId, owner: &Identity, needs: Needs) -> Result<(), Rejection> {
         self.users.count_in(owner);
         self.update_shares();
-        self.scheduler.submit(Submission { owner: owner.uid, priority: i32::MAX, ..Submission::new(id, needs) });
+        self.scheduler.submit(Submission {
+            owner: owner.uid,
+            priority: i32::MAX,
+            ..Submission::new(id, needs)
+        });
         let wait = self.scheduler.explain(id, self.now.wall());
         self.scheduler.finish(id, false);
         self.users.count_out(owner.uid);
         match wait {
             Some(Wait::Quota(quota, Filled::Bookings)) => Err(Rejection::new(
                 ErrorCode::LimitReached,
-                format!("it can't be adopted beside the jobs that run, since {quota}; try again when one has ended"),
+                format!(
+                    "it can't be adopted beside the jobs that run, since {quota}; try again when one has ended"
+                ),
             )),
             _ => Ok(()),
         }

@@ -30,7 +30,12 @@ impl Users {
     }
 
     pub(super) fn introduce(&mut self, identity: Identity, name: String) {
-        self.known.entry(identity.uid).or_insert(User { name, identity, jobs: 0, postponed: None });
+        match self.known.get_mut(&identity.uid) {
+            // Their jobs' groups are those that count.
+            Some(user) if user.jobs > 0 => {}
+            Some(user) => user.identity = identity,
+            None => _ = self.known.insert(identity.uid, User { name, identity, jobs: 0, postponed: None }),
+        }
     }
 
     pub fn knows(&self, uid: u32) -> bool {

@@ -77,7 +77,8 @@ impl Watch {
 
     /// Whether it is yet to be known that a shim runs the job.
     pub fn is_starting(&self) -> bool {
-        !self.processes.has_started || matches!(self.link, Link::Prepared | Link::Offered { .. } | Link::Polled)
+        !self.processes.has_started
+            || matches!(self.link, Link::Prepared | Link::Offered { .. } | Link::Polled)
     }
 
     pub fn awaits_reading(&self, now: Now) -> bool {

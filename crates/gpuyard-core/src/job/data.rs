@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::record::Record;
-use super::{ActiveMove, Attempt, Ending, JobId, JobState, MoveMethod, MoveRecord, Options, Placed, State, Suspension};
+use super::{
+    ActiveMove, Attempt, Ending, JobId, JobState, MoveMethod, MoveRecord, Options, Placed, State, Suspension,
+};
 use crate::group::GroupName;
 use crate::identity::Identity;
 use crate::live::Image;
@@ -100,7 +102,14 @@ impl Dependencies {
 }
 
 impl Job {
-    pub fn new(id: JobId, origin: Origin, request: Request, options: Options, grace: Millis, at: Millis) -> Self {
+    pub fn new(
+        id: JobId,
+        origin: Origin,
+        request: Request,
+        options: Options,
+        grace: Millis,
+        at: Millis,
+    ) -> Self {
         Self {
             id,
             uuid: None,
@@ -214,7 +223,9 @@ impl Job {
     pub fn suspension(&self) -> Option<&Suspension> {
         match &self.state {
             State::Suspended(suspension) => Some(suspension),
-            State::Checkpointed { checkpoint, .. } | State::Resuming { checkpoint, .. } => Some(&checkpoint.suspension),
+            State::Checkpointed { checkpoint, .. } | State::Resuming { checkpoint, .. } => {
+                Some(&checkpoint.suspension)
+            }
             _ => None,
         }
     }
@@ -222,7 +233,9 @@ impl Job {
     pub(crate) fn set_suspension(&mut self, new: Suspension) {
         match &mut self.state {
             State::Suspended(suspension) => **suspension = new,
-            State::Checkpointed { checkpoint, .. } | State::Resuming { checkpoint, .. } => checkpoint.suspension = new,
+            State::Checkpointed { checkpoint, .. } | State::Resuming { checkpoint, .. } => {
+                checkpoint.suspension = new
+            }
             _ => {}
         }
     }
@@ -230,7 +243,9 @@ impl Job {
     /// Its process, while that is suspended.
     pub fn image(&self) -> Option<&Image> {
         match &self.state {
-            State::Checkpointed { checkpoint, .. } | State::Resuming { checkpoint, .. } => Some(&checkpoint.image),
+            State::Checkpointed { checkpoint, .. } | State::Resuming { checkpoint, .. } => {
+                Some(&checkpoint.image)
+            }
             _ => None,
         }
     }

@@ -4,27 +4,27 @@ mod active_move;
 mod attempt;
 mod commands;
 mod data;
-mod record;
-mod state;
-mod table;
 mod move_record;
 mod options;
+mod record;
+mod state;
 mod subscription;
+mod table;
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::commands::{Change, MoveCommand};
-pub use self::move_record::{MoveOutcome, MoveRecord, MoveTally};
-pub use self::options::Options;
 pub use self::active_move::{ActiveMove, Stage, Suspension};
 pub use self::attempt::{Attempt, Charge, Placed, job_of_token, new_token};
+pub use self::commands::{Change, MoveCommand};
 pub use self::data::{Dependencies, Job, Origin};
+pub use self::move_record::{MoveOutcome, MoveRecord, MoveTally};
+pub use self::options::Options;
 pub use self::state::{Checkpoint, Ending, JobResult, NewAttempt, State, Transition};
-pub use self::table::Jobs;
 pub use self::subscription::{NotifyEvent, Subscription};
+pub use self::table::Jobs;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    ActiveMove, Attempt, Checkpoint, Ending, Job, JobId, JobResult, JobState, MoveRecord, Options, Origin, Placed,
-    State, Suspension,
+    ActiveMove, Attempt, Checkpoint, Ending, Job, JobId, JobResult, JobState, MoveRecord, Options, Origin,
+    Placed, State, Suspension,
 };
 use crate::identity::Identity;
 use crate::live::Image;
@@ -110,7 +110,8 @@ impl Record {
             };
         };
         attempt.cancelling = self.cancelling.take();
-        let checkpoint = suspension.zip(image).map(|(suspension, image)| Box::new(Checkpoint { suspension, image }));
+        let checkpoint =
+            suspension.zip(image).map(|(suspension, image)| Box::new(Checkpoint { suspension, image }));
         match (checkpoint, self.active_move.take()) {
             (None, None) => State::Running(attempt),
             (None, Some(active_move)) => State::Moving { attempt, active_move },

@@ -128,7 +128,8 @@ impl Jobs {
     }
 
     fn warn_up_to(&mut self, most: usize, id: JobId, warning: String) -> bool {
-        let is_new = self.get(id).is_some_and(|job| job.warnings.len() < most && !job.warnings.contains(&warning));
+        let is_new =
+            self.get(id).is_some_and(|job| job.warnings.len() < most && !job.warnings.contains(&warning));
         if is_new && let Some(job) = self.edit(id) {
             job.warnings.push(warning);
         }
@@ -146,6 +147,10 @@ impl Jobs {
 
     /// Lets go of a job if it has ended and the disk has all of it.
     pub(crate) fn unload(&mut self, id: JobId) -> Option<Rc<Job>> {
-        if self.get(id)?.has_ended() && !self.unsaved.contains_key(&id) { self.jobs.remove(&id) } else { None }
+        if self.get(id)?.has_ended() && !self.unsaved.contains_key(&id) {
+            self.jobs.remove(&id)
+        } else {
+            None
+        }
     }
 }

@@ -34,7 +34,10 @@ pub fn check_admin(team: &Team, caller: &Identity) -> Result<(), Rejection> {
     if team.is_admin(caller) {
         return Ok(());
     }
-    Err(Rejection::new(ErrorCode::Forbidden, "this is the system service, and only root or an admin may do that"))
+    Err(Rejection::new(
+        ErrorCode::Forbidden,
+        "this is the system service, and only root or an admin may do that",
+    ))
 }
 
 pub fn check_priority(team: &Team, caller: &Identity, priority: i32) -> Result<(), Rejection> {
@@ -42,8 +45,9 @@ pub fn check_priority(team: &Team, caller: &Identity, priority: i32) -> Result<(
     if priority <= most || team.is_admin(caller) {
         return Ok(());
     }
-    let message =
-        format!("your priority is limited to {most} (max_priority); lower that of your other jobs, or ask an admin");
+    let message = format!(
+        "your priority is limited to {most} (max_priority); lower that of your other jobs, or ask an admin"
+    );
     Err(Rejection::new(ErrorCode::LimitReached, message))
 }
 

@@ -104,7 +104,8 @@ impl Gate<'_> {
 
     fn check_live(&self, job: &Job, needs: Option<&Needs>) -> Result<(), Rejection> {
         if job.request.gpus > Some(1) {
-            let message = "--move live is for jobs with one GPU, since the driver hangs on NCCL; use --move restart";
+            let message =
+                "--move live is for jobs with one GPU, since the driver hangs on NCCL; use --move restart";
             return Err(Rejection::new(ErrorCode::Invalid, message));
         }
         match self.self_test {
@@ -121,7 +122,9 @@ pub fn check_queue_room(present: usize, more: usize, most: usize) -> Result<(), 
     if present + more <= most {
         Ok(())
     } else if more == 1 {
-        Err(over_limit(format!("the queue is full, with {most} jobs; wait, cancel some, or raise queue.max_jobs")))
+        Err(over_limit(format!(
+            "the queue is full, with {most} jobs; wait, cancel some, or raise queue.max_jobs"
+        )))
     } else {
         Err(over_limit(format!(
             "the queue has room for {} more jobs, so none of these {more} was accepted; wait, split them, or raise queue.max_jobs",

@@ -11,7 +11,9 @@ use crate::visibility::Viewpoint;
 
 /// Those of a GPU's processes that are `root` or its descendants.
 fn family_on(device: &Device, root: u32) -> impl Iterator<Item = &GpuProcess> {
-    let descends = move |process: &&GpuProcess| process.local.as_ref().is_some_and(|local| local.lineage.contains(&root));
+    let descends = move |process: &&GpuProcess| {
+        process.local.as_ref().is_some_and(|local| local.lineage.contains(&root))
+    };
     device.processes.iter().flatten().filter(descends)
 }
 
@@ -23,10 +25,13 @@ pub fn pin_to_its_gpus<'a>(
     accounts: impl Iterator<Item = &'a Account>,
 ) -> Result<Vec<&'a Account>, Rejection> {
     let pinned = selector::selected(&request.pin, inventory);
-    let is_its = |account: &&Account| pinned.contains(&account.key) || family_on(&account.device, pid).next().is_some();
+    let is_its = |account: &&Account| {
+        pinned.contains(&account.key) || family_on(&account.device, pid).next().is_some()
+    };
     let accounts: Vec<_> = accounts.filter(|account| account.device.takes_jobs()).filter(is_its).collect();
     if accounts.is_empty() && request.pin.is_empty() {
-        let message = format!("process {pid} isn't seen on any GPU; if it is yet to use one, say which with --pin");
+        let message =
+            format!("process {pid} isn't seen on any GPU; if it is yet to use one, say which with --pin");
         return Err(Rejection::new(ErrorCode::Invalid, message));
     }
     if let Some(account) = accounts.iter().find(|account| account.withheld) {
@@ -52,9 +57,16 @@ pub fn book(account: &Account, pid: u32, needs: &Needs) -> Result<Booking, Rejec
     let others: Vec<_> = account.holders.iter().filter(|holder| !is_own(holder)).collect();
     let has_whole = others.iter().any(|holder| holder.whole);
     let room = if has_whole { Bytes::ZERO } else { account.available().unwrap_or_default() + used };
-    let booking = |bytes, whole| Booking { device: account.key.clone(), bytes, whole, baseline: account.outside - used };
+    let booking = |bytes, whole| Booking {
+        device: account.key.clone(),
+        bytes,
+        whole,
+        baseline: account.outside - used,
+    };
     let problem = match needs.portion(device, &account.key) {
-        Some(Portion::Share(mem)) if mem < used => format!("it uses {used} of GPU {gpu} already; give a larger --mem"),
+        Some(Portion::Share(mem)) if mem < used => {
+            format!("it uses {used} of GPU {gpu} already; give a larger --mem")
+        }
         Some(Portion::Share(mem)) if mem <= room => return Ok(booking(mem, false)),
         Some(Portion::Whole) if others.iter().all(|holder| holder.booked.is_none()) => {
             return Ok(booking(device.memory.map(|memory| memory.capacity()).unwrap_or_default(), true));

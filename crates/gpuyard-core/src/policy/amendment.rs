@@ -34,7 +34,9 @@ pub fn choose(
         let job = find(*id)?;
         match obstacle(&job, change, true) {
             None => chosen.push(job),
-            Some(obstacle) if selection.strict && !selection.again => return Err(wrong_state(*id, &obstacle)),
+            Some(obstacle) if selection.strict && !selection.again => {
+                return Err(wrong_state(*id, &obstacle));
+            }
             Some(_) => {}
         }
     }
@@ -63,7 +65,9 @@ fn choose_reruns(
         if refusal.is_none() {
             let known = last.take().filter(|last| last.are_those_of(&job));
             let prospects = last.insert(known.unwrap_or_else(|| Prospects::of(&job, &chosen, &find)));
-            refusal = prospects.hopeless.map(|other| format!("can't be rerun by itself: {}", never_succeeded(other)));
+            refusal = prospects
+                .hopeless
+                .map(|other| format!("can't be rerun by itself: {}", never_succeeded(other)));
             let is_wanted = is_named || (prospects.follows_a_rerun && owners.contains(&job.uid()));
             if refusal.is_none() && is_wanted {
                 owners.insert(job.uid());
@@ -115,16 +119,18 @@ fn obstacle(job: &Job, change: Change, is_named: bool) -> Option<String> {
     let can_rerun = matches!(state, JobState::Failed | JobState::Lost)
         || (state == JobState::Cancelled && (is_named || job.blocked_by().is_some()));
     match (change, &job.origin) {
-        (Change::Hold, _) if state != JobState::Queued => Some(format!("isn't queued ({state}), so it can't be held")),
+        (Change::Hold, _) if state != JobState::Queued => {
+            Some(format!("isn't queued ({state}), so it can't be held"))
+        }
         (Change::Release, _) if !job.is_held() => Some("isn't held".to_owned()),
         (Change::Priority(_), _) if state.is_final() => Some(format!("has ended ({state})")),
         (Change::Rerun, _) if !can_rerun => Some(format!("hasn't failed ({state}), so it isn't run again")),
         (Change::Rerun, Origin::Adopted(_)) => {
             Some("was adopted, so its environment is unknown; submit it yourself".to_owned())
         }
-        (Change::Rerun, Origin::Foreground { .. }) => {
-            Some("was started by `gpuyard run`, which stores no environment; run it again yourself".to_owned())
-        }
+        (Change::Rerun, Origin::Foreground { .. }) => Some(
+            "was started by `gpuyard run`, which stores no environment; run it again yourself".to_owned(),
+        ),
         _ => None,
     }
 }

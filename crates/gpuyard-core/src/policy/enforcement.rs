@@ -45,7 +45,8 @@ impl Overuse {
     /// One that a move didn't help isn't moved again at once.
     pub fn moves(self, offender: &Job) -> bool {
         let last_move = offender.moves.last();
-        self == Self::Move && !last_move.is_some_and(|(_, last)| last.purpose == Purpose::Memory && last.problem.is_some())
+        self == Self::Move
+            && !last_move.is_some_and(|(_, last)| last.purpose == Purpose::Memory && last.problem.is_some())
     }
 }
 
@@ -69,7 +70,11 @@ pub fn describe_offence(offender: &Holder, shortfall: &Shortfall) -> String {
         None => "which it was not given".to_owned(),
     };
     let neighbours = list(&shortfall.neighbours, 3);
-    format!("it used {} of GPU {}, {booking}, and so endangered {neighbours}", offender.charge(), shortfall.gpu)
+    format!(
+        "it used {} of GPU {}, {booking}, and so endangered {neighbours}",
+        offender.charge(),
+        shortfall.gpu
+    )
 }
 
 /// When the service ends an attempt itself. A shim is its user's, who may stop it.
@@ -97,7 +102,8 @@ pub fn cpu_weight(gpus: usize, present: Option<u32>, usage: Option<&Consumer>, m
     // Once boosted it stays so while it trains, or the boost would end as soon as it had worked.
     let was_boosted = present > Some(usual);
     let training = usage.and_then(|usage| usage.training.as_ref());
-    let is_starved = training.is_some_and(|training| was_boosted || training.verdict == Verdict::StarvedForData);
+    let is_starved =
+        training.is_some_and(|training| was_boosted || training.verdict == Verdict::StarvedForData);
     if may_boost && is_starved { usual * BOOST } else { usual }
 }
 
@@ -134,12 +140,15 @@ impl HostWork {
 
 /// Whether a job may still run when the server is to be empty.
 pub fn may_overstay(job: &Job, closing: Millis) -> bool {
-    job.attempt().is_some_and(|attempt| attempt.cancelling.is_none() && attempt.grant.until.is_none_or(|until| until > closing))
+    job.attempt().is_some_and(|attempt| {
+        attempt.cancelling.is_none() && attempt.grant.until.is_none_or(|until| until > closing)
+    })
 }
 
 /// Whether such a job is suspended for the drain. One without GPUs has nothing to be suspended from.
 pub fn saves_for_closing(job: &Job) -> bool {
-    job.options.means == MoveMethod::Restart && job.attempt().is_some_and(|attempt| !attempt.grant.bookings.is_empty())
+    job.options.means == MoveMethod::Restart
+        && job.attempt().is_some_and(|attempt| !attempt.grant.bookings.is_empty())
 }
 
 /// It saves as late as its grace allows.

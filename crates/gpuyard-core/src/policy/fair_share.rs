@@ -29,11 +29,16 @@ pub struct RecentUse {
 }
 
 impl RecentUse {
-    pub fn from_history<'a>(history: impl Iterator<Item = (Hour, &'a str, Use)>, half_life: Millis, now: Now) -> Self {
+    pub fn from_history<'a>(
+        history: impl Iterator<Item = (Hour, &'a str, Use)>,
+        half_life: Millis,
+        now: Now,
+    ) -> Self {
         let mut recent = Self { gpu_seconds: BTreeMap::new(), decayed_at: now.steady };
         for (hour, user, used) in history {
             let age = now.wall() - hour.middle();
-            *recent.gpu_seconds.entry(user.to_owned()).or_default() += decayed(used.booked + used.outside, age, half_life);
+            *recent.gpu_seconds.entry(user.to_owned()).or_default() +=
+                decayed(used.booked + used.outside, age, half_life);
         }
         recent
     }
@@ -73,7 +78,8 @@ pub fn sampled_use(consumer: &Consumer, inventory: Option<&Inventory>, seconds: 
         let device = devices.find(|device| device.label() == gpu.label());
         let bytes = gpu.booked_bytes.max(gpu.memory_bytes);
         let held = device.zip(bytes).and_then(|(device, bytes)| part_of(device, bytes)).unwrap_or(0.0);
-        let idle = gpu.utilization_percent.map(|percent| if percent <= IDLE_PERCENT { held * seconds } else { 0.0 });
+        let idle =
+            gpu.utilization_percent.map(|percent| if percent <= IDLE_PERCENT { held * seconds } else { 0.0 });
         used += Use { idle, ..Use::default() };
     }
     used

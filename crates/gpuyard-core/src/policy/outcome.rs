@@ -15,10 +15,20 @@ pub enum Next {
     /// The attempt never ran.
     Requeue,
     /// It had run until then, and goes on from what it saved. That uses up no retry.
-    Restart { stopped: Millis, warning: Option<String> },
+    Restart {
+        stopped: Millis,
+        warning: Option<String>,
+    },
     /// The same, once it is resumed.
-    Suspend { stopped: Millis, suspension: Suspension },
-    Retry { failure: String, is_free: bool, needs_more_memory: bool },
+    Suspend {
+        stopped: Millis,
+        suspension: Suspension,
+    },
+    Retry {
+        failure: String,
+        is_free: bool,
+        needs_more_memory: bool,
+    },
     End(Ending),
 }
 
@@ -95,9 +105,12 @@ pub fn losses(job: &Job, outcome: &Outcome, grace: Millis) -> Vec<String> {
     if outcome.left_behind > 0 {
         let processes = if outcome.left_behind == 1 { "process" } else { "processes" };
         let number = outcome.left_behind;
-        warnings.push(format!("its command exited with {number} {processes} still running, which had to be ended"));
+        warnings.push(format!(
+            "its command exited with {number} {processes} still running, which had to be ended"
+        ));
     }
-    if outcome.stop == Some(Stop::Overstayed) && matches!(outcome.cause, Cause::Cancelled | Cause::TimeLimit) {
+    if outcome.stop == Some(Stop::Overstayed) && matches!(outcome.cause, Cause::Cancelled | Cause::TimeLimit)
+    {
         warnings.push(format!("it was killed {}", short_grace(job, grace)));
     }
     if let (Some(shortage), 0) = (outcome.ram_shortage, outcome.exit_code) {
@@ -113,7 +126,11 @@ fn short_grace(job: &Job, grace: Millis) -> String {
 
 /// Why it failed, if it did. `out_of_memory` describes its GPU if that ran out.
 pub fn describe_failure(outcome: &Outcome, out_of_memory: Option<String>) -> String {
-    let known = outcome.ram_shortage.map(|shortage| shortage.to_string()).or(out_of_memory).or(outcome.failure.clone());
+    let known = outcome
+        .ram_shortage
+        .map(|shortage| shortage.to_string())
+        .or(out_of_memory)
+        .or(outcome.failure.clone());
     known.unwrap_or_else(|| match outcome.signal {
         Some(signal) => format!("killed by {}", signal::name(signal)),
         None => format!("exited with status {}", outcome.exit_code),
@@ -121,7 +138,13 @@ pub fn describe_failure(outcome: &Outcome, out_of_memory: Option<String>) -> Str
 }
 
 /// For an attempt whose outcome is known. `loss` is from [`end_of_move`], and `harm` says who had taken its memory.
-pub fn after_exit(job: &Job, outcome: &Outcome, mut failure: String, loss: Option<String>, harm: Option<String>) -> Next {
+pub fn after_exit(
+    job: &Job,
+    outcome: &Outcome,
+    mut failure: String,
+    loss: Option<String>,
+    harm: Option<String>,
+) -> Next {
     let is_lost_in_move = loss.is_some() && outcome.cause == Cause::Exited;
     match (loss, &outcome.cause) {
         (Some(loss), Cause::Lost) => failure = loss,
@@ -185,9 +208,10 @@ pub fn survives_reboot(job: &Job, outcome: &Outcome) -> bool {
 /// For an attempt of an earlier boot. A job that can restart does.
 pub fn after_reboot(job: &Job, loss: Option<String>, now: Millis) -> Next {
     match job.attempt().filter(|_| job.can_restart()) {
-        Some(attempt) => {
-            Next::Restart { stopped: attempt.charge.until, warning: Some(format!("{REBOOT}, so it was queued again")) }
-        }
+        Some(attempt) => Next::Restart {
+            stopped: attempt.charge.until,
+            warning: Some(format!("{REBOOT}, so it was queued again")),
+        },
         None => after_loss(job, loss.unwrap_or_else(|| REBOOT.to_owned()), false, now),
     }
 }

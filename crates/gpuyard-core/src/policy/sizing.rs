@@ -9,7 +9,8 @@ use crate::units::Bytes;
 /// wasn't sharing one.
 pub fn after_running_out(gate: &Gate, needs: &Needs, peak: Option<Bytes>) -> Option<Needs> {
     let wanted = needs.larger_share(peak, gate.host, gate.inventory?, &gate.withheld)?;
-    let larger = gate.scheduler.largest_share(&gate.quotas, needs.gpus).map_or(wanted, |most| most.min(wanted));
+    let larger =
+        gate.scheduler.largest_share(&gate.quotas, needs.gpus).map_or(wanted, |most| most.min(wanted));
     if Some(larger) <= needs.mem {
         return None;
     }

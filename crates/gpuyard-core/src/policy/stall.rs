@@ -22,7 +22,9 @@ impl StallDetector {
             self.progress = steps.map(|steps| (steps, now.steady));
         }
         let stall = match (&usage.training, self.progress) {
-            (Some(training), _) if training.verdict == Verdict::StalledCollective => Some(training.evidence.clone()),
+            (Some(training), _) if training.verdict == Verdict::StalledCollective => {
+                Some(training.evidence.clone())
+            }
             (_, Some((steps, since))) if now.since(since) >= stall_after.as_duration() => {
                 Some(format!("it has taken no step for {stall_after}, after step {steps}"))
             }

@@ -3,10 +3,10 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use gpuyard_agent::formats::home::Home;
-use gpuyard_agent::formats::move_log::{MoveKind, MoveOrder};
+use gpuyard_agent::formats::move_log::MoveOrder;
 use gpuyard_agent::helpers::mover::{self, self_test};
 use gpuyard_core::inventory::DeviceKey;
-use gpuyard_core::live::{Image, Report};
+use gpuyard_core::live::{Image, MoveKind, Report};
 use gpuyard_core::load_balancer::MigratableWorkload;
 use gpuyard_core::process::ProcessId;
 use gpuyard_probe::process::ProcessIdExt;

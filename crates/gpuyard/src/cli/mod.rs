@@ -48,9 +48,9 @@ mod wait;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use gpuyard_agent::OWN_FAILURE;
 use gpuyard_agent::client::Client;
 use gpuyard_core::job::Change;
+use gpuyard_core::policy::outcome::OWN_FAILURE;
 
 use self::selection::Selection;
 pub use self::top::run_helper;

@@ -127,15 +127,6 @@ impl Files {
         read_plain(path, LARGEST_RECORD as usize)
     }
 
-    /// After a reboot: leaves the attempt [`Status::Abandoned`] unless an end was recorded that `stands`.
-    pub fn forget_unless_ended(&self, stands: impl Fn(&Outcome) -> bool) {
-        if !parse(&self.contents(&self.record))
-            .any(|line| matches!(line, Line::Ended(outcome) if stands(&outcome)))
-        {
-            self.remove();
-        }
-    }
-
     fn open_record(&self) -> io::Result<File> {
         // NFS grants an exclusive lock only on a file that is open for writing.
         let _as_user = FsUidGuard::of(self.owner);

@@ -5,7 +5,6 @@
 mod files;
 
 use gpuyard_api::metrics::Whereabouts;
-use gpuyard_core::job::JobId;
 use gpuyard_core::outcome::{Cause, Outcome};
 use gpuyard_core::process::{JobCgroup, ProcessId};
 use gpuyard_core::raw::Raw;
@@ -18,14 +17,6 @@ pub use self::files::{Files, Record, Status};
 
 /// Every process of an attempt has this variable, set to its token.
 pub const MARKER: &str = "GPUYARD_ATTEMPT";
-
-pub fn new_token(job: JobId) -> String {
-    format!("{job}-{:016x}", crate::sys::os::random())
-}
-
-pub fn job_of(token: &str) -> Option<JobId> {
-    token.split_once('-')?.0.parse().ok()
-}
 
 /// The outcome of an attempt that ends at this moment, by both clocks.
 pub fn outcome_now(exit_code: i32, cause: Cause) -> Outcome {

@@ -8,9 +8,12 @@ mod values;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use gpuyard_core::engine;
 use gpuyard_core::ledger::Tolerance;
 use gpuyard_core::moves;
 use gpuyard_core::placement::Policy;
+use gpuyard_core::policy::enforcement::Overuse;
+use gpuyard_core::policy::limits::Team;
 use gpuyard_core::scheduler::{QueuePolicy, Settings};
 use gpuyard_core::selector::Selector;
 use gpuyard_core::units::{Bytes, Millis};
@@ -18,8 +21,8 @@ use serde::Deserialize;
 
 pub use self::exporter::{Address, HostLabel};
 pub(crate) use self::file::Watched;
-pub(crate) use self::team::Allowed;
-pub use self::team::{Bookings, GroupLimits, Limits, Overuse, Service};
+
+pub use self::team::{Bookings, GroupLimits, Limits, Service};
 use self::values::{absolute, deadline, log_limit, log_size, number, quantity, selectors, some, span};
 
 /// How long a mover's call that copies nothing may take, unless the config says otherwise.
@@ -234,6 +237,30 @@ pub struct Exporter {
 }
 
 impl Config {
+    /// `team` is the users' limits, with their names resolved.
+    pub(crate) fn for_engine(&self, is_service: bool, team: Team) -> engine::Settings {
+        engine::Settings {
+            scheduling: self.scheduling(),
+            max_jobs: self.queue.max_jobs,
+            max_running: self.queue.max_running,
+            max_unbooked: self.queue.max_unbooked,
+            hold_under_pressure: self.queue.hold_under_pressure,
+            grace: self.queue.grace,
+            tolerance: self.gpus.tolerance(),
+            exclude: self.gpus.exclude.clone(),
+            bind_cpus: self.placement.bind_cpus,
+            boost: self.jobs.boost,
+            rebalancing: self.moves.rebalancing(),
+            max_moves: self.moves.max_in_flight,
+            offers_live_moves: self.service.live_moves,
+            overuse: self.bookings.overuse.unwrap_or(Overuse::default_for(is_service)),
+            reclaim_idle: self.bookings.reclaim_idle,
+            stall_after: self.notify.stall_after,
+            half_life: self.service.half_life,
+            team,
+        }
+    }
+
     pub fn scheduling(&self) -> Settings {
         Settings::new(self.queue.policy, self.placement.policy, None)
     }

@@ -1,8 +1,7 @@
 //! The settings for a server that several people share.
 
-use std::str::FromStr;
-
-use gpuyard_core::scheduler::{Limit, Quota};
+use gpuyard_core::policy::enforcement::Overuse;
+use gpuyard_core::policy::limits::{Caps, UserLimits};
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
@@ -78,49 +77,36 @@ pub struct GroupLimits {
 }
 
 impl GroupLimits {
-    pub(crate) fn quotas(&self, holder: &str) -> Vec<Quota> {
-        let limits = [
-            self.max_gpus.map(Limit::MilliGpus),
-            self.max_cpus.map(|cpus| Limit::Cpus(MilliCpus(cpus))),
-            self.max_ram.map(Limit::Ram),
-            self.max_running.map(|jobs| Limit::Jobs(jobs as u64)),
-        ];
-        limits.into_iter().flatten().map(|limit| Quota { holder: holder.to_owned(), limit }).collect()
+    pub(crate) fn caps(&self) -> Caps {
+        Caps {
+            milli_gpus: self.max_gpus,
+            cpus: self.max_cpus.map(MilliCpus),
+            ram: self.max_ram,
+            running: self.max_running,
+        }
     }
 }
 
-/// One user's [`Limits`], with the defaults filled in.
-#[derive(Debug, Clone)]
-pub(crate) struct Allowed {
-    pub weight: f64,
-    pub at_once: GroupLimits,
-    pub jobs: usize,
-    pub connections: usize,
-    pub priority: i32,
-    pub default_time: Option<Millis>,
-    pub time: Option<Millis>,
-    pub grace: Millis,
-    pub logs: Bytes,
-}
-
 impl Limits {
-    pub(crate) fn over(&self, all: &Self) -> Allowed {
+    /// Fills in what these leave out from `all`, and the rest from the defaults.
+    pub(crate) fn over(&self, all: &Self) -> UserLimits {
+        let default = UserLimits::default();
         let time = self.max_time.or(all.max_time);
-        Allowed {
-            weight: self.weight.or(all.weight).unwrap_or(1.0),
-            at_once: GroupLimits {
-                max_gpus: self.max_gpus.or(all.max_gpus),
-                max_cpus: self.max_cpus.or(all.max_cpus),
-                max_ram: self.max_ram.or(all.max_ram),
-                max_running: self.max_running.or(all.max_running).or(Some(256)),
+        UserLimits {
+            weight: self.weight.or(all.weight).unwrap_or(default.weight),
+            at_once: Caps {
+                milli_gpus: self.max_gpus.or(all.max_gpus),
+                cpus: self.max_cpus.or(all.max_cpus).map(MilliCpus),
+                ram: self.max_ram.or(all.max_ram),
+                running: self.max_running.or(all.max_running).or(default.at_once.running),
             },
-            jobs: self.max_jobs.or(all.max_jobs).unwrap_or(20_000),
-            connections: self.max_connections.or(all.max_connections).unwrap_or(256),
-            priority: self.max_priority.or(all.max_priority).unwrap_or(0),
+            jobs: self.max_jobs.or(all.max_jobs).unwrap_or(default.jobs),
+            connections: self.max_connections.or(all.max_connections).unwrap_or(default.connections),
+            priority: self.max_priority.or(all.max_priority).unwrap_or(default.priority),
             default_time: self.default_time.or(all.default_time).into_iter().chain(time).min(),
             time,
-            grace: self.max_grace.or(all.max_grace).unwrap_or(Millis::seconds(600)),
-            logs: self.max_logs.or(all.max_logs).unwrap_or(Bytes::gib(20)),
+            grace: self.max_grace.or(all.max_grace).unwrap_or(default.grace),
+            logs: self.max_logs.or(all.max_logs).unwrap_or(default.logs),
         }
     }
 }
@@ -133,29 +119,6 @@ pub struct Bookings {
     pub overuse: Option<Overuse>,
     #[serde(deserialize_with = "time")]
     pub reclaim_idle: Option<Millis>,
-}
-
-/// What is done to a job that takes memory which a neighbour has booked.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Overuse {
-    Warn,
-    /// Where it can be, and else stop it.
-    Move,
-    Stop,
-}
-
-impl std::fmt::Display for Overuse {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
-
-impl FromStr for Overuse {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        gpuyard_core::text::one_of(text, &[Self::Warn, Self::Move, Self::Stop])
-    }
 }
 
 fn decimal<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {

@@ -30,7 +30,7 @@ impl Store {
             .collect())
     }
 
-    pub fn prune_audit(&mut self, oldest: Millis) -> Result<()> {
+    pub fn prune_audit(&self, oldest: Millis) -> Result<()> {
         self.rows::<i64>("DELETE FROM audit WHERE time < ?", [oldest.0])?;
         let excess = "DELETE FROM audit WHERE uid IS ?1 AND id <= (SELECT id FROM audit WHERE uid IS ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
         for uid in self

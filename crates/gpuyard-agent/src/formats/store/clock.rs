@@ -33,7 +33,7 @@ impl Clock {
 
 impl Store {
     pub fn now(&self) -> Millis {
-        crate::sys::clock::shifted(host::uptime(), self.clock.offset)
+        gpuyard_core::time::shifted(host::uptime(), self.clock.offset)
     }
 
     /// What is older than `age` by this clock and by the date.

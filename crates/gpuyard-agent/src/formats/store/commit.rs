@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use gpuyard_core::job::JobState;
+use gpuyard_core::engine::Books;
+use gpuyard_core::job::{Job, JobState};
 use gpuyard_core::text::digest;
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::Serialize;
 
-use super::{Arrival, Books, Store, audit, groups, json, usage};
-use crate::job::Job;
+use super::{Arrival, Store, audit, groups, json, usage};
+
 use crate::sys::error::Result;
 
 /// More changed jobs than this make the write log grow beyond its usual size.
@@ -17,10 +18,10 @@ const MANY: usize = 100;
 
 /// How a job counts for its group and for `rerun`. `None` until it has ended.
 fn result_of(job: &Job) -> Option<&'static str> {
-    Some(match job.state {
+    Some(match job.label() {
         JobState::Succeeded => "succeeded",
         JobState::Failed | JobState::Lost => "failed",
-        JobState::Cancelled if job.blocked_by.is_some() => "blocked",
+        JobState::Cancelled if job.blocked_by().is_some() => "blocked",
         JobState::Cancelled => "cancelled",
         JobState::Queued | JobState::Running | JobState::Moving | JobState::Suspended => return None,
     })
@@ -60,7 +61,7 @@ impl<T: Serialize> Shared<T> {
 
 impl Store {
     /// Stores all of it or none. Each arrival's job must be among `jobs`, and both must be in order of id.
-    pub fn commit(&self, arrivals: &[Arrival], jobs: &[&Job], books: &Books) -> Result<()> {
+    pub fn commit(&self, arrivals: &[Arrival], jobs: &[Rc<Job>], books: &Books) -> Result<()> {
         let now = self.now();
         self.transact(jobs.len() > MANY, |database| {
             for (group, first_job) in &books.new_groups {
@@ -70,7 +71,7 @@ impl Store {
             let mut arrivals = arrivals.iter().peekable();
             let mut last_to_end = BTreeMap::new();
             for job in jobs {
-                let (uid, result, record) = (job.uid().unwrap_or(0), result_of(job), json(job)?);
+                let (uid, result, record) = (job.uid().unwrap_or(0), result_of(job), json(&**job)?);
                 let ended = result.map(|_| now.0);
                 if let (Some(name), Some(_)) = (&job.options.group, result) {
                     last_to_end.insert((uid, name), job.id);

@@ -1,14 +1,12 @@
 //! What is kept of each group: from which job on its name counts, and the results of its jobs that are forgotten.
 
+use gpuyard_core::group::GroupName;
 use gpuyard_core::job::JobId;
 use gpuyard_core::units::Millis;
 use rusqlite::{Connection, params};
 
 use super::Store;
 use crate::sys::error::Result;
-
-/// Each user has their own names. Outside the service the uid is 0.
-pub type GroupName = (u32, String);
 
 pub struct StoredGroup {
     /// Earlier jobs of its name belong to an earlier group.

@@ -14,21 +14,19 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use gpuyard_api::invocation::{Command, Context};
-use gpuyard_core::audit::AuditEntry;
 use gpuyard_core::group::LAPSES_AFTER;
-use gpuyard_core::job::JobId;
+use gpuyard_core::job::{Dependencies, Job, JobId};
 use gpuyard_core::units::{Bytes, Millis};
-use gpuyard_core::usage::{Hour, Use};
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, ErrorCode, Params, Row, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::clock::Clock;
-pub use self::groups::GroupName;
+
 pub use self::pruning::{Forgotten, Spared};
 use self::schema::MIGRATIONS;
-use crate::job::{Dependencies, Job};
+
 use crate::sys::error::{Error, Result};
 
 /// What is stored once, when a job is submitted.
@@ -39,17 +37,6 @@ pub struct Arrival {
     pub context: Option<Rc<Context>>,
     /// What it counts for against its user's space, under the service.
     pub size: Bytes,
-}
-
-/// What a commit stores beside the jobs.
-#[derive(Default)]
-pub struct Books {
-    pub usage: std::collections::BTreeMap<(Hour, String), Use>,
-    pub audit: Vec<AuditEntry>,
-    /// The names that stand for a new group from these jobs on.
-    pub new_groups: Vec<(GroupName, JobId)>,
-    /// Those of which a job is being rerun, each with the last such job.
-    pub reopened_groups: std::collections::BTreeMap<GroupName, JobId>,
 }
 
 pub struct Store {

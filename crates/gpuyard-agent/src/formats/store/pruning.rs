@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpuyard_core::group::FAILURES_KEPT_FOR;
+use gpuyard_core::group::{FAILURES_KEPT_FOR, GroupName};
 use gpuyard_core::job::JobId;
 use gpuyard_core::retention::SMALL_LOG;
 use gpuyard_core::units::{Bytes, Millis};
 use rusqlite::{Params, params};
 
-use super::{GroupName, Store};
+use super::Store;
 use crate::sys::error::Result;
 
 const CANDIDATES: &str =

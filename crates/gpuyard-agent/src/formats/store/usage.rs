@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gpuyard_core::policy::fair_share::horizon;
 use gpuyard_core::units::Millis;
 use gpuyard_core::usage::{HOUR, Hour, Use};
 use rusqlite::{Connection, params};
@@ -42,7 +43,17 @@ impl Store {
         run().map_err(|error| describe(&self.path, &error))
     }
 
-    pub fn prune_usage(&mut self, oldest: Millis) -> Result<()> {
+    /// All that still counts towards fair share.
+    pub fn recent_usage(&self, half_life: Millis) -> Result<Vec<(Hour, String, Use)>> {
+        let now = crate::now();
+        let mut history = Vec::new();
+        self.usage(now - horizon(half_life), now + Millis(1), |hour, user, used| {
+            history.push((hour, user.to_owned(), used))
+        })?;
+        Ok(history)
+    }
+
+    pub fn prune_usage(&self, oldest: Millis) -> Result<()> {
         self.rows::<i64>("DELETE FROM usage WHERE hour < ?", [Hour::of(oldest).0]).map(drop)
     }
 }

@@ -120,9 +120,6 @@ impl Reader {
     }
 }
 
-/// For a reading that is late, and not yet past its deadline.
-pub(crate) const SLOW: &str = "the GPU driver is slow to answer, or hangs";
-
 pub(crate) fn silence(waited: Duration) -> DriverFault {
     DriverFault::Failed(format!("no answer within {}", Millis::from(waited)))
 }

@@ -5,14 +5,13 @@ use std::process::Child;
 use std::time::{Duration, Instant};
 
 use gpuyard_api::library_path::LibraryPath;
-use gpuyard_core::inventory::{DeviceLabel, Inventory, XidTallies};
+use gpuyard_core::inventory::{Inventory, XidTallies};
+use gpuyard_core::policy::admission::SLOW_DRIVER;
 use gpuyard_core::units::Millis;
 use gpuyard_probe::{Depth, DriverFault};
 
-use super::{LibrarySearch, Reader, Reading, SLOW, silence};
+use super::{LibrarySearch, Reader, Reading, silence};
 
-/// A job starts only on a reading this young, so a burst of starts asks the driver at most 20 times a second.
-const CURRENT_FOR: Duration = Duration::from_millis(50);
 /// What the machine has changes far more slowly than what is free.
 const INVENTORY_FOR: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -34,7 +33,7 @@ struct Question {
 pub struct Sensor {
     /// The last good reading.
     pub inventory: Option<Inventory>,
-    pub read_at: Millis,
+
     /// Why there is no newer one.
     pub fault: Option<DriverFault>,
     /// When the last answer, good or bad, was asked for, and when it came.
@@ -46,13 +45,9 @@ pub struct Sensor {
     abandoned: Option<Child>,
     missed_deadlines: usize,
     libraries: LibrarySearch,
-    has_new_layout: bool,
+
     /// What was known before the first reading, of GPUs that have not been seen since.
     pub inherited_xids: XidTallies,
-}
-
-fn layout(inventory: &Inventory) -> impl Iterator<Item = (DeviceLabel, &Option<String>)> {
-    inventory.devices.iter().map(|device| (device.label(), &device.uuid))
 }
 
 impl Sensor {
@@ -69,12 +64,16 @@ impl Sensor {
         self.libraries.in_use()
     }
 
-    /// Has another place tried for the driver, unless that has been found. Until then the machine is unknown again.
-    pub fn offer_library_path(&mut self, path: LibraryPath) {
-        if !self.has_seen_gpus() && self.libraries.offer(path) {
+    /// Has another place tried for the driver, unless that has been found. Returns whether it is, since until then the
+    /// machine is unknown again.
+    pub fn offer_library_path(&mut self, path: LibraryPath) -> bool {
+        let is_tried = !self.has_seen_gpus() && self.libraries.offer(path);
+        if is_tried {
             self.answered = None;
+            self.unprocessed = false;
             self.want();
         }
+        is_tried
     }
 
     fn want_at(&mut self, depth: Depth) {
@@ -101,7 +100,7 @@ impl Sensor {
         let is_blocked = self.wanted.is_some()
             && self.abandoned.is_some()
             && !self.has_answered_within(WATCHERS_RETRY_AFTER);
-        let silent = || (overdue || is_blocked).then(|| SLOW.to_owned());
+        let silent = || (overdue || is_blocked).then(|| SLOW_DRIVER.to_owned());
         let problem = self.fault.as_ref().map(ToString::to_string).or_else(silent);
         let mut inventory = self.inventory.clone();
         if problem.is_some() || !is_current {
@@ -118,48 +117,18 @@ impl Sensor {
         self.question.is_some()
     }
 
-    pub fn want_if_older(&mut self, age: Duration) {
-        if !self.has_answered_within(age) {
-            self.want();
-        }
-    }
-
     fn has_answered_within(&self, age: Duration) -> bool {
         self.answered.is_some_and(|(_, came)| came.elapsed() < age)
-    }
-
-    /// Whether the last answer was asked for after `moment`.
-    pub fn has_answered_since(&self, moment: Instant) -> bool {
-        self.answered.is_some_and(|(asked, _)| asked >= moment)
     }
 
     pub fn is_busy(&self) -> bool {
         self.fault.is_none() && (self.wanted.is_some() || self.question.is_some())
     }
 
-    pub fn is_current(&self) -> bool {
-        self.fault.is_none() && (self.unprocessed || self.has_answered_within(CURRENT_FOR))
-    }
-
-    pub fn knows_the_machine(&self) -> bool {
-        self.has_answered_within(INVENTORY_FOR)
-    }
-
-    /// The inventory to judge requests by. An old "no GPUs" is not believed: it would send a job to the CPU.
-    pub fn for_admission(&self) -> Option<&Inventory> {
-        self.inventory
-            .as_ref()
-            .filter(|known| !known.devices.is_empty() || (self.fault.is_none() && self.knows_the_machine()))
-    }
-
-    /// Whether an answer has come since the last call.
-    pub fn take_news(&mut self) -> bool {
-        std::mem::take(&mut self.unprocessed)
-    }
-
-    /// Whether devices have come, gone or been renumbered since the last call.
-    pub fn take_new_layout(&mut self) -> bool {
-        std::mem::take(&mut self.has_new_layout)
+    /// When the question was asked, if its answer has come since the last call.
+    pub fn take_answer(&mut self) -> Option<Instant> {
+        let (asked, _) = self.answered.filter(|_| std::mem::take(&mut self.unprocessed))?;
+        Some(asked)
     }
 
     fn retry_at(&self) -> Option<Instant> {
@@ -246,8 +215,8 @@ impl Sensor {
                     now.adopt_xids(&self.inherited_xids);
                     self.inherited_xids.retain(|gpu, _| now.device(gpu).is_none());
                 }
-                self.has_new_layout |= earlier.is_none_or(|earlier| !layout(earlier).eq(layout(&now)));
-                (self.inventory, self.read_at) = (Some(now), crate::now());
+
+                self.inventory = Some(now);
                 None
             }
             // The kernel still runs the driver that last worked.

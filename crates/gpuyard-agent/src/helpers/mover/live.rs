@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use gpuyard_core::inventory::{DeviceKey, Inventory};
-use gpuyard_core::live::{Image, Report};
+use gpuyard_core::live::{Image, MoveKind, Report};
 use gpuyard_core::phases::Training;
 use gpuyard_core::units::Millis;
 use gpuyard_probe::nvidia::checkpoint::{State, Uuid};
@@ -19,7 +19,7 @@ use gpuyard_probe::{Depth, Gpus};
 use nix::sys::signal::Signal;
 
 use super::eligibility;
-use crate::formats::move_log::{Call, Failure, Line, MoveKind, MoveLog, MoveLogState, MoveOrder};
+use crate::formats::move_log::{Call, Failure, Line, MoveLog, MoveLogState, MoveOrder};
 use crate::sys::os;
 
 /// A checkpoint or a restore may be this slow, in bytes a second: a quarter of the slowest that is reported.

@@ -6,7 +6,7 @@ use std::fs;
 
 use gpuyard_api::lines;
 use gpuyard_core::inventory::{ComputeMode, Device, DeviceKind, Inventory, Vendor};
-use gpuyard_core::live::{Mask, Report, SelfTest};
+use gpuyard_core::live::{Mask, MoveKind, Report, SelfTest};
 use gpuyard_core::units::Bytes;
 use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::nvidia::checkpoint::{REMAPS_FROM, SUSPENDS_FROM};
@@ -16,7 +16,7 @@ use super::carry_out;
 use crate::formats::claims::Folder;
 use crate::formats::config::Config;
 use crate::formats::home::Home;
-use crate::formats::move_log::{MoveKind, MoveOrder};
+use crate::formats::move_log::MoveOrder;
 use crate::sys::error::{Doing, Result};
 
 /// The test takes a context's worth, and must not be what fills a GPU.

@@ -3,6 +3,8 @@
 use gpuyard_core::background::IDLE_AFTER;
 use gpuyard_core::outcome::{Cause, Outcome};
 
+use gpuyard_core::policy::outcome::OWN_FAILURE;
+
 use super::background::{Background, Status};
 use crate::formats::attempt::outcome_now;
 
@@ -35,7 +37,7 @@ pub struct Ending<'a> {
 
 impl Ending<'_> {
     pub fn outcome(self) -> Outcome {
-        let mut status = self.status.unwrap_or(Status { code: crate::OWN_FAILURE.into(), signal: None });
+        let mut status = self.status.unwrap_or(Status { code: OWN_FAILURE.into(), signal: None });
         let mut failure = None;
         let mut warnings = Vec::from_iter(self.leftovers.as_ref().map(Leftovers::describe));
         if status.code == 0 {

@@ -41,7 +41,6 @@ use self::output::Output;
 use self::relay::Relay;
 pub use self::relay::{Report, relayed};
 use self::supervisor::{Links, Supervisor};
-use crate::OWN_FAILURE;
 use crate::client::Client;
 use crate::formats::attempt::{Files, outcome_now};
 use crate::formats::claims;
@@ -51,6 +50,7 @@ use crate::sys::error::{Doing, Result};
 use crate::sys::identity::Handover;
 use crate::sys::role::Role;
 use crate::sys::{os, subprocess};
+use gpuyard_core::policy::outcome::OWN_FAILURE;
 
 /// Everything that a shim needs.
 #[derive(Serialize, Deserialize)]

@@ -17,7 +17,6 @@ use gpuyard_core::units::MilliCpus;
 
 use super::hook_watch::HookWatch;
 use super::output::Output;
-use crate::OWN_FAILURE;
 use crate::formats::attempt::{Files, MARKER};
 use crate::helpers::allowance;
 use crate::helpers::container::{self, ContainerResources, RESOURCES_VARIABLE};
@@ -25,6 +24,7 @@ use crate::helpers::hook::{self, Hook};
 use crate::sys::error::{Error, is_shortage};
 use crate::sys::invocation::{BOUND_CPUS, GIVEN_MASK, OUTER_MASK, allowed_cpus, is_on_path};
 use crate::sys::os;
+use gpuyard_core::policy::outcome::OWN_FAILURE;
 
 /// Below the ports that the kernel gives to outgoing connections, and below PyTorch's default.
 const PORTS: std::ops::Range<u16> = 20_000..29_400;

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use crate::engine::{AttemptAction, Effect, Engine, MoveTask, MoverStatus};
+use crate::engine::{AttemptAction, Effect, Engine, MoverStatus};
 use crate::inventory::DeviceKey;
 use crate::job::{ActiveMove, JobId, Stage, Suspension};
-use crate::live::Report;
+use crate::live::{MoveKind, Report};
 use crate::moves::Purpose;
 use crate::scheduler::Grant;
 
@@ -20,20 +20,27 @@ impl Engine {
     pub(super) fn order_mover(&mut self, id: JobId, active_move: &ActiveMove) -> Result<(), String> {
         let task = self.move_task(id, active_move).ok_or("its processes can't be found")?;
         let waits_for_step = active_move.record.purpose != Purpose::Failure;
-        self.act(id, AttemptAction::WriteMoveOrder { ticket: active_move.ticket, task: Box::new(task), waits_for_step });
+        self.act(
+            id,
+            AttemptAction::WriteMoveOrder {
+                ticket: active_move.ticket,
+                task: Box::new(task),
+                waits_for_step,
+            },
+        );
         Ok(())
     }
 
-    fn move_task(&self, id: JobId, active_move: &ActiveMove) -> Option<MoveTask> {
+    fn move_task(&self, id: JobId, active_move: &ActiveMove) -> Option<MoveKind> {
         let target = active_move.target_device().cloned();
         if let Some(image) = self.jobs.get(id)?.image() {
-            return Some(MoveTask::Resume { image: image.clone(), target: target? });
+            return Some(MoveKind::Resume { image: image.clone(), target: target? });
         }
         let root = self.watches.get(&id)?.processes.shim?;
         let source = active_move.source.devices().next()?.clone();
         Some(match target {
-            Some(target) => MoveTask::Move { root, source, target },
-            None => MoveTask::Suspend { root, source },
+            Some(target) => MoveKind::Move { root, source, target },
+            None => MoveKind::Suspend { root, source },
         })
     }
 
@@ -98,7 +105,9 @@ impl Engine {
             MoverStatus::Idle { started: true, .. } if progress.movers <= USUAL_MOVERS => return,
             MoverStatus::Failed { problem, is_untouched: true } => return self.roll_back_move(id, problem),
             MoverStatus::Failed { problem, .. } => problem,
-            MoverStatus::Idle { trouble, .. } => trouble.unwrap_or_else(|| "its mover keeps dying".to_owned()),
+            MoverStatus::Idle { trouble, .. } => {
+                trouble.unwrap_or_else(|| "its mover keeps dying".to_owned())
+            }
         };
         progress.stuck = Some(format!(
             "{cause}, so how it stands is unknown; the driver is asked again, and `gpuyard cancel {id}` ends it"
@@ -109,13 +118,21 @@ impl Engine {
     /// Waits for a reading from after the report, so that the ledger never sees the job where it has no booking.
     pub(super) fn take_report(&mut self, id: JobId) {
         let report = self.moves.progress.get(&id).and_then(|progress| progress.report.clone());
-        let Some((report, _)) = report.filter(|(_, came)| self.driver.has_had_its_say_on(*came)) else { return };
-        let Some(active_move) = self.active_move(id).filter(|active_move| active_move.stage == Stage::Leaving) else {
+        let Some((report, _)) = report.filter(|(_, came)| self.driver.has_had_its_say_on(*came)) else {
+            return;
+        };
+        let Some(active_move) =
+            self.active_move(id).filter(|active_move| active_move.stage == Stage::Leaving)
+        else {
             return;
         };
         let target = active_move.target_device().cloned();
         let is_resuming = active_move.source.bookings.is_empty();
-        let problem = report.clone().arrival(target.as_ref().unwrap_or(&DeviceKey(String::new()))).err().unwrap_or_default();
+        let problem = report
+            .clone()
+            .arrival(target.as_ref().unwrap_or(&DeviceKey(String::new())))
+            .err()
+            .unwrap_or_default();
         match report {
             Report::Running { on, .. } if Some(&on) == target.as_ref() || is_resuming => {
                 let mut grant = active_move.target.clone().unwrap_or_default();
@@ -137,7 +154,11 @@ impl Engine {
                 self.order_shim(id);
             }
             Report::Gone { trouble: None } => {
-                let grant = if is_resuming { active_move.target.clone().unwrap_or_default() } else { active_move.source.clone() };
+                let grant = if is_resuming {
+                    active_move.target.clone().unwrap_or_default()
+                } else {
+                    active_move.source.clone()
+                };
                 self.complete_move(id, grant, Err(problem));
             }
         }
@@ -149,7 +170,10 @@ impl Engine {
         let waiting = self.started_jobs().filter(|job| job.awaits_resume() && job.image().is_some());
         for id in waiting.map(|job| job.id).filter(has_died).collect::<Vec<_>>() {
             if let Some(job) = self.jobs.edit(id) {
-                job.set_suspension(Suspension { reason: "its suspended process has ended".to_owned(), wakes: true });
+                job.set_suspension(Suspension {
+                    reason: "its suspended process has ended".to_owned(),
+                    wakes: true,
+                });
                 job.pin_image();
             }
             self.update_queue(id);

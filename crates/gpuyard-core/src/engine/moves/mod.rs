@@ -12,7 +12,9 @@ use std::time::Duration;
 
 pub(super) use self::progress::{MoveRequest, Moves};
 use super::{AttemptAction, Effect, Engine, Level};
-use crate::job::{ActiveMove, Checkpoint, Job, JobId, MoveMethod, MoveOutcome, MoveRecord, Stage, Transition};
+use crate::job::{
+    ActiveMove, Checkpoint, Job, JobId, MoveMethod, MoveOutcome, MoveRecord, Stage, Transition,
+};
 use crate::live::Image;
 use crate::moves::{Movable, Purpose};
 use crate::policy::fair_share::gpus_in;
@@ -36,7 +38,8 @@ impl Engine {
     /// Changes what an attempt holds, for the scheduler and for other gpuyards.
     fn hold(&mut self, id: JobId, grant: Grant) {
         // One that holds two places on its way is charged for one.
-        let holds_two = self.active_move(id).is_some_and(|active_move| !active_move.source.bookings.is_empty());
+        let holds_two =
+            self.active_move(id).is_some_and(|active_move| !active_move.source.bookings.is_empty());
         let gpus = if holds_two { None } else { Some(gpus_in(&grant, self.driver.inventory())) };
         self.charge(id, self.now.wall(), gpus);
         if let Some(attempt) = self.jobs.edit(id).and_then(Job::attempt_mut) {
@@ -85,7 +88,14 @@ impl Engine {
         self.moves.begin(id, self.now);
     }
 
-    fn new_move_record(&self, id: JobId, source: &Grant, target: Option<&Grant>, purpose: Purpose, reason: String) -> MoveRecord {
+    fn new_move_record(
+        &self,
+        id: JobId,
+        source: &Grant,
+        target: Option<&Grant>,
+        purpose: Purpose,
+        reason: String,
+    ) -> MoveRecord {
         MoveRecord {
             job: id,
             means: self.jobs.get(id).map(|job| job.options.means).unwrap_or_default(),
@@ -103,12 +113,19 @@ impl Engine {
     }
 
     fn resumption_record(&self, id: JobId, target: &Grant) -> MoveRecord {
-        self.new_move_record(id, &Grant::default(), Some(target), Purpose::Resumption, "there is room for it".to_owned())
+        self.new_move_record(
+            id,
+            &Grant::default(),
+            Some(target),
+            Purpose::Resumption,
+            "there is room for it".to_owned(),
+        )
     }
 
     /// For a suspended job that has no process, so that starting it is all there is to it.
     pub(super) fn note_resumption(&mut self, id: JobId, grant: &Grant) {
-        let record = MoveRecord { outcome: Some(MoveOutcome::Succeeded), ..self.resumption_record(id, grant) };
+        let record =
+            MoveRecord { outcome: Some(MoveOutcome::Succeeded), ..self.resumption_record(id, grant) };
         let ticket = (self.random)();
         if let Some(job) = self.jobs.edit(id) {
             job.note_move(ticket, record);
@@ -180,7 +197,10 @@ impl Engine {
         }
         self.record_move(id, result);
         self.begin_leaving(id);
-        self.transition(id, Transition::Checkpoint(Checkpoint { suspension: active_move.suspension(trouble), image }));
+        self.transition(
+            id,
+            Transition::Checkpoint(Checkpoint { suspension: active_move.suspension(trouble), image }),
+        );
         self.hold(id, Grant { bookings: Vec::new(), until: None, ..active_move.source });
         self.order_shim(id);
     }

@@ -54,12 +54,26 @@ pub(super) struct PendingRequest {
 /// A client's request, by how far it has got. The first four wait for a reading from after they came. A job is given
 /// as it was then, in case it had ended.
 pub(in crate::engine) enum MoveRequest {
-    Move { job: Rc<Job>, command: MoveCommand, ticket: u64, reason: String },
-    Drain { gpus: Vec<u32>, undo: bool },
+    Move {
+        job: Rc<Job>,
+        command: MoveCommand,
+        ticket: u64,
+        reason: String,
+    },
+    Drain {
+        gpus: Vec<u32>,
+        undo: bool,
+    },
     Rebalance,
     Plan,
-    Moving { job: Rc<Job>, ticket: u64 },
-    Resuming { job: Rc<Job>, at: Millis },
+    Moving {
+        job: Rc<Job>,
+        ticket: u64,
+    },
+    Resuming {
+        job: Rc<Job>,
+        at: Millis,
+    },
     /// Until no more can be moved.
     Settling,
 }
@@ -183,7 +197,8 @@ impl Moves {
     }
 
     fn learn_from(&mut self, record: &MoveRecord, bytes: Bytes, at: Millis) {
-        let took = (record.outcome == Some(MoveOutcome::Succeeded)).then(|| record.took_ms.unwrap_or_default());
+        let took =
+            (record.outcome == Some(MoveOutcome::Succeeded)).then(|| record.took_ms.unwrap_or_default());
         self.rebalancer.ended(record.job, record.means, bytes, took, at);
     }
 

@@ -42,7 +42,11 @@ impl Engine {
         self.moves.requests.insert(id, PendingRequest { request, since, told: None });
     }
 
-    pub(in crate::engine) fn await_reading(&mut self, id: RequestId, request: MoveRequest) -> Result<(), Rejection> {
+    pub(in crate::engine) fn await_reading(
+        &mut self,
+        id: RequestId,
+        request: MoveRequest,
+    ) -> Result<(), Rejection> {
         self.keep_pending(id, request, self.now.steady);
         Ok(())
     }
@@ -107,7 +111,8 @@ impl Engine {
         for (id, pending) in std::mem::take(&mut self.moves.requests) {
             let since = pending.since;
             let is_starting = |job: &Job| {
-                self.now.since(since) < START_WITHIN && self.watches.get(&job.id).is_some_and(|watch| watch.is_starting())
+                self.now.since(since) < START_WITHIN
+                    && self.watches.get(&job.id).is_some_and(|watch| watch.is_starting())
             };
             let is_due = match &pending.request {
                 MoveRequest::Move { job, .. } => !is_starting(job),
@@ -122,11 +127,20 @@ impl Engine {
         }
     }
 
-    fn grant_move_request(&mut self, id: RequestId, request: MoveRequest, since: Moment) -> Result<(), Rejection> {
+    fn grant_move_request(
+        &mut self,
+        id: RequestId,
+        request: MoveRequest,
+        since: Moment,
+    ) -> Result<(), Rejection> {
         match request {
             MoveRequest::Move { job, command, ticket, reason } => {
                 let job = self.jobs.get(job.id).cloned().unwrap_or(job);
-                let code = if job.label() == JobState::Running { ErrorCode::Unavailable } else { ErrorCode::WrongState };
+                let code = if job.label() == JobState::Running {
+                    ErrorCode::Unavailable
+                } else {
+                    ErrorCode::WrongState
+                };
                 let begun = self.begin_asked_move(&job, &command, ticket, reason);
                 match begun.map_err(|reason| cannot_move(job.id, &command, code, &reason))? {
                     Some(needless) => {
@@ -140,8 +154,10 @@ impl Engine {
                 }
             }
             MoveRequest::Drain { gpus, undo } => {
-                let named = self.named_gpus(&gpus).map_err(|reason| Rejection::new(ErrorCode::NotFound, reason))?;
-                let keys: BTreeSet<_> = named.into_iter().filter(|device| !device.is_mig_instance()).map(Device::key).collect();
+                let named =
+                    self.named_gpus(&gpus).map_err(|reason| Rejection::new(ErrorCode::NotFound, reason))?;
+                let keys: BTreeSet<_> =
+                    named.into_iter().filter(|device| !device.is_mig_instance()).map(Device::key).collect();
                 // Two in one round must not undo each other, so the second goes by the first.
                 let present = self.effects.iter().rev().find_map(|effect| match effect {
                     Effect::Save(_, Setting::Drained(drained)) => Some(drained),
@@ -166,7 +182,13 @@ impl Engine {
     }
 
     /// Gives a notice if things are as asked already.
-    fn begin_asked_move(&mut self, job: &Job, command: &MoveCommand, ticket: u64, reason: String) -> Result<Option<String>, String> {
+    fn begin_asked_move(
+        &mut self,
+        job: &Job,
+        command: &MoveCommand,
+        ticket: u64,
+        reason: String,
+    ) -> Result<Option<String>, String> {
         let id = job.id;
         if job.label() == JobState::Suspended && *command == MoveCommand::Suspend {
             self.set_suspension(id, Suspension { reason, wakes: false });
@@ -180,7 +202,10 @@ impl Engine {
         if let Some((target, own)) = target.as_ref().zip(self.scheduler.grant_of(id))
             && own.has_place_of(target)
         {
-            return Ok(Some(format!("job {id} is on GPU {} already", list(self.driver.indexes(target), usize::MAX))));
+            return Ok(Some(format!(
+                "job {id} is on GPU {} already",
+                list(self.driver.indexes(target), usize::MAX)
+            )));
         }
         self.begin_move(&movable, target, Purpose::Request, reason, Some(ticket))?;
         Ok(None)
@@ -231,29 +256,41 @@ impl Engine {
                 Ok(self.driver.fault().map_or(Status::Waiting, held_up))
             }
             MoveRequest::Resuming { job, at } => self.status_of_resumption(self.latest(job), *since, *at),
-            MoveRequest::Settling if self.moves.calm_at >= Some(*since) => over(self.moves.ended_since(*since)),
-            MoveRequest::Move { job, command, .. } if self.latest(job).has_ended() => {
-                Err(cannot_move(job.id, command, ErrorCode::WrongState, &not_running(self.latest(job).label())))
+            MoveRequest::Settling if self.moves.calm_at >= Some(*since) => {
+                over(self.moves.ended_since(*since))
             }
+            MoveRequest::Move { job, command, .. } if self.latest(job).has_ended() => Err(cannot_move(
+                job.id,
+                command,
+                ErrorCode::WrongState,
+                &not_running(self.latest(job).label()),
+            )),
             // A job that was stopped now could not be started again.
-            _ if let Some(fault) = self.driver.fault() => Err(unavailable(format!("no job is moved while {fault}"))),
+            _ if let Some(fault) = self.driver.fault() => {
+                Err(unavailable(format!("no job is moved while {fault}")))
+            }
             _ if let Some(cause) = self.placement.stalled_by() => {
                 Err(unavailable(format!("no job is moved while none can be started: {cause}")))
             }
             MoveRequest::Settling => Ok(Status::Waiting),
-            MoveRequest::Move { .. } | MoveRequest::Drain { .. } | MoveRequest::Rebalance | MoveRequest::Plan => {
-                Ok(Status::WaitingForReading)
-            }
+            MoveRequest::Move { .. }
+            | MoveRequest::Drain { .. }
+            | MoveRequest::Rebalance
+            | MoveRequest::Plan => Ok(Status::WaitingForReading),
         }
     }
 
     fn check_not_stuck(&self, job: JobId) -> Result<(), Rejection> {
-        self.moves.stuck(job).map_or(Ok(()), |stuck| Err(unavailable(format!("job {job} is still moving: {stuck}"))))
+        self.moves
+            .stuck(job)
+            .map_or(Ok(()), |stuck| Err(unavailable(format!("job {job} is still moving: {stuck}"))))
     }
 
     fn status_of_resumption(&self, job: &Job, since: Moment, at: Millis) -> Result<Status, Rejection> {
         let id = job.id;
-        if let Some((_, last)) = job.moves.last().filter(|(_, last)| last.purpose == Purpose::Resumption && last.began_ms >= at) {
+        if let Some((_, last)) =
+            job.moves.last().filter(|(_, last)| last.purpose == Purpose::Resumption && last.began_ms >= at)
+        {
             return Ok(Status::Over { notice: None, answer: Answer::Moves(vec![last.clone()]) });
         }
         let must_wait = |wait: &Wait| match wait {
@@ -263,10 +300,15 @@ impl Engine {
         };
         let notice = match job.label() {
             JobState::Moving => return self.check_not_stuck(id).map(|()| Status::Waiting),
-            JobState::Suspended => match self.wait_of(id).filter(|wait| self.driver.has_had_its_say_on(since) && must_wait(wait)) {
-                Some(wait) => format!("job {id} resumes once there is room: {}", self.describe_wait(job, &wait)),
-                None => return Ok(Status::WaitingForReading),
-            },
+            JobState::Suspended => {
+                match self.wait_of(id).filter(|wait| self.driver.has_had_its_say_on(since) && must_wait(wait))
+                {
+                    Some(wait) => {
+                        format!("job {id} resumes once there is room: {}", self.describe_wait(job, &wait))
+                    }
+                    None => return Ok(Status::WaitingForReading),
+                }
+            }
             JobState::Running => format!("job {id} is running already"),
             state => format!("job {id} is {state}"),
         };

@@ -16,8 +16,10 @@ const ARRIVAL_WITHIN: Duration = Duration::from_secs(600);
 
 impl Engine {
     pub(super) fn advance_restart(&mut self, id: JobId, was_new: bool) {
-        let has_stopped = self.watches.get(&id).is_some_and(|watch| matches!(watch.link, Link::Vacated { .. }));
-        if has_stopped || self.active_move(id).is_some_and(|active_move| active_move.stage == Stage::Arriving) {
+        let has_stopped =
+            self.watches.get(&id).is_some_and(|watch| matches!(watch.link, Link::Vacated { .. }));
+        if has_stopped || self.active_move(id).is_some_and(|active_move| active_move.stage == Stage::Arriving)
+        {
             self.emit(Effect::ReadDriver);
         } else if was_new {
             self.order_shim(id);
@@ -25,7 +27,14 @@ impl Engine {
     }
 
     /// Takes the end of an attempt that a move has stopped, or has started to no avail.
-    pub(in crate::engine) fn take_stop_for_move(&mut self, job: &Job, stage: Stage, outcome: &Outcome, failure: &str, grace: Millis) {
+    pub(in crate::engine) fn take_stop_for_move(
+        &mut self,
+        job: &Job,
+        stage: Stage,
+        outcome: &Outcome,
+        failure: &str,
+        grace: Millis,
+    ) {
         let id = job.id;
         let warning = outcome::unsaved_work_warning(job, outcome, grace);
         self.edit_move(id, |active_move| {
@@ -45,7 +54,11 @@ impl Engine {
         }
         match job.active_move().filter(|active_move| active_move.target.is_none()) {
             Some(active_move) => {
-                self.end_attempt(id, Ok(()), Next::Suspend { stopped: outcome.ended, suspension: active_move.suspension(None) });
+                self.end_attempt(
+                    id,
+                    Ok(()),
+                    Next::Suspend { stopped: outcome.ended, suspension: active_move.suspension(None) },
+                );
             }
             // The attempt stays on the books, and so both places stay held, until a new reading shows what it has left.
             None => {
@@ -70,7 +83,10 @@ impl Engine {
     /// In a container the ledger takes a stranger's memory for that of the job which is booked there. But a stopped job has none.
     fn can_start_on(&self, id: JobId, place: &Grant) -> bool {
         let is_free = |booking: &Booking| {
-            let memory = self.driver.inventory().and_then(|inventory| inventory.device(&booking.device)?.usable_memory());
+            let memory = self
+                .driver
+                .inventory()
+                .and_then(|inventory| inventory.device(&booking.device)?.usable_memory());
             match memory.filter(|memory| !memory.unified) {
                 Some(memory) if booking.whole => memory.used() <= self.settings.tolerance.memory,
                 Some(memory) => memory.free >= booking.bytes,
@@ -94,7 +110,8 @@ impl Engine {
         self.count_free_restart(id, stopped);
         let Some(job) = self.jobs.get(id) else { return };
         let Some(old_token) = job.attempt().map(|attempt| attempt.token.clone()) else { return };
-        let left = job.needs.as_ref().and_then(|needs| needs.duration).map(|duration| duration - job.time_spent);
+        let left =
+            job.needs.as_ref().and_then(|needs| needs.duration).map(|duration| duration - job.time_spent);
         let until = left.map(|left| self.now.wall() + left);
         let reason = active_move.record.reason.clone();
         let (place, held, next_move) = match onward {
@@ -102,7 +119,11 @@ impl Engine {
                 let place = Grant { until, ..target };
                 self.moves.go_on(id, self.now);
                 let held = active_move.source.with(&place);
-                (place.clone(), held, Some(ActiveMove { stage: Stage::Arriving, target: Some(place), ..active_move }))
+                (
+                    place.clone(),
+                    held,
+                    Some(ActiveMove { stage: Stage::Arriving, target: Some(place), ..active_move }),
+                )
             }
             None => {
                 self.record_move(id, Err(format!("{problem}, so it was started again where it was")));
@@ -125,20 +146,32 @@ impl Engine {
 
     /// A job that was seen on its old GPUs has arrived when it is seen on a new one, and any other when it has started.
     pub(super) fn check_arrival(&mut self, id: JobId) {
-        let Some(ActiveMove { stage: Stage::Arriving, target: Some(target), bytes, .. }) = self.active_move(id).cloned() else {
+        let Some(ActiveMove { stage: Stage::Arriving, target: Some(target), bytes, .. }) =
+            self.active_move(id).cloned()
+        else {
             return;
         };
         let Some(watch) = self.watches.get(&id) else { return };
         if !matches!(watch.link, Link::Connected | Link::Orphaned { .. }) || !watch.processes.has_started {
             return;
         }
-        let mut holders = self.scheduler.accounts().filter(|account| target.has(&account.key)).flat_map(|account| &account.holders);
+        let mut holders = self
+            .scheduler
+            .accounts()
+            .filter(|account| target.has(&account.key))
+            .flat_map(|account| &account.holders);
         let is_seen = holders.any(|holder| holder.owner == Owner::Job(id) && holder.used > Some(Bytes::ZERO));
         drop(holders);
         if is_seen || bytes == Bytes::ZERO {
             self.complete_move(id, target, Ok(()));
-        } else if self.moves.progress.get(&id).is_some_and(|progress| self.now.since(progress.since) > ARRIVAL_WITHIN) {
-            let problem = format!("it has run there for {} without using the GPU", Millis::from(ARRIVAL_WITHIN));
+        } else if self
+            .moves
+            .progress
+            .get(&id)
+            .is_some_and(|progress| self.now.since(progress.since) > ARRIVAL_WITHIN)
+        {
+            let problem =
+                format!("it has run there for {} without using the GPU", Millis::from(ARRIVAL_WITHIN));
             self.complete_move(id, target, Err(problem));
         }
     }

@@ -46,11 +46,13 @@ impl Engine {
 
     fn carry_out(&mut self, plan: &Plan, movable: &[Movable]) {
         for step in plan.steps_to_start(&self.scheduler, movable) {
-            let has_room = step.target.as_ref().is_none_or(|target| self.scheduler.has_room(step.job, target));
+            let has_room =
+                step.target.as_ref().is_none_or(|target| self.scheduler.has_room(step.job, target));
             if has_room
                 && self.moves.active().count() < self.settings.max_moves
                 && let Some(job) = movable.iter().find(|job| job.job == step.job)
-                && let Err(reason) = self.begin_move(job, step.target, plan.purpose, plan.reason.clone(), None)
+                && let Err(reason) =
+                    self.begin_move(job, step.target, plan.purpose, plan.reason.clone(), None)
             {
                 self.log(Level::Warn, format!("job {} can't be moved: {reason}", job.job));
                 self.moves.rebalancer.refused(job.job, self.now.wall());
@@ -60,15 +62,24 @@ impl Engine {
 
     fn movable_jobs(&self) -> Vec<Movable> {
         let endangered = self.endangered();
-        let opted_in = self.started_jobs().filter(|job| job.options.means != MoveMethod::Never && !endangered.contains(&job.id));
-        let is_ready = |job: &Movable| job.means != MoveMethod::Live || (job.bytes > Bytes::ZERO && self.check_ram(job).is_ok());
+        let opted_in = self
+            .started_jobs()
+            .filter(|job| job.options.means != MoveMethod::Never && !endangered.contains(&job.id));
+        let is_ready = |job: &Movable| {
+            job.means != MoveMethod::Live || (job.bytes > Bytes::ZERO && self.check_ram(job).is_ok())
+        };
         opted_in.filter_map(|job| self.movable(job).ok()).filter(is_ready).collect()
     }
 
     fn plan_context(&self, asked: Option<Millis>) -> PlanContext {
         let purposes = self.moves.active().filter_map(|id| Some(self.active_move(id)?.record.purpose));
-        let makes_room = purposes.into_iter().any(|purpose| matches!(purpose, Purpose::Room | Purpose::Preemption));
-        PlanContext { now: self.now.wall(), asked, awaits_room: makes_room || !self.placement.leaving.is_empty() }
+        let makes_room =
+            purposes.into_iter().any(|purpose| matches!(purpose, Purpose::Room | Purpose::Preemption));
+        PlanContext {
+            now: self.now.wall(),
+            asked,
+            awaits_room: makes_room || !self.placement.leaving.is_empty(),
+        }
     }
 
     /// What a rebalance would do.
@@ -76,11 +87,17 @@ impl Engine {
         let movable = self.movable_jobs();
         let context = self.plan_context(Some(self.now.wall()));
         let mut planned = Vec::new();
-        for Plan { purpose, reason, gain, steps, .. } in self.moves.rebalancer.plan(&mut self.scheduler, movable, context) {
+        for Plan { purpose, reason, gain, steps, .. } in
+            self.moves.rebalancer.plan(&mut self.scheduler, movable, context)
+        {
             let steps = steps.into_iter().map(|step| PlannedStep {
                 job: step.job,
                 method: self.jobs.get(step.job).map(|job| job.options.means).unwrap_or_default(),
-                from: self.scheduler.grant_of(step.job).map(|grant| self.driver.indexes(grant)).unwrap_or_default(),
+                from: self
+                    .scheduler
+                    .grant_of(step.job)
+                    .map(|grant| self.driver.indexes(grant))
+                    .unwrap_or_default(),
                 to: step.target.map(|target| self.driver.indexes(&target)).unwrap_or_default(),
                 cost: step.cost,
             });
@@ -89,19 +106,30 @@ impl Engine {
         planned
     }
 
-    pub(in crate::engine) fn suspend_for(&mut self, id: JobId, purpose: Purpose, reason: &str) -> Result<(), String> {
+    pub(in crate::engine) fn suspend_for(
+        &mut self,
+        id: JobId,
+        purpose: Purpose,
+        reason: &str,
+    ) -> Result<(), String> {
         let job = self.movable(self.jobs.get(id).ok_or("it has ended")?)?;
         self.begin_move(&job, None, purpose, reason.to_owned(), None)
     }
 
     /// Has a job that has outgrown its booking book more, elsewhere or once there is room. Returns the audit trail's word
     /// for which it is.
-    pub(in crate::engine) fn move_to_more_room(&mut self, id: JobId, reason: &str) -> Result<&'static str, String> {
+    pub(in crate::engine) fn move_to_more_room(
+        &mut self,
+        id: JobId,
+        reason: &str,
+    ) -> Result<&'static str, String> {
         let job = self.jobs.get(id).ok_or("it has ended")?;
         let mut movable = self.movable(job)?;
         let booked = job.needs.as_ref().ok_or("it has no booking")?;
-        let used = movable.needs.mem.filter(|used| Some(*used) > booked.mem).ok_or("it is within its booking")?;
-        let needs = sizing::after_outgrowing(&self.gate(job.owner.as_ref()), booked, used).map_err(|rejection| rejection.message)?;
+        let used =
+            movable.needs.mem.filter(|used| Some(*used) > booked.mem).ok_or("it is within its booking")?;
+        let needs = sizing::after_outgrowing(&self.gate(job.owner.as_ref()), booked, used)
+            .map_err(|rejection| rejection.message)?;
         movable.needs.mem = needs.mem;
         let target = self.target(&movable, &[]).ok();
         let action = if target.is_some() { "move" } else { "suspend" };

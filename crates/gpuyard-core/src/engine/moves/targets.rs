@@ -42,13 +42,19 @@ impl Engine {
             return Err("its shim can't be reached".to_owned());
         }
         let allowed = match job.options.means {
-            MoveMethod::Never => return Err("it was not started with --move restart or --move live".to_owned()),
+            MoveMethod::Never => {
+                return Err("it was not started with --move restart or --move live".to_owned());
+            }
             MoveMethod::Restart => needs.allowed.clone(),
             MoveMethod::Live => Some(self.restorable_on(job, gpu, Some(self.moves.self_test.as_ref()?))),
         };
         let holders = self.scheduler.accounts().flat_map(|account| &account.holders);
-        let used: Vec<Bytes> = holders.filter(|holder| holder.owner == Owner::Job(job.id)).filter_map(|holder| holder.used).collect();
-        let shares = attempt.grant.bookings.iter().filter(|booking| !booking.whole).map(|booking| booking.bytes);
+        let used: Vec<Bytes> = holders
+            .filter(|holder| holder.owner == Owner::Job(job.id))
+            .filter_map(|holder| holder.used)
+            .collect();
+        let shares =
+            attempt.grant.bookings.iter().filter(|booking| !booking.whole).map(|booking| booking.bytes);
         let most = shares.chain(used.iter().copied()).max().unwrap_or_default();
         Ok(Movable {
             job: job.id,
@@ -61,11 +67,20 @@ impl Engine {
     }
 
     /// The GPUs that the driver could restore a job on that left `source`, which is one of them.
-    fn restorable_on(&self, job: &Job, source: &DeviceKey, self_test: Option<&SelfTest>) -> BTreeSet<DeviceKey> {
+    fn restorable_on(
+        &self,
+        job: &Job,
+        source: &DeviceKey,
+        self_test: Option<&SelfTest>,
+    ) -> BTreeSet<DeviceKey> {
         let mut gpus = BTreeSet::from([source.clone()]);
         let mask = job.attempt().and_then(|attempt| attempt.mask);
-        let may_leave = self_test.zip(mask).is_some_and(|(test, mask)| test.can_move() && test.masks.contains(&mask));
-        if may_leave && let Some(inventory) = self.driver.inventory() && let Some(own) = inventory.device(source) {
+        let may_leave =
+            self_test.zip(mask).is_some_and(|(test, mask)| test.can_move() && test.masks.contains(&mask));
+        if may_leave
+            && let Some(inventory) = self.driver.inventory()
+            && let Some(own) = inventory.device(source)
+        {
             let allowed = job.needs.as_ref().and_then(|needs| needs.allowed.as_ref());
             let alike = inventory.devices.iter().filter(|device| own.is_twin_of(device)).map(Device::key);
             gpus.extend(alike.filter(|key| allowed.is_none_or(|allowed| allowed.contains(key))));
@@ -117,7 +132,12 @@ impl Engine {
         let mut keys: BTreeSet<DeviceKey> = self.named_gpus(indexes)?.into_iter().map(Device::key).collect();
         let width = own.bookings.len();
         if indexes.is_empty() {
-            keys = self.scheduler.accounts().map(|account| account.key.clone()).filter(|key| !own.has(key)).collect();
+            keys = self
+                .scheduler
+                .accounts()
+                .map(|account| account.key.clone())
+                .filter(|key| !own.has(key))
+                .collect();
         } else if indexes.len() != width || indexes.iter().collect::<BTreeSet<_>>().len() != width {
             return Err(format!("it has {}, so --to must name as many, each once", count(width, "GPU")));
         } else if own.devices().all(|key| keys.contains(key)) {

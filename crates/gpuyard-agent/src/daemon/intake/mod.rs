@@ -1,0 +1,94 @@
+//! Gathering, from the kernel and the disk, what the engine must know to judge a submission.
+
+mod dependencies;
+mod footprint;
+mod limits;
+mod processes;
+
+use gpuyard_api::invocation::Command;
+use gpuyard_api::protocol::{Mode, Point, Submission};
+use gpuyard_core::engine::{NewJobs, Variant};
+use gpuyard_core::group::starts_afresh;
+use gpuyard_core::identity::Identity;
+use gpuyard_core::job::{JobId, Origin};
+use gpuyard_core::placement::spread::affinity_key;
+use gpuyard_core::rejection::Rejection;
+use gpuyard_core::units::Bytes;
+
+use self::footprint::Footprint;
+pub use self::limits::check_limits;
+pub use self::processes::{has_outgrown_daemon, relative_viewpoint};
+use super::attempts::Attempts;
+use super::database::Commands;
+use super::housekeeper::Housekeeper;
+use super::shared::Shared;
+use crate::helpers::hook;
+
+/// A submission, and what the kernel says of its client.
+pub struct Received {
+    pub submission: Submission,
+    pub caller: Option<Identity>,
+    pub pid: Option<u32>,
+}
+
+/// Splits a submission into what the engine judges and what is only stored. `needed` gives the first job that must not
+/// be forgotten to make room for it.
+pub fn examine(
+    shared: Shared,
+    attempts: &Attempts,
+    housekeeper: &mut Housekeeper,
+    needed: impl Fn() -> Option<JobId>,
+    Received { mut submission, caller, pid }: Received,
+) -> Result<(NewJobs, Commands), Rejection> {
+    let after = std::mem::take(&mut submission.options.after);
+    let (dependencies, blocker) =
+        dependencies::resolve(shared, caller.as_ref(), after, &submission.options.after_groups)?;
+    let is_measured = caller.is_some() || !submission.more.is_empty();
+    let footprint =
+        if is_measured { Footprint::of(&submission, dependencies.as_ref()) } else { Footprint::default() };
+    housekeeper.note_changes(submission.more.len());
+    if let Some(caller) = &caller {
+        housekeeper.make_room(shared, caller.uid, footprint.total, needed)?;
+        if !shared.home().of_user(Some(caller.uid)).attempts().exists() {
+            hook::set_up_user(shared.home(), caller.uid, shared.team().admin_group)?;
+        }
+    }
+    housekeeper.check_disk(shared.home(), footprint.total)?;
+
+    let Submission { token, request, mut options, command, mode, more, .. } = submission;
+    let (origin, mut context) = match mode {
+        Mode::Detached(context) => (Origin::Submitted, Some(context)),
+        Mode::Foreground(client, context) => {
+            (Origin::Foreground { client, boot_id: shared.site.boot_id().to_owned() }, context)
+        }
+        Mode::Adopted(process, context) => {
+            processes::check_adoptable(shared, attempts, process, caller.as_ref())?;
+            (Origin::Adopted(process), context)
+        }
+    };
+    if let Some((caller, context)) = caller.as_ref().zip(context.as_mut()) {
+        processes::verify_limits(context, caller, pid);
+    }
+    let uid = caller.as_ref().map_or(0, |caller| caller.uid);
+    let earlier_group = match &options.group {
+        Some(name) => shared.store().group(&(uid, name.clone()))?,
+        None => None,
+    };
+
+    let mut variants = Vec::new();
+    let mut argvs = Vec::new();
+    let first = Point(options.name.take(), command.argv, std::mem::take(&mut options.output));
+    for Point(name, argv, output) in [first].into_iter().chain(more) {
+        let affinity =
+            affinity_key(name.clone().unwrap_or_else(|| Command::name_of_words(&argv)).into_bytes());
+        variants.push(Variant { name, output, affinity });
+        argvs.push(argv);
+    }
+    let continues_group =
+        earlier_group.is_some_and(|old| !starts_afresh(old.was_waited_for, old.since_last_end));
+    let size = if caller.is_some() { footprint.each } else { Bytes::ZERO };
+    Ok((
+        NewJobs { origin, request, options, variants, dependencies, blocker, continues_group },
+        Commands { token, cwd: command.cwd, context, argvs, size },
+    ))
+}
