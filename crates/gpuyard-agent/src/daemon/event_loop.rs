@@ -263,9 +263,9 @@ impl Daemon {
             Effect::Save(request, setting) => match settings::save(self.site.home(), &setting) {
                 Ok(()) => answers.push_back(Event::Saved { request: Some(request), setting }),
                 Err(error) => answers.extend(self.server.take_reply(
+                    shared!(self),
                     request,
                     Reply::Refused(error.into()),
-                    &self.poller,
                 )),
             },
             Effect::Annotate(job, annotation) => answers.extend(shared!(self).annotate(job, annotation)),
@@ -273,7 +273,7 @@ impl Daemon {
                 if let Reply::Numbered(first) = reply {
                     self.database.number(first);
                 }
-                answers.extend(self.server.take_reply(request, reply, &self.poller));
+                answers.extend(self.server.take_reply(shared!(self), request, reply));
             }
             Effect::Notify(notification) => answers.extend(self.notifier.post(shared!(self), &notification)),
             Effect::StatesChanged(changes) => self.server.publish(&changes),
@@ -438,7 +438,7 @@ impl Daemon {
                         })
                     }
                     Err(rejection) => {
-                        self.server.take_reply(request, Reply::Refused(rejection), &self.poller)
+                        self.server.take_reply(shared!(self), request, Reply::Refused(rejection))
                     }
                 };
             self.dispatch(event);

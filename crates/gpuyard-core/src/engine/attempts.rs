@@ -85,6 +85,7 @@ impl Engine {
             (_, Link::Orphaned { .. }) => {}
             // Its end has been taken in already, and the next round starts it again.
             (_, Link::Vacated { .. }) if job.cancelling().is_none() => {}
+            (Inspection::Unreadable, _) => self.set_link(id, Link::Polled),
             (Inspection::Ended { outcome, risk, .. }, _)
                 if !self.is_of_this_boot(job) && outcome::survives_reboot(job, &outcome) =>
             {
@@ -110,7 +111,6 @@ impl Engine {
                 self.act(id, AttemptAction::TakeOver);
                 self.orphan(id);
             }
-            (Inspection::Unreadable, _) => self.set_link(id, Link::Polled),
         }
     }
 

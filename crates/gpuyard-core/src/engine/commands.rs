@@ -18,10 +18,10 @@ impl Engine {
             Command::Submit(new) => self.submit(request, caller, *new),
             Command::Cancel(jobs) => {
                 // Later jobs go first, so that one that depends on another is cancelled in its own right.
-                for id in jobs.into_iter().rev() {
-                    self.cancel(id, &self.on_whose_word(caller.as_ref(), id));
+                for id in jobs.iter().rev() {
+                    self.cancel(*id, &self.on_whose_word(caller.as_ref(), *id));
                 }
-                self.reply(request, Reply::Accepted);
+                self.grant(request, Answer::Jobs(jobs));
                 Ok(())
             }
             Command::Amend { jobs, change } => self.amend(request, caller.as_ref(), jobs, change),

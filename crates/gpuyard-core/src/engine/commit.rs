@@ -173,9 +173,6 @@ impl Engine {
         self.advance_moves();
         self.answer_move_requests();
         for (request, answer) in std::mem::take(&mut self.pending.answers) {
-            if let Some(problem) = self.pending.problem() {
-                self.reply(request, Reply::Notice(problem));
-            }
             self.reply(request, Reply::Done(answer));
         }
     }

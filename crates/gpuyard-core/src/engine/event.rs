@@ -107,7 +107,7 @@ pub struct RequestId(pub u64);
 #[derive(Debug)]
 pub enum Command {
     Submit(Box<NewJobs>),
-    /// In order of id.
+    /// In order of id. It is done once they have been told to stop.
     Cancel(Vec<JobId>),
     Amend {
         jobs: Vec<Rc<Job>>,

@@ -29,6 +29,8 @@ pub(super) const NODE: usize = 0;
 #[derive(Debug, Default)]
 pub(super) struct Placement {
     ledger: Ledger,
+    /// Other daemons' jobs, as of the last survey.
+    claims: Vec<Tenant>,
     shortfall_detector: Shortfalls,
     /// As of the last reading.
     pub shortfalls: Vec<Shortfall>,
@@ -160,8 +162,9 @@ impl Engine {
             self.watches.entry(id).and_modify(|watch| watch.processes = processes);
         }
         let may_give_gpus = pass.needs_lock && (survey.has_lock || self.has_waited_enough_for_lock());
+        self.placement.claims = survey.claims;
         if may_give_gpus || pass.has_new_reading {
-            self.settle_accounts(survey.claims);
+            self.settle_accounts();
         }
         self.finish_pass(pass, may_give_gpus);
     }
@@ -277,10 +280,10 @@ impl Engine {
         }
     }
 
-    fn settle_accounts(&mut self, claims: Vec<Tenant>) {
+    pub(super) fn settle_accounts(&mut self) {
         let mut own: Vec<Tenant> = self.watches.keys().filter_map(|id| self.tenant(*id)).collect();
         own.extend(self.placement.leaving.iter().map(|leaver| leaver.tenant.clone()));
-        let mut tenants = claims;
+        let mut tenants = self.placement.claims.clone();
         tenants.retain(|claim| own.iter().all(|tenant| tenant.token != claim.token));
         // Ours go last, so that a false claim on one of our pids loses.
         tenants.extend(own);

@@ -59,7 +59,9 @@ impl Engine {
         job.uuid = Some(uuid);
         job.placement = reason.filter(|_| !job.devices.is_empty());
         self.pending.prepared.extend(job.attempt().map(|attempt| attempt.token.clone()));
-        self.watches.insert(id, Watch::new(Link::Prepared));
+        let mut watch = Watch::new(Link::Prepared);
+        watch.processes.roots = Some(Vec::from_iter(job.adopted().map(|process| process.pid)));
+        self.watches.insert(id, watch);
         self.emit(Effect::ReopenLog(id));
         let near_cpus = if self.settings.bind_cpus { self.scheduler.cpus_near(id) } else { None };
         if let Some(job) = self.jobs.get(id).cloned() {

@@ -98,8 +98,8 @@ impl Engine {
         } else if let Some(grant) = adoption {
             self.scheduler.adopt(first, grant.clone());
             self.start_attempt(first, grant, None);
-            // Until a reading shows whose the process is, its memory would count twice.
-            self.emit(Effect::ReadDriver);
+            // Otherwise its memory would count twice until the next reading.
+            self.settle_accounts();
         }
         Ok(())
     }
@@ -183,6 +183,8 @@ impl Engine {
 
     /// Admits a process that runs already, and gives what it would hold.
     fn admit_adopted(&mut self, job: &mut Job, pid: u32) -> Result<Grant, Rejection> {
+        // Jobs may have been started since the last pass made up the accounts.
+        self.settle_accounts();
         let inventory =
             self.driver.inventory().ok_or_else(|| Rejection::new(ErrorCode::Unavailable, SLOW_DRIVER))?;
         let accounts =

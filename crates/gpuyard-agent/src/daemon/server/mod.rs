@@ -259,7 +259,7 @@ impl Server {
     }
 
     /// Passes on what the engine says to a request. Gives the audit trail's entry, if that decides it.
-    pub fn take_reply(&mut self, id: RequestId, reply: engine::Reply, poller: &Poller) -> Option<Event> {
+    pub fn take_reply(&mut self, shared: Shared, id: RequestId, reply: engine::Reply) -> Option<Event> {
         let call = self.calls.get_mut(&id)?;
         let mut client = call.from.client(&mut self.connections)?;
         let uid = client.uid();
@@ -286,10 +286,15 @@ impl Server {
                 client.send(&Reply::Error(rejection));
                 entry
             }
+            // The client of a cancel waits on until the jobs have ended.
+            engine::Reply::Done(_) if matches!(call.pending, Pending::Ends(_)) => None,
             engine::Reply::Done(answer) => {
+                if let Some(problem) = shared.engine.commit_problem() {
+                    client.tell(problem);
+                }
                 client.send(&pending::reply_for(answer));
                 // The commit is over, and a submitter needn't wait for shims to start.
-                client.connection.flush(poller);
+                client.connection.flush(shared.poller);
                 audit(uid, self.calls.remove(&id)?.undecided, None)
             }
         }
