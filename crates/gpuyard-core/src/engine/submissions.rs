@@ -13,7 +13,7 @@ use crate::policy::admission::{self, Gate, SLOW_DRIVER};
 use crate::policy::{adoption, outcome};
 use crate::rejection::{ErrorCode, Rejection};
 use crate::request::Needs;
-use crate::scheduler::{Filled, Grant, Submission, Wait};
+use crate::scheduler::{Grant, Submission};
 use crate::visibility::Viewpoint;
 
 impl Engine {
@@ -211,17 +211,17 @@ impl Engine {
             priority: i32::MAX,
             ..Submission::new(id, needs)
         });
-        let wait = self.scheduler.explain(id, self.now.wall());
+        let quota = self.scheduler.overbooked_quota(id).cloned();
         self.scheduler.finish(id, false);
         self.users.count_out(owner.uid);
-        match wait {
-            Some(Wait::Quota(quota, Filled::Bookings)) => Err(Rejection::new(
+        match quota {
+            Some(quota) => Err(Rejection::new(
                 ErrorCode::LimitReached,
                 format!(
                     "it can't be adopted beside the jobs that run, since {quota}; try again when one has ended"
                 ),
             )),
-            _ => Ok(()),
+            None => Ok(()),
         }
     }
 

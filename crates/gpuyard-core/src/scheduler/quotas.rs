@@ -9,6 +9,7 @@ use itertools::Itertools;
 use super::device::{DeviceState, everyone};
 use super::queue::Rank;
 use super::{Entry, OwnerId, Scheduler, Wait};
+use crate::job::JobId;
 use crate::request::Needs;
 use crate::units::{Bytes, MilliCpus, Millis};
 
@@ -187,6 +188,14 @@ impl Scheduler {
         } else {
             None
         }
+    }
+
+    /// The quota that a waiting job's booking doesn't fit in beside those of the jobs that run, whatever they use.
+    pub fn overbooked_quota(&self, job: JobId) -> Option<&Quota> {
+        let entry = self.entries.get(&job)?;
+        self.quotas_of(entry.owner)
+            .iter()
+            .find(|quota| self.filled(entry, quota, |_| true) == Some(Filled::Bookings))
     }
 
     fn exceeded(&self, entry: &Entry, counts: impl Fn(&Entry) -> bool + Copy) -> Option<Wait> {

@@ -3,6 +3,7 @@
 
 mod adoption;
 mod allowances;
+mod api;
 mod background;
 mod bad_input;
 mod daemon;
