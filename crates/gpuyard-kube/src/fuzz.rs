@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use gpuyard_core::inventory::{Device, Link, Memory, PciePath};
+use gpuyard_core::moves::eviction::{Mobility, plan_evictions};
 use gpuyard_core::request::Needs;
 use gpuyard_core::units::{Bytes, Millis};
 use kube::api::DynamicObject;
@@ -114,7 +115,8 @@ fn sample_view() -> View {
 fn places(view: &mut View, needs: &Needs, input: &str) -> bool {
     view.settle(Some("new"));
     let refusal = view.refusal(Some(0), needs);
-    view.fleet.vacancy(needs, |_| Some(Needs { gpus: 1, ..Needs::default() }), |_, _| true);
+    let mobility = |_| Mobility::Evictable { priority: 0, needs: Needs { gpus: 1, ..Needs::default() } };
+    plan_evictions(&mut view.fleet, needs, 0, mobility, |_, _| true);
     let Some(grant) = view.fleet.place(needs, |site| site == 0) else { return false };
     let (mut gpus, site) = (site::taken_by(&grant).0, &view.sites[0]);
     gpus.sort();

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use crate::inventory::DeviceKey;
 use crate::job::JobId;
 use crate::ledger::{Account, Owner};
+use crate::scheduler::Grant;
 use crate::units::Millis;
 
 const FULL: f64 = 0.95;
@@ -58,6 +60,16 @@ pub struct Load {
 /// The seconds that work waits, for each second of it, on a GPU of which `demand` is asked.
 pub fn delay(demand: f64) -> f64 {
     demand * (demand - 1.0).max(0.0)
+}
+
+/// Takes a job's demand from the GPUs that it leaves to those that it comes to.
+pub fn shift(loads: &mut BTreeMap<DeviceKey, Load>, job: JobId, source: &Grant, target: &Grant) {
+    let left = source.devices().filter(|device| !target.has(device));
+    for (from, to) in left.zip(target.devices().filter(|device| !source.has(device))) {
+        if let Some(demand) = loads.get_mut(from).and_then(|load| load.users.remove(&Some(job))) {
+            loads.entry(to.clone()).or_default().users.insert(Some(job), demand);
+        }
+    }
 }
 
 /// What each user gets. Where the driver doesn't say, they get the same.

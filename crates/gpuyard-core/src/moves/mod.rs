@@ -1,15 +1,23 @@
 //! Which running jobs should be moved, and why. The moving itself is the caller's.
 //!
+//! The daemon and the simulations call [`Rebalancer::plan`], and Kubernetes calls [`eviction::plan_evictions`]. Both use
+//! the one search for room.
+//!
 //! Gains and costs are in seconds. What a move costs, how long it is given to pay, and which of several is made are in
 //! [`cost`], which the library's `LoadBalancer` decides by too.
 
+mod clearing;
 pub mod cost;
+pub mod eviction;
 mod growth;
+mod idle;
 mod load;
 mod planner;
+mod room;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Bound;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -30,6 +38,8 @@ const SETTLING: Millis = Millis::seconds(5);
 /// Readings that come faster than this repeat the driver's last figures.
 const SHORTEST_INTERVAL: Millis = Millis(250);
 const MOVES_REMEMBERED: usize = 16;
+/// How many moves may be under way together, unless the config says otherwise.
+pub const MOVES_AT_ONCE: usize = 2;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Settings {
@@ -97,8 +107,9 @@ pub struct Plan {
     pub reason: String,
     /// `None` where the jobs must go whatever it costs.
     pub gain: Option<f64>,
+    /// Empty if the plan only says what to keep for a waiting job.
     pub steps: Vec<Step>,
-    /// The waiting job that it is for, and the place to keep for that.
+    /// The waiting job that it is for, and the place to keep for that: see [`Scheduler::keep_room`].
     pub room: Option<(JobId, Grant)>,
 }
 
@@ -154,6 +165,8 @@ pub struct Rebalancer {
     moved: Rests<4>,
     failed: Rests<6>,
     blocked_since: BTreeMap<JobId, Millis>,
+    last_tidied: Option<JobId>,
+    known_cost: Option<Millis>,
 }
 
 /// Seconds, before any has been timed. A live move's are from public reports: 2 GB a second out, and 5 back in.
@@ -166,6 +179,11 @@ fn estimate(means: MoveMethod, bytes: Bytes) -> f64 {
 }
 
 impl Rebalancer {
+    /// For a simulation, in which every move takes the same time.
+    pub fn with_known_cost(cost: Millis) -> Self {
+        Self { known_cost: Some(cost), ..Self::default() }
+    }
+
     fn settling(&self) -> Millis {
         SETTLING.min(self.settings.patience)
     }
@@ -183,6 +201,9 @@ impl Rebalancer {
             }
         };
         self.observed = Some(now);
+        if !scheduler.has_seen_use() {
+            return;
+        }
         let (span, settling) = (self.settings.patience, self.settling());
         for account in scheduler.accounts() {
             let load = self.loads.entry(account.key.clone()).or_default();
@@ -199,16 +220,29 @@ impl Rebalancer {
 
     /// The seconds for which a move would stop the job: by its own past moves, or else by others' of that means.
     pub fn cost(&self, job: &Movable) -> f64 {
+        if let Some(cost) = self.known_cost {
+            return cost.as_duration().as_secs_f64();
+        }
         let kind =
             if self.moved.began(job.job.0).is_some() { Kind::Own(job.job) } else { Kind::Any(job.means) };
         self.costs.correct(&kind, estimate(job.means, job.bytes), Duration::ZERO)
     }
 
-    /// What should be done now, most urgent first. Each plan takes those before it as done.
+    /// What should be done now, most urgent first. Each plan takes those before it as done. The scheduler is left as it was.
     pub fn plan(
         &mut self,
         scheduler: &mut Scheduler,
         movable: Vec<Movable>,
+        context: PlanContext,
+    ) -> Vec<Plan> {
+        self.plan_among(scheduler, &movable.into_iter().map(|job| (job.job, job)).collect(), context)
+    }
+
+    /// [`Rebalancer::plan`], for a caller with too many jobs to list them afresh each time.
+    pub fn plan_among(
+        &mut self,
+        scheduler: &mut Scheduler,
+        movable: &BTreeMap<JobId, Movable>,
         context: PlanContext,
     ) -> Vec<Plan> {
         let since = |job| self.blocked_since.get(&job).map_or(context.now, |since| context.now.min(*since));
@@ -217,12 +251,16 @@ impl Rebalancer {
             .take(planner::MOST_BLOCKED)
             .map(|blocked| (blocked.job, since(blocked.job)))
             .collect();
-        scheduler.dry_run(|scheduler| Planner::new(self, scheduler, movable, context).plan())
+        let later = self.last_tidied.map_or(Bound::Unbounded, Bound::Excluded);
+        let in_turn = movable.range((later, Bound::Unbounded)).chain(movable).map(|(job, _)| *job);
+        let to_tidy: Vec<JobId> = in_turn.take(planner::TIDIED_PER_LOOK.min(movable.len())).collect();
+        self.last_tidied = to_tidy.last().copied();
+        Planner::new(self, scheduler.trial(), movable, context).plan(&to_tidy)
     }
 
     /// Takes a job's load along with it.
     pub fn began(&mut self, job: JobId, source: &Grant, target: &Grant, now: Millis) {
-        planner::shift(&mut self.loads, job, source, target);
+        load::shift(&mut self.loads, job, source, target);
         for device in source.devices().chain(target.devices()) {
             self.growth.remove(device);
             let until = now + self.settling();

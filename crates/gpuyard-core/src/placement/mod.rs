@@ -61,12 +61,16 @@ pub struct Placer {
     identical: IdenticalNodes,
     demand: Demand,
     scorer: NodeScorer,
+    gpus: usize,
+    /// Whole GPUs and parts of GPUs, added up.
     free_gpus: f64,
     arrivals: u64,
     /// The arrivals and the free GPUs when it last learned; `None` if it must learn now.
     last_learned: Option<(u64, f64)>,
     /// It was told the workload, and learns nothing from arrivals.
     knows_workload: bool,
+    /// The rooms that it is shown are only being tried out, so it learns nothing from them.
+    is_paused: bool,
 }
 
 impl Placer {
@@ -95,12 +99,13 @@ impl Placer {
 
     pub fn set_room(&mut self, node: usize, mut room: Room) {
         self.ensure_node(node);
-        if self.scorer.note_size(&room) {
+        if !self.is_paused && self.scorer.note_size(&room) {
             self.last_learned = None;
         }
         self.scorer.update_standing(&mut room);
         if room != self.rooms[node] {
             self.free_gpus += f64::from(room.free_gpus()) - f64::from(self.rooms[node].free_gpus());
+            self.gpus = self.gpus + room.slots.len() - self.rooms[node].slots.len();
             self.rooms[node] = room;
             self.note_change(node);
         }
@@ -121,9 +126,33 @@ impl Placer {
         });
     }
 
-    /// Whole GPUs and parts of GPUs, added up.
-    pub fn free_gpus(&self) -> f64 {
-        self.free_gpus
+    pub fn policy(&self) -> Policy {
+        self.scorer.policy
+    }
+
+    /// How much of all GPUs is not free, from 0 to 1.
+    pub fn part_taken(&self) -> f64 {
+        1.0 - self.free_gpus / self.gpus.max(1) as f64
+    }
+
+    /// Whether a job needs clearly more than is free on all nodes together. Where GPUs differ in size their free parts
+    /// don't add up, and it answers no.
+    pub fn has_too_little_free(&self, needs: &Needs) -> bool {
+        let has_one_size = self.models.windows(2).all(|pair| pair[0].capacity == pair[1].capacity);
+        // An emptied GPU counts as all free even with a little outside use, so half a GPU is allowed for that.
+        needs.mem.is_none() && has_one_size && self.free_gpus < f64::from(needs.gpus) - 0.5
+    }
+
+    /// Until it is resumed, it judges by what it knows now.
+    pub fn pause_learning(&mut self) {
+        if self.last_learned.is_none() {
+            self.learn();
+        }
+        self.is_paused = true;
+    }
+
+    pub fn resume_learning(&mut self) {
+        self.is_paused = false;
     }
 
     pub fn note_arrival(&mut self, needs: &Needs) {
@@ -226,14 +255,18 @@ impl Placer {
                 && (since >= arrivals.clamp(1, longest)
                     || (supply_moved && since >= FEWEST_ARRIVALS_FOR_NEW_PRICES))
         });
-        if due {
+        if due && !self.is_paused {
             self.last_learned = Some((self.arrivals, self.free_gpus));
-            self.scorer.learn(&self.demand.counts(), &self.rooms, &self.models);
-            for room in &mut self.rooms {
-                self.scorer.update_standing(room);
-            }
-            self.demand.forget_rankings();
+            self.learn();
         }
+    }
+
+    fn learn(&mut self) {
+        self.scorer.learn(&self.demand.counts(), &self.rooms, &self.models);
+        for room in &mut self.rooms {
+            self.scorer.update_standing(room);
+        }
+        self.demand.forget_rankings();
     }
 }
 

@@ -87,7 +87,7 @@ impl Shape {
             mem: needs.mem,
             cpus: needs.cpus,
             ram: needs.ram,
-            contends: needs.mem.is_some() && !needs.books_compute,
+            contends: needs.contends(),
             models: suited.fold(0, |bits, model| bits | model_bit(model)),
             portions,
         }

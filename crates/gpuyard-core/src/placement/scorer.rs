@@ -12,6 +12,7 @@ use crate::request::{Model, Portion};
 const SPREAD_UNTIL: f32 = 0.5;
 /// Worse than any number of neighbours.
 const PRESSED: u32 = 1 << 17;
+const UNITS_PER_GPU: f32 = 1e5;
 
 /// Lower is better, field by field.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,6 +25,11 @@ pub struct Cost {
 }
 
 impl Cost {
+    /// The default policy's measure, in GPUs wasted.
+    pub fn gpus(self) -> f64 {
+        self.value as f64 / f64::from(UNITS_PER_GPU)
+    }
+
     /// A number below 2⁷⁶ that orders costs as they order themselves, short of absurd values.
     pub(super) fn packed(self) -> u128 {
         const HALF: i64 = 1 << 47;
@@ -59,7 +65,7 @@ pub fn position(node: usize, slot: usize) -> u32 {
 }
 
 fn fixed(gpus: f32) -> i64 {
-    (gpus * 1e5) as i64
+    (gpus * UNITS_PER_GPU) as i64
 }
 
 impl NodeScorer {

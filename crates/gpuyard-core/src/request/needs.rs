@@ -57,6 +57,11 @@ impl Needs {
         self.portion_of(device.name.as_deref(), size).filter(|_| self.may_see(device, key))
     }
 
+    /// Whether it books memory alone, and so slows whatever shares its GPU.
+    pub(crate) fn contends(&self) -> bool {
+        self.mem.is_some() && !self.books_compute
+    }
+
     pub(crate) fn portion_of_model(&self, model: &Model) -> Option<Portion> {
         self.portion_of(model.name.as_deref(), model.total.zip(model.capacity))
             .filter(|_| self.gpus == 1 || !model.mig)

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Grant;
-use super::device::{DeviceShare, Occupant, Presence, everyone, in_the_way};
-use super::pool::{HostShare, PlacedJob, Pool};
+use super::device::{Presence, everyone, in_the_way, is_reserved};
+use super::pool::{Occupancy, PlacedJob, Pool};
 use super::queue::Rank;
 use crate::job::JobId;
 use crate::ledger::Account;
 use crate::placement::{Offer, Placer, Search, Wiring};
 use crate::request::{Host, Needs};
-use crate::units::Millis;
+use crate::units::{Bytes, Millis};
 
 #[derive(Debug, Default)]
 pub struct Cluster {
@@ -26,49 +26,63 @@ pub struct Cluster {
     fastest: u64,
     /// Running jobs that have submitted others.
     pub parents: BTreeSet<JobId>,
+    /// The nodes with a GPU that takes no new jobs.
+    pub partly_closed: BTreeSet<usize>,
+    pub has_seen_use: bool,
+    /// One for each trial under way, the outermost first.
+    undo: Vec<Undo>,
 }
 
-/// Who is where.
-pub struct Seating {
-    node_of: BTreeMap<JobId, usize>,
-    pools: Vec<PoolSeating>,
-}
-
-struct PoolSeating {
-    jobs: Vec<PlacedJob>,
-    on_host: Vec<Occupant<HostShare>>,
-    on_devices: Vec<Vec<Occupant<DeviceShare>>>,
+/// What a trial has changed, as it was before.
+#[derive(Debug, Default)]
+struct Undo {
+    pools: BTreeMap<usize, Occupancy>,
+    node_of: BTreeMap<JobId, Option<usize>>,
+    reserved: Vec<usize>,
 }
 
 impl Cluster {
-    pub fn seating(&self) -> Seating {
-        let of = |pool: &Pool| PoolSeating {
-            jobs: pool.jobs.clone(),
-            on_host: pool.on_host.clone(),
-            on_devices: pool.gpus.iter().map(|gpu| gpu.occupants.clone()).collect(),
-        };
-        Seating { node_of: self.node_of.clone(), pools: self.pools.iter().map(of).collect() }
+    /// Until [`Cluster::end_trial`], only jobs and reservations may be changed.
+    pub fn begin_trial(&mut self) {
+        if self.undo.is_empty() {
+            self.sync();
+            self.placer.pause_learning();
+        }
+        self.undo.push(Undo { reserved: self.reserved.clone(), ..Undo::default() });
     }
 
-    /// The devices must be those that it was taken of.
-    pub fn put_back(&mut self, seating: Seating) {
-        self.node_of = seating.node_of;
-        for (node, PoolSeating { jobs, on_host, on_devices }) in seating.pools.into_iter().enumerate() {
-            let pool = self.pool_mut(node);
-            pool.jobs = jobs;
-            pool.on_host = on_host;
-            for (gpu, occupants) in pool.gpus.iter_mut().zip(on_devices) {
-                gpu.occupants = occupants;
-            }
+    /// Undoes all that was done since the last [`Cluster::begin_trial`].
+    pub fn end_trial(&mut self) {
+        let Some(undo) = self.undo.pop() else { return };
+        for (node, occupancy) in undo.pools {
+            self.pools[node].restore(occupancy);
+            self.changed.push(node);
+        }
+        for (job, node) in undo.node_of {
+            match node {
+                Some(node) => self.node_of.insert(job, node),
+                None => self.node_of.remove(&job),
+            };
+        }
+        self.reserved = undo.reserved;
+        if self.undo.is_empty() {
+            self.sync();
+            self.placer.resume_learning();
+        }
+    }
+
+    /// Call before changing which node a job is on.
+    fn save_node_of(&mut self, job: JobId) {
+        if let Some(undo) = self.undo.last_mut() {
+            undo.node_of.entry(job).or_insert(self.node_of.get(&job).copied());
         }
     }
 
     /// Drops the reservations of this job and of those behind it.
     pub fn drop_reservations_from(&mut self, rank: Rank) {
+        let is_dropped = |other, presence| other >= rank && is_reserved(other, presence);
         for node in self.reserved.clone() {
-            self.pool_mut(node).remove_occupants(|other, presence| {
-                other >= rank && matches!(presence, Presence::Reserved { .. })
-            });
+            self.pool_mut(node).remove_occupants(is_dropped);
         }
     }
 
@@ -85,15 +99,28 @@ impl Cluster {
             self.changed = (0..self.pools.len()).collect();
         }
         self.changed.push(node);
+        if let Some(undo) = self.undo.last_mut() {
+            undo.pools.entry(node).or_insert_with(|| self.pools[node].occupancy());
+        }
         &mut self.pools[node]
     }
 
     /// Returns whether the new accounts could change what fits.
     pub fn observe(&mut self, node: usize, accounts: Vec<Account>) -> bool {
         let wiring = Wiring::new(&accounts.iter().map(|account| &account.device).collect::<Vec<_>>());
+        self.has_seen_use |= accounts.iter().any(|account| {
+            account.device.utilization_percent.is_some()
+                || !account.holders.is_empty()
+                || account.outside > Bytes::ZERO
+        });
         self.pool_mut(node);
         let changed = self.pools[node].set_accounts(accounts, |model| self.placer.model_of(model));
         self.placer.set_wiring(node, wiring);
+        if self.pools[node].gpus.iter().any(|gpu| gpu.others.closed) {
+            self.partly_closed.insert(node);
+        } else {
+            self.partly_closed.remove(&node);
+        }
 
         let speeds = self.pools[node].gpus.iter().filter_map(|gpu| gpu.account.device.core_mhz);
         let fastest = speeds.fold(self.fastest, u64::max);
@@ -127,20 +154,23 @@ impl Cluster {
         self.node_of.iter().map(|(job, node)| (*job, *node))
     }
 
-    /// The first running job after `job`, going round.
-    pub fn next_running(&self, job: Option<JobId>) -> Option<JobId> {
-        let later = job.and_then(|job| self.node_of.range(JobId(job.0.saturating_add(1))..).next());
-        later.or(self.node_of.first_key_value()).map(|(job, _)| *job)
-    }
-
     pub fn add_job(&mut self, rank: Rank, grant: Grant) {
+        self.save_node_of(rank.job);
         self.node_of.insert(rank.job, grant.node);
         self.pool_mut(grant.node).add_job(rank, grant);
     }
 
     pub fn remove_job(&mut self, job: JobId) -> Option<PlacedJob> {
+        self.save_node_of(job);
         let node = self.node_of.remove(&job)?;
         self.pool_mut(node).remove_job(job, false)
+    }
+
+    /// Changes what a job holds, and returns whether it runs.
+    pub fn regrant(&mut self, job: JobId, grant: Grant) -> bool {
+        let Some(placed) = self.remove_job(job) else { return false };
+        self.add_job(placed.rank, grant);
+        true
     }
 
     /// Ends a job but keeps its room, until [`Cluster::release`]. Returns its node.
@@ -170,15 +200,9 @@ impl Cluster {
         self.reserving(grant).occupy(rank, Presence::Reserved { from: None }, grant);
     }
 
-    pub fn drop_reservation(&mut self, node: usize, rank: Rank) {
-        self.pool_mut(node).remove_occupants(|other, presence| {
-            other == rank && matches!(presence, Presence::Reserved { .. })
-        });
-    }
-
     pub fn drop_reservations(&mut self) {
         while let Some(node) = self.reserved.pop() {
-            self.pool_mut(node).remove_occupants(|_, presence| matches!(presence, Presence::Reserved { .. }));
+            self.pool_mut(node).remove_occupants(is_reserved);
         }
     }
 

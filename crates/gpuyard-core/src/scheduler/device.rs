@@ -47,6 +47,10 @@ pub fn is_running(_: Rank, presence: Presence) -> bool {
     matches!(presence, Presence::Running { .. })
 }
 
+pub fn is_reserved(_: Rank, presence: Presence) -> bool {
+    matches!(presence, Presence::Reserved { .. })
+}
+
 /// The occupants in the way of a job that starts now: all, but for reservations that begin after it must end.
 pub fn in_the_way(needs: &Needs, now: Millis) -> impl Counts + use<> {
     let end = needs.duration.map(|duration| now + duration);
@@ -139,6 +143,15 @@ impl DeviceState {
                 Portion::Whole => !self.others.bar_whole && self.counted(counts).next().is_none(),
                 Portion::Share(bytes) => !self.others.bar_shares && bytes <= self.room(counts),
             }
+    }
+
+    /// How much would have to be moved for `portion` to fit. A job counts once for each of its GPUs, since a wide one is
+    /// hard to place.
+    pub fn crowding(&self, portion: Portion) -> u64 {
+        if self.fits(portion, everyone) {
+            return 0;
+        }
+        self.occupants.iter().map(|occupant| u64::from(occupant.share.width)).sum()
     }
 
     /// The device as a policy sees it.

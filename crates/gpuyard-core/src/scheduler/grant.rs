@@ -26,10 +26,6 @@ impl Grant {
         self.bookings.iter().map(|booking| &booking.device)
     }
 
-    pub(super) fn gpu_memory(&self) -> Bytes {
-        self.bookings.iter().map(|booking| booking.bytes).sum()
-    }
-
     pub fn has(&self, device: &DeviceKey) -> bool {
         self.devices().any(|own| own == device)
     }

@@ -5,44 +5,43 @@
 //! keeps it out anyway. Once only later jobs, or jobs with a time limit, are in its way, it reserves what it
 //! needs; so it waits at most one more job's run than it would have in a strict queue.
 //!
-//! Where jobs can be moved, room is made for it instead, out of the GPUs that later jobs leave free. Once it is
-//! overdue it goes before them: it reserves, and the jobs in its way are moved to each place that comes free.
+//! It moves nothing itself. [`crate::moves`] plans that on a trial, and has it keep the place that is being cleared.
 
 mod cluster;
 mod dependencies;
-mod device;
+pub(crate) mod device;
 mod explain;
 mod fleet;
 mod grant;
 mod groups;
 mod invariants;
-mod moves;
 mod owners;
 mod pass;
-mod pool;
-mod queue;
+pub(crate) mod pool;
+pub(crate) mod queue;
 mod quotas;
 mod relocation;
 mod reserve;
 mod settings;
+mod trial;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use self::cluster::Cluster;
 use self::dependencies::Dependencies;
 use self::device::{DeviceState, Presence};
 pub use self::explain::{Obstacle, Wait};
-pub use self::fleet::{Fleet, FleetJob, Lack, Vacancy};
+pub use self::fleet::{Fleet, FleetJob, Lack};
 pub use self::grant::Grant;
 use self::groups::Group;
-pub use self::moves::Moves;
 use self::owners::Owners;
 pub use self::owners::{FairShare, Measured, OwnerId, decayed};
 pub use self::pool::Shortage;
 use self::queue::{Queue, Rank};
 pub use self::quotas::{Filled, Limit, Quota};
-pub use self::relocation::{Blocked, Displaceable, Room};
+pub use self::relocation::Blocked;
 pub use self::settings::{QueuePolicy, Settings};
+pub(crate) use self::trial::{Trial, Waiter};
 use crate::inventory::DeviceKey;
 use crate::job::JobId;
 use crate::ledger::Account;
@@ -50,7 +49,7 @@ use crate::placement::Reason;
 use crate::request::{Host, Needs};
 use crate::units::{Bytes, Millis};
 
-/// A job is overdue once the GPUs given out since it came are this many times those that it found queued ahead of it.
+/// A job is overdue once the GPUs given out since it came are this many times its own and those queued ahead of it.
 /// At 1 it would start about when a strict queue would start it, and small jobs would gain nothing by passing.
 const PATIENCE: u64 = 3;
 const MOST_DEPENDENCIES_NAMED: usize = 8;
@@ -61,20 +60,6 @@ pub struct Start {
     pub job: JobId,
     pub grant: Grant,
     pub reason: Reason,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Action {
-    Start {
-        job: JobId,
-        grant: Grant,
-        reason: Reason,
-    },
-    /// A running job gives up its grant for this one.
-    Move {
-        job: JobId,
-        grant: Grant,
-    },
 }
 
 #[derive(Debug, Clone)]
@@ -129,10 +114,6 @@ struct Entry {
     group: Option<String>,
     /// It is overdue when this many GPUs have been given out.
     due_at: u64,
-    /// When its last move is over.
-    settled_at: Millis,
-    /// When others may be moved for it; unknown until it has first been tried.
-    worth_moves_at: Option<Millis>,
 }
 
 #[derive(Debug, Default)]
@@ -157,19 +138,8 @@ pub struct Scheduler {
     driver_down: bool,
     /// The needs, less their duration, that this pass has failed to place, each with the shortest duration tried.
     unplaced: BTreeMap<Needs, Millis>,
-    /// The moments at which moves become possible: a job has settled in, or another has waited enough.
-    settling: BTreeSet<Millis>,
-    /// The node at which the last search for room stopped.
-    last_searched: usize,
-    arrivals: u64,
-    /// A job without GPUs counts as one.
+    /// How many GPUs have been given out so far. A job without any counts as one.
     gpus_given: u64,
-    moves_made: usize,
-    last_tidied: Option<JobId>,
-    /// Requests for which no moves could make room, since room was last freed.
-    hopeless: BTreeSet<Needs>,
-    /// Likewise, the needs of running jobs that had nowhere to go.
-    homeless: BTreeSet<Needs>,
     /// The place that is being cleared for a waiting job.
     kept: Option<(JobId, Grant)>,
 }
@@ -208,22 +178,12 @@ impl Scheduler {
         if let Some(needs) = &needs {
             self.cluster.placer.note_arrival(needs);
         }
-        self.arrivals += 1;
         let rank = Rank::new(priority, job);
-        let due_at = self.gpus_given + self.queue.backlog(rank) * PATIENCE;
+        let own_gpus = needs.as_ref().map_or(1, |needs| u64::from(needs.gpus.max(1)));
+        let due_at = self.gpus_given + (self.queue.backlog(rank) + own_gpus) * PATIENCE;
         self.entries.insert(
             job,
-            Entry {
-                rank,
-                owner,
-                needs,
-                parked: false,
-                affinity,
-                group: group.map(str::to_owned),
-                due_at,
-                settled_at: Millis::ZERO,
-                worth_moves_at: None,
-            },
+            Entry { rank, owner, needs, parked: false, affinity, group: group.map(str::to_owned), due_at },
         );
         rank
     }
@@ -273,7 +233,7 @@ impl Scheduler {
         if let Some(position) = self.leaving.iter().position(|(_, other)| *other == job) {
             let (node, _) = self.leaving.remove(position);
             self.cluster.release(node, job);
-            self.note_new_room();
+            self.considered = None;
         }
     }
 
@@ -318,7 +278,7 @@ impl Scheduler {
         let sizes = accounts.iter().filter_map(|account| Some(account.device.memory?.total));
         self.largest_gpu = sizes.fold(self.largest_gpu, Bytes::max);
         if self.cluster.observe(node, accounts) {
-            self.note_new_room();
+            self.considered = None;
         }
     }
 
@@ -327,7 +287,7 @@ impl Scheduler {
         // Available RAM moves all the time, and matters only to a job that waits for it.
         let same_limits = Host { ram_available: host.ram_available, ..known } == host;
         if !same_limits || (known != host && self.queue.wants_ram()) {
-            self.note_new_room();
+            self.considered = None;
         }
         self.cluster.set_host(node, host);
     }
@@ -404,18 +364,12 @@ impl Scheduler {
         self.queue.order()
     }
 
-    fn note_new_room(&mut self) {
-        self.considered = None;
-        self.hopeless.clear();
-        self.homeless.clear();
-    }
-
     fn vacate(&mut self, job: JobId) {
         self.cluster.parents.remove(&job);
         match self.cluster.placed_job(job).map(|placed| placed.grant.bookings.is_empty()) {
             Some(true) => {
                 self.cluster.remove_job(job);
-                self.note_new_room();
+                self.considered = None;
             }
             Some(false) => {
                 if let Some(node) = self.cluster.begin_leaving(job) {

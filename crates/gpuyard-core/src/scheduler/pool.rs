@@ -36,7 +36,29 @@ pub struct Pool {
     pub jobs: Vec<PlacedJob>,
 }
 
+/// A copy of which jobs and reservations a node has.
+#[derive(Debug)]
+pub struct Occupancy {
+    jobs: Vec<PlacedJob>,
+    on_host: Vec<Occupant<HostShare>>,
+    on_gpus: Vec<Vec<Occupant<DeviceShare>>>,
+}
+
 impl Pool {
+    pub fn occupancy(&self) -> Occupancy {
+        let on_gpus = self.gpus.iter().map(|gpu| gpu.occupants.clone()).collect();
+        Occupancy { jobs: self.jobs.clone(), on_host: self.on_host.clone(), on_gpus }
+    }
+
+    /// The GPUs must be those that the copy was taken of.
+    pub fn restore(&mut self, occupancy: Occupancy) {
+        self.jobs = occupancy.jobs;
+        self.on_host = occupancy.on_host;
+        for (gpu, occupants) in self.gpus.iter_mut().zip(occupancy.on_gpus) {
+            gpu.occupants = occupants;
+        }
+    }
+
     /// Returns whether the new accounts could change what fits. If so, its reservations are gone.
     pub fn set_accounts(&mut self, accounts: Vec<Account>, mut model_of: impl FnMut(Model) -> u16) -> bool {
         let mut changed = accounts.len() != self.gpus.len();

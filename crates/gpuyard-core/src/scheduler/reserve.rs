@@ -53,14 +53,12 @@ impl DeviceState {
         earliest(&self.occupants, |moment| self.fits(portion, present_at(moment)))
     }
 
-    /// Where the occupants are to be moved, when they would end matters little, and a wide one is hard to move.
-    fn distance(&self, portion: Portion, moving: bool) -> Distance {
-        let weight = |width: u32| if moving { u64::from(width) } else { 1 };
+    fn distance(&self, portion: Portion) -> Distance {
         let missing = match portion {
-            Portion::Whole => self.occupants.iter().map(|occupant| weight(occupant.share.width)).sum(),
+            Portion::Whole => self.occupants.len() as u64,
             Portion::Share(bytes) => (bytes - self.room(everyone)).0,
         };
-        Distance { free_at: if moving { NEVER } else { self.free_at(portion).unwrap_or(NEVER) }, missing }
+        Distance { free_at: self.free_at(portion).unwrap_or(NEVER), missing }
     }
 }
 
@@ -84,21 +82,19 @@ impl Cluster {
 
     /// Reserves for a job that can't start, unless it is kept out by something whose end is unknown and that
     /// had a right to be there: an earlier job without a time limit, another user, an outside process. Those may
-    /// stay for days, and idling GPUs beside them would help nobody. When `moving`, earlier jobs are no bar.
-    pub fn reserve(&mut self, rank: Rank, needs: &Needs, moving: bool) -> Option<Grant> {
+    /// stay for days, and idling GPUs beside them would help nobody.
+    pub fn reserve(&mut self, rank: Rank, needs: &Needs) {
         let parents = &self.parents;
         let lasting = move |other: Rank, presence| match presence {
-            Presence::Running { until } => {
-                (!moving && other < rank && until.is_none()) || parents.contains(&other.job)
-            }
+            Presence::Running { until } => (other < rank && until.is_none()) || parents.contains(&other.job),
             Presence::Reserved { .. } => true,
         };
         let mut nearest: Option<((Distance, usize), Grant)> = None;
         for pool in self.pools() {
-            let Some(taken) = pool.pick(needs, lasting, |gpu, portion| gpu.distance(portion, moving)) else {
+            let Some(taken) = pool.pick(needs, lasting, DeviceState::distance) else {
                 continue;
             };
-            let distances = taken.iter().map(|take| pool.gpus[take.slot].distance(take.portion, moving));
+            let distances = taken.iter().map(|take| pool.gpus[take.slot].distance(take.portion));
             let distance = (distances.fold(Distance::default(), Distance::and), pool.on_host.len());
             if nearest.as_ref().is_none_or(|(least, _)| distance < *least) {
                 let grant = pool.grant(needs, &taken);
@@ -107,7 +103,7 @@ impl Cluster {
                 }
             }
         }
-        let (_, grant) = nearest?;
+        let Some((_, grant)) = nearest else { return };
         let pool = self.reserving(&grant);
         match pool.devices_free_at(needs, &grant) {
             Some(devices_at) => {
@@ -122,6 +118,5 @@ impl Cluster {
             // Nobody knows how long its GPUs will take, so the CPUs stay at work until then.
             None => pool.occupy_devices(rank, Presence::Reserved { from: None }, &grant),
         }
-        Some(grant)
     }
 }

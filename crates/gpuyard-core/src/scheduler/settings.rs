@@ -5,29 +5,22 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
-use super::Moves;
 use crate::placement::Policy;
-use crate::units::Millis;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Settings {
     pub placement: Policy,
     pub queue: QueuePolicy,
-    /// `None` where running jobs can't be moved.
-    pub moves: Option<Moves>,
 }
 
 impl Settings {
-    /// A strict queue goes with best fit unless told otherwise, and moves nothing.
-    pub fn new(queue: QueuePolicy, placement: Option<Policy>, moves: Option<Moves>) -> Self {
-        match queue {
-            QueuePolicy::Default => Self { placement: placement.unwrap_or_default(), queue, moves },
-            QueuePolicy::Fifo => Self { placement: placement.unwrap_or(Policy::BestFit), queue, moves: None },
-        }
-    }
-
-    pub fn move_cost(&self) -> Millis {
-        self.moves.unwrap_or_default().cost
+    /// A strict queue goes with best fit unless told otherwise.
+    pub fn new(queue: QueuePolicy, placement: Option<Policy>) -> Self {
+        let usual = match queue {
+            QueuePolicy::Default => Policy::Default,
+            QueuePolicy::Fifo => Policy::BestFit,
+        };
+        Self { placement: placement.unwrap_or(usual), queue }
     }
 }
 

@@ -4,10 +4,12 @@ pub mod pack;
 pub mod queue;
 
 use crate::inventory::{Device, DeviceKey, Memory};
+use crate::job::{JobId, MoveMethod};
 use crate::ledger::Account;
+use crate::moves::Movable;
 use crate::request::{Host, Needs};
 use crate::scheduler::{Grant, Scheduler, Settings};
-use crate::units::{Bytes, MilliCpus};
+use crate::units::{Bytes, MilliCpus, Millis};
 
 /// A share is booked in thousandths of a GPU, so a simulated GPU has a thousand units of memory.
 const MILLI_GPU: Bytes = Bytes::mib(1);
@@ -83,24 +85,30 @@ impl SimulatedCluster {
                 max_unbooked: usize::MAX,
             };
             scheduler.observe_host(number, host);
-            scheduler.observe(number, (0..node.gpus).map(|index| empty_gpu(node, index)).collect());
+            scheduler.observe(number, (0..node.gpus).map(|index| empty_gpu(node, number, index)).collect());
         }
         Self { scheduler, positions }
     }
 
     fn locate(&self, grant: &Grant) -> Location {
-        let gpus = grant.bookings.iter().filter_map(|booking| booking.device.0.parse().ok()).collect();
+        let granted = self.scheduler.pools()[grant.node].gpus_of(grant);
+        let gpus = granted.map(|(_, gpu)| gpu.account.device.index).collect();
         Location { node: self.positions[grant.node], gpus }
     }
 }
 
-fn empty_gpu(node: &Node, index: u32) -> Account {
+/// A simulated job as the planner sees it. It has opted in to moves by restart, which can cross nodes.
+fn movable(job: JobId, needs: Needs, started: Millis) -> Movable {
+    Movable { job, priority: 0, means: MoveMethod::Restart, needs, bytes: Bytes::ZERO, started }
+}
+
+fn empty_gpu(node: &Node, number: usize, index: u32) -> Account {
     let total = Bytes(MILLI_GPU.0 * 1000);
     let memory = Some(Memory { total, reserved: None, free: total, unified: false });
     let device =
         Device { index, name: node.model.clone(), memory, core_mhz: node.performance, ..Device::default() };
     Account {
-        key: DeviceKey(index.to_string()),
+        key: DeviceKey(format!("{number}/{index}")),
         device,
         holders: Vec::new(),
         outside: Bytes::ZERO,

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use gpuyard_core::inventory::{Device, Health, Memory};
-use gpuyard_core::job::JobId;
+use gpuyard_core::job::{JobId, MoveMethod};
 use gpuyard_core::ledger::Account;
+use gpuyard_core::moves::{Movable, Plan, PlanContext, Rebalancer};
 use gpuyard_core::placement::Policy;
 use gpuyard_core::request::{Host, Needs};
-use gpuyard_core::scheduler::{
-    Action, Grant, Moves, QueuePolicy, Scheduler, Settings, Submission, Trust, Wait,
-};
+use gpuyard_core::scheduler::{Grant, QueuePolicy, Scheduler, Settings, Start, Submission, Trust, Wait};
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -25,13 +24,18 @@ struct World {
     random: Rng,
     settings: Settings,
     scheduler: Scheduler,
+    /// `None` where no job can be moved.
+    rebalancer: Option<Rebalancer>,
+    /// Whether it also makes plans that it throws away.
+    dry_runs: bool,
     now: Millis,
     broken: Option<(usize, u32)>,
     needs: Vec<Needs>,
     waiting: Vec<JobId>,
     /// Each with its end.
     running: BTreeMap<JobId, (Grant, Millis)>,
-    actions: Vec<Action>,
+    /// Each place that a job was given, in order.
+    history: Vec<(JobId, Grant)>,
 }
 
 fn model(node: usize) -> &'static str {
@@ -39,17 +43,19 @@ fn model(node: usize) -> &'static str {
 }
 
 impl World {
-    fn new(seed: u64, settings: Settings) -> Self {
+    fn new(seed: u64, (settings, move_cost): (Settings, Option<Millis>)) -> Self {
         let mut world = Self {
             random: Rng::with_seed(seed),
             settings,
             scheduler: Scheduler::default(),
+            rebalancer: move_cost.map(Rebalancer::with_known_cost),
+            dry_runs: false,
             now: Millis::ZERO,
             broken: None,
             needs: Vec::new(),
             waiting: Vec::new(),
             running: BTreeMap::new(),
-            actions: Vec::new(),
+            history: Vec::new(),
         };
         world.scheduler.configure(settings);
         world.observe();
@@ -65,8 +71,15 @@ impl World {
                     Health::Healthy
                 };
                 let memory = Some(Memory::own(CAPACITY, None, CAPACITY));
-                let device =
-                    Device { index, name: Some(model(node).into()), health, memory, ..Device::default() };
+                let uuid = Some(format!("GPU-{node}-{index}"));
+                let device = Device {
+                    index,
+                    uuid,
+                    name: Some(model(node).into()),
+                    health,
+                    memory,
+                    ..Device::default()
+                };
                 Account {
                     key: device.key(),
                     device,
@@ -149,10 +162,16 @@ impl World {
         for job in self.scheduler.leaving().collect::<Vec<_>>() {
             self.scheduler.release_job(job);
         }
-        let mut actions = self.scheduler.tidy(2, self.now);
-        actions.extend(self.scheduler.plan_with_moves(self.now, Trust::Current));
-        for action in actions {
-            self.apply(action);
+        self.make_round();
+        for Start { job, grant, .. } in self.scheduler.plan(self.now, Trust::Current) {
+            let is_strict = self.settings.queue == QueuePolicy::Fifo;
+            assert!(self.waiting.contains(&job) && (!is_strict || self.waiting.iter().min() == Some(&job)));
+            self.waiting.retain(|other| *other != job);
+            let end = self.now + Millis::seconds(self.random.u64(1..=LONGEST_RUN));
+            self.put(job, grant.clone(), end.min(grant.until.unwrap_or(end)));
+        }
+        if self.dry_runs {
+            self.dry_run();
         }
         self.scheduler.check_invariants().unwrap();
         for job in &self.waiting {
@@ -164,22 +183,81 @@ impl World {
         }
     }
 
-    fn apply(&mut self, action: Action) {
-        let (job, grant) = match &action {
-            Action::Start { job, grant, .. } => {
-                let strict = self.settings.queue == QueuePolicy::Fifo;
-                assert!(self.waiting.contains(job) && (!strict || self.waiting.iter().min() == Some(job)));
-                self.waiting.retain(|other| other != job);
-                let end = self.now + Millis::seconds(self.random.u64(1..=LONGEST_RUN));
-                self.running.insert(*job, (grant.clone(), end.min(grant.until.unwrap_or(end))));
-                (job, grant)
-            }
-            Action::Move { job, grant } => {
-                assert!(self.settings.moves.is_some());
-                self.running.get_mut(job).unwrap().0 = grant.clone();
-                (job, grant)
-            }
+    fn movable(&self, priority: i32) -> Vec<Movable> {
+        let describe = |job: &JobId| Movable {
+            job: *job,
+            priority,
+            means: MoveMethod::Restart,
+            needs: self.needs[job.0 as usize].clone(),
+            bytes: Bytes::ZERO,
+            started: Millis::ZERO,
         };
+        // Some jobs have not opted in.
+        self.running.keys().filter(|job| !job.0.is_multiple_of(7)).map(describe).collect()
+    }
+
+    /// Makes the planned moves at once, which shows that they are possible one by one.
+    fn make_round(&mut self) {
+        let movable = self.movable(0);
+        let Some(rebalancer) = &mut self.rebalancer else { return };
+        let context = PlanContext { now: self.now, asked: None, awaits_room: false };
+        let plans = rebalancer.plan(&mut self.scheduler, movable, context);
+        self.scheduler.keep_room(plans.iter().find_map(|plan| plan.room.clone()));
+        for step in plans.into_iter().flat_map(|plan| plan.steps) {
+            let target = step.target.unwrap();
+            assert!(self.scheduler.has_room(step.job, &target));
+            self.scheduler.regrant(step.job, target.clone());
+            self.put(step.job, target, self.running[&step.job].1);
+        }
+    }
+
+    /// Asks all that can be asked without effect, with preemption too.
+    fn dry_run(&mut self) {
+        let (movable, now) = (self.movable(-1), self.now);
+        let before = self.visible_state();
+        let context = PlanContext { now, asked: Some(now), awaits_room: false };
+        let mut plan = || Rebalancer::default().plan(&mut self.scheduler, movable.clone(), context);
+        let plans: [Vec<Plan>; 2] = [plan(), plan()];
+        assert_eq!(format!("{:?}", plans[0]), format!("{:?}", plans[1]));
+        let jobs: Vec<_> = movable.iter().map(|job| job.job).collect();
+        self.scheduler.idle_in_the_way(&jobs, &jobs[..jobs.len() / 4], now);
+        if let Some(job) = movable.first() {
+            self.scheduler.place_for(job.job, &job.needs, now);
+            self.scheduler.obstacles(job.job, &job.needs, now);
+        }
+        assert_eq!(self.visible_state(), before);
+    }
+
+    fn visible_state(&self) -> impl PartialEq + std::fmt::Debug + use<> {
+        let scheduler = &self.scheduler;
+        let of_job = |job| (job, scheduler.grant_of(job).cloned(), scheduler.explain(job, self.now));
+        let jobs: Vec<_> = scheduler.jobs().map(of_job).collect();
+        let reservers: Vec<_> = scheduler.accounts().map(|gpu| scheduler.reserver_of(&gpu.key)).collect();
+        (jobs, reservers, scheduler.has_news())
+    }
+
+    /// Runs jobs among mishaps, and then until none waits. Returns the history.
+    fn run_through_failures(mut self) -> Vec<(JobId, Grant)> {
+        for _ in 0..40 {
+            for _ in 0..self.random.u8(1..5) {
+                let needs = self.draw(4);
+                self.submit(needs);
+            }
+            self.mishap();
+            self.step();
+        }
+        self.broken = None;
+        self.observe();
+        while !self.waiting.is_empty() {
+            self.step();
+            assert!(!self.running.is_empty(), "jobs wait on an empty cluster");
+        }
+        self.history
+    }
+
+    /// Records where a job now runs, and checks that nothing is overbooked.
+    fn put(&mut self, job: JobId, grant: Grant, end: Millis) {
+        self.running.insert(job, (grant.clone(), end));
         let needs = &self.needs[job.0 as usize];
         assert_eq!(
             (grant.bookings.len(), grant.cpus, grant.ram),
@@ -191,23 +269,24 @@ impl World {
         assert!(neighbours().map(|other| other.cpus).sum::<MilliCpus>() <= CPUS && neighbours().count() <= 6);
         assert!(neighbours().map(|other| other.ram).sum::<Bytes>() <= RAM);
         for booking in &grant.bookings {
-            let broken = self.broken.map(|(node, index)| (node, format!("index-{index}")));
+            let broken = self.broken.map(|(node, index)| (node, format!("GPU-{node}-{index}")));
             assert_ne!(broken, Some((grant.node, booking.device.0.clone())));
             assert_eq!(booking.bytes, needs.mem.unwrap_or(CAPACITY));
             let sharers =
                 neighbours().flat_map(|other| &other.bookings).filter(|other| other.device == booking.device);
             assert!(sharers.map(|other| other.bytes).sum::<Bytes>() <= CAPACITY);
         }
-        self.actions.push(action);
+        self.history.push((job, grant));
     }
 }
 
-fn settings() -> impl Strategy<Value = Settings> {
-    let moves = (0..3u64, proptest::option::of(0.0..0.5))
-        .prop_map(|(cost, per_arrival)| Moves { cost: Millis::seconds(cost), per_arrival });
+/// The scheduler's settings, and the cost of a move if there are any.
+fn settings() -> impl Strategy<Value = (Settings, Option<Millis>)> {
+    let move_cost = proptest::option::weighted(0.7, (0..3u64).prop_map(Millis::seconds));
     let queue = prop_oneof![3 => Just(QueuePolicy::Default), 1 => Just(QueuePolicy::Fifo)];
-    (queue, proptest::sample::select(&Policy::ALL[..]), proptest::option::weighted(0.7, moves))
-        .prop_map(|(queue, placement, moves)| Settings::new(queue, Some(placement), moves))
+    let placement = prop_oneof![Just(Policy::Default), proptest::sample::select(&Policy::ALL[..])];
+    (queue, placement, move_cost)
+        .prop_map(|(queue, placement, cost)| (Settings::new(queue, Some(placement)), cost))
 }
 
 proptest! {
@@ -215,25 +294,14 @@ proptest! {
 
     #[test]
     fn through_failures_nothing_is_overbooked_or_lost_and_the_plan_repeats(seed: u64, settings in settings()) {
-        let run = || {
-            let mut world = World::new(seed, settings);
-            for _ in 0..40 {
-                for _ in 0..world.random.u8(1..5) {
-                    let needs = world.draw(4);
-                    world.submit(needs);
-                }
-                world.mishap();
-                world.step();
-            }
-            world.broken = None;
-            world.observe();
-            while !world.waiting.is_empty() {
-                world.step();
-                assert!(!world.running.is_empty(), "jobs wait on an empty cluster");
-            }
-            world.actions
-        };
+        let run = || World::new(seed, settings).run_through_failures();
         prop_assert_eq!(run(), run());
+    }
+
+    #[test]
+    fn planning_leaves_the_scheduler_as_it_was(seed: u64, settings in settings()) {
+        let run = |dry_runs| World { dry_runs, ..World::new(seed, settings) }.run_through_failures();
+        prop_assert_eq!(run(true), run(false));
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use gpuyard_core::inventory::DeviceKey;
+use gpuyard_core::moves::eviction::{Evictions, Mobility, plan_evictions};
 use gpuyard_core::request::Needs;
 use gpuyard_core::scheduler::FleetJob;
 use gpuyard_core::units::Bytes;
@@ -102,27 +103,26 @@ pub fn room_for(view: &mut View, uid: &Uid, spared: &BTreeSet<Uid>) -> Option<Pl
     };
     let may_use = |who: Option<FleetJob>, site| match who {
         None => allows(waiter, site) && held_site.is_none_or(|held| held == site),
-        Some(who) => pod_of(who).is_some_and(|(_, pod)| pod.is_ending || allows(pod, site)),
+        Some(who) => pod_of(who).is_some_and(|(_, pod)| allows(pod, site)),
     };
-    let mover = |who| match pod_of(who)? {
-        // It is on its way, and its successor is a pod of its own.
-        (_, pod) if pod.is_ending => Some(Needs::default()),
-        (uid, pod) => {
-            let may_go =
-                pod.is_evictable && pod.priority <= waiter.priority && !pod.constraints.involve_other_pods();
-            (may_go && !spared.contains(uid)).then(|| pod.needs.clone())
+    let mobility = |who| match pod_of(who) {
+        Some((_, pod)) if pod.is_ending => Mobility::Ending,
+        Some((uid, pod))
+            if pod.is_evictable && !pod.constraints.involve_other_pods() && !spared.contains(uid) =>
+        {
+            Mobility::Evictable { priority: pod.priority, needs: pod.needs.clone() }
         }
+        _ => Mobility::Fixed,
     };
-    if fleet.place(&needs, |site| may_use(None, site)).is_some() {
-        return None;
-    }
-    let vacancy = fleet.vacancy(&needs, mover, may_use)?;
-    let (site, (gpus, memory)) = (&sites[vacancy.grant.node], site::taken_by(&vacancy.grant));
-    let staying = vacancy.displaced.into_iter().filter_map(pod_of).filter(|(_, pod)| !pod.is_ending);
-    let victims: Vec<_> = staying
+    let Evictions { grant, evicted } = plan_evictions(fleet, &needs, waiter.priority, mobility, may_use)?;
+    let site = &sites[grant.node];
+    let (gpus, memory) = site::taken_by(&grant);
+    let victims: Vec<_> = evicted
+        .into_iter()
+        .filter_map(pod_of)
         .map(|(uid, pod)| Victim { name: pod.name.clone(), uid: uid.clone(), node: site.name.clone() })
         .collect();
-    (!victims.is_empty()).then(|| Plan {
+    Some(Plan {
         waiter: waiter.name.clone(),
         node: site.name.clone(),
         gpus,

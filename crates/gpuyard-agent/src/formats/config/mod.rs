@@ -190,7 +190,15 @@ impl Default for Moves {
     fn default() -> Self {
         let moves::Settings { patience, horizon, cooldown, automatic, preempts: preempt } =
             Default::default();
-        Self { automatic, preempt, patience, horizon, cooldown, max_in_flight: 2, deadline: MOVE_DEADLINE }
+        Self {
+            automatic,
+            preempt,
+            patience,
+            horizon,
+            cooldown,
+            max_in_flight: moves::MOVES_AT_ONCE,
+            deadline: MOVE_DEADLINE,
+        }
     }
 }
 
@@ -262,6 +270,6 @@ impl Config {
     }
 
     pub fn scheduling(&self) -> Settings {
-        Settings::new(self.queue.policy, self.placement.policy, None)
+        Settings::new(self.queue.policy, self.placement.policy)
     }
 }

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use gpuyard_core::placement::Policy;
-use gpuyard_core::scheduler::{Moves, QueuePolicy, Settings};
+use gpuyard_core::scheduler::{QueuePolicy, Settings};
 use gpuyard_core::simulation::Node;
 use gpuyard_core::simulation::queue::{self, Job, Run};
 use gpuyard_core::units::Millis;
@@ -48,7 +48,7 @@ pub struct Queue {
     /// The time that a job loses when it is moved, in the file's unit, or in seconds if it has dates
     #[arg(long, value_name = "TIME", default_value = "0", allow_negative_numbers = true)]
     move_cost: Decimal,
-    /// Never move a running job, as in the daemon
+    /// Never move a running job, as if none had opted in
     #[arg(long, conflicts_with = "move_cost")]
     no_moves: bool,
     /// Write when the first policy ran each job: job_id,start,end
@@ -135,12 +135,14 @@ impl Queue {
             output::notice(notice);
         }
         let nodes = vec![Node { gpus: self.cluster.gpus, ..Node::default() }; self.cluster.nodes];
-        let moves = (!self.no_moves).then_some(Moves { cost: Millis(self.move_cost.0), per_arrival: None });
         let mut summaries = Vec::new();
         for policy in self.report.policies(&self.policy, &QueuePolicy::ALL) {
-            let settings = Settings::new(policy, self.placement, moves);
+            let settings = Settings::new(policy, self.placement);
+            // A strict queue is the baseline, and stands for a scheduler that moves nothing.
+            let may_move = !self.no_moves && policy != QueuePolicy::Fifo;
+            let move_cost = may_move.then_some(Millis(self.move_cost.0));
             let (runs, cpu_seconds) = super::measured(policy, jobs.items.len(), |step| {
-                queue::run(&nodes, &jobs.items, settings, step)
+                queue::run(&nodes, &jobs.items, settings, move_cost, step)
             });
             if let Some(path) = self.out.as_ref().filter(|_| summaries.is_empty()) {
                 let row = |(name, run): (&String, &Option<Run>)| {
