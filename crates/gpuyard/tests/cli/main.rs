@@ -14,6 +14,7 @@ mod exporter;
 mod foreground;
 mod fuzzing;
 mod groups;
+mod hardening;
 mod health;
 mod labels;
 mod library;
