@@ -57,18 +57,25 @@ pub fn install(parent: &Path) -> io::Result<PathBuf> {
     }
     if !folder.exists() {
         let draft = parent.join(format!(".{FOLDER_PREFIX}{:x}", crate::sys::os::random()));
-        let written = fs::create_dir_all(draft.join("_gpuyard"))
-            .inspect(|()| [draft.clone(), draft.join("_gpuyard")].iter().for_each(|folder| open_up(folder)))
-            .and_then(|()| {
-                SOURCES.iter().try_for_each(|(name, text)| write_readable(&draft.join(name), text.as_bytes()))
-            })
-            .and_then(|()| write_readable(&draft.join(LIBRARY_NAME), LIBRARY))
-            .and_then(|()| fs::rename(&draft, &folder));
+        let written = write_sources(&draft).and_then(|()| fs::rename(&draft, &folder));
         _ = fs::remove_dir_all(&draft);
         // Another job may have got there first.
-        written.or_else(|error| folder.exists().then_some(()).ok_or(error))?;
+        if !folder.exists() {
+            written?;
+        }
     }
     Ok(folder)
+}
+
+fn write_sources(folder: &Path) -> io::Result<()> {
+    let package = folder.join("_gpuyard");
+    fs::create_dir_all(&package)?;
+    open_up(folder);
+    open_up(&package);
+    for (name, text) in SOURCES {
+        write_readable(&folder.join(name), text.as_bytes())?;
+    }
+    write_readable(&folder.join(LIBRARY_NAME), LIBRARY)
 }
 
 /// Makes a user's folders under the service, and installs the hook beside them.
@@ -123,7 +130,9 @@ impl Hook {
     }
 
     pub fn discard(self) {
-        self.code.parent().into_iter().for_each(|folder| _ = fs::remove_dir_all(folder));
+        if let Some(folder) = self.code.parent() {
+            _ = fs::remove_dir_all(folder);
+        }
     }
 
     /// `submitters` looks a variable up in the environment that the job would have had.
@@ -140,10 +149,11 @@ impl Hook {
         if self.mode == HookMode::Boost && !is_off("GPUYARD_BOOST") {
             // Unless this process began its session, that is the user's shell's, and isn't the job's to reweigh.
             let is_shared = nix::unistd::getsid(None) != Ok(nix::unistd::getpid());
-            let autogroup = is_shared
-                .then(|| fs::read_to_string("/proc/self/autogroup").ok())
-                .flatten()
-                .unwrap_or_default();
+            let autogroup = if is_shared {
+                fs::read_to_string("/proc/self/autogroup").unwrap_or_default()
+            } else {
+                String::new()
+            };
             job.env("GPUYARD_BOOST", "1")
                 .env("GPUYARD_OUTER_AUTOGROUP", autogroup.split(' ').next().unwrap_or_default())
                 .env(

@@ -86,18 +86,27 @@ pub fn confine(token: &str, cpus: Option<MilliCpus>, ram: Option<Bytes>) -> Opti
 /// Moves a process in; 0 is this one, which must have one thread.
 pub fn admit(cgroup: &JobCgroup, pid: u32) -> std::io::Result<()> {
     let list = if pid == 0 && !cgroup.is_version_2 { "tasks" } else { "cgroup.procs" };
-    folders(cgroup).try_for_each(|folder| fs::write(folder.join(list), pid.to_string()))
+    for folder in folders(cgroup) {
+        fs::write(folder.join(list), pid.to_string())?;
+    }
+    Ok(())
 }
 
 /// How much CPU it gets when that is short, where an ordinary group has 1.
 pub fn weigh(cgroup: &JobCgroup, weight: u32) {
     let (file, unit) = if cgroup.is_version_2 { ("cpu.weight", 100) } else { ("cpu.shares", 1024) };
-    folders(cgroup).any(|folder| write(folder, file, weight.clamp(1, 100) * unit));
+    for folder in folders(cgroup) {
+        if write(folder, file, weight.clamp(1, 100) * unit) {
+            return;
+        }
+    }
 }
 
 /// Kills every member, under either version. Call it again until none is left.
 pub fn purge(cgroup: &JobCgroup) {
-    folders(cgroup).for_each(|folder| _ = write(folder, "pids.max", 0));
+    for folder in folders(cgroup) {
+        write(folder, "pids.max", 0);
+    }
     kill(cgroup);
     gpuyard_core::signal::Signal::KILL.send_to(&members(cgroup));
 }
@@ -112,9 +121,9 @@ pub fn sweep(tokens: &[String]) {
     for place in
         CONTROLLERS.iter().chain(&SERVICE_CONTROLLERS).filter_map(|controller| cgroups.place(controller))
     {
-        tokens
-            .iter()
-            .for_each(|token| _ = fs::remove_dir(service_base(&place).join(format!("{JOB_PREFIX}{token}"))));
+        for token in tokens {
+            _ = fs::remove_dir(service_base(&place).join(format!("{JOB_PREFIX}{token}")));
+        }
     }
 }
 
@@ -166,7 +175,11 @@ fn create_with(
         Some((made.cgroup.folders.iter().position(|known| *known == name)?, folder))
     };
     let (memory, accounting) = (folder_for("memory"), folder_for("cpuacct"));
-    SERVICE_CONTROLLERS.iter().filter(|_| is_service).for_each(|controller| _ = folder_for(controller));
+    if is_service {
+        for controller in SERVICE_CONTROLLERS {
+            folder_for(controller);
+        }
+    }
     if let Some((cpus, (_, folder))) = cpus.and_then(|cpus| Some((cpus, folder_for("cpu")?))) {
         let quota = (cpus.0.saturating_mul(PERIOD_US) / 1000).max(LEAST_QUOTA_US);
         _ = write(&folder, "cpu.max", format!("{quota} {PERIOD_US}"))
@@ -178,24 +191,31 @@ fn create_with(
         // Otherwise a job over its limit would crawl on in swap, holding its GPU.
         _ = write(folder, "memory.swap.max", 0) || write(folder, "memory.memsw.limit_in_bytes", ram.0);
     }
-    (made.cgroup.memory, made.cgroup.cpu) = (memory.map(|(at, _)| at), accounting.map(|(at, _)| at));
+    made.cgroup.memory = memory.map(|(at, _)| at);
+    made.cgroup.cpu = accounting.map(|(at, _)| at);
     (!made.cgroup_procs_files.is_empty()).then_some(made)
 }
 
 /// Kills every member at once, so that none can fork its way out. Only version 2 has this, from Linux 5.14.
 pub fn kill(cgroup: &JobCgroup) {
-    folders(cgroup).for_each(|folder| _ = write(folder, "cgroup.kill", 1));
+    for folder in folders(cgroup) {
+        write(folder, "cgroup.kill", 1);
+    }
 }
 
 /// The kernel refuses while a process is left.
 pub fn remove(cgroup: &JobCgroup) {
     fn remove_tree(folder: &Path, depth: usize) {
         if fs::remove_dir(folder).is_err() && depth > 0 {
-            subgroups(folder).iter().for_each(|below| remove_tree(below, depth - 1));
+            for below in subgroups(folder) {
+                remove_tree(&below, depth - 1);
+            }
             _ = fs::remove_dir(folder);
         }
     }
-    folders(cgroup).for_each(|folder| remove_tree(folder, 16));
+    for folder in folders(cgroup) {
+        remove_tree(folder, 16);
+    }
 }
 
 /// The list comes from a file, so nothing but a job's cgroup is ever acted on.

@@ -89,7 +89,9 @@ pub fn detach(command: &mut Command) {
             // SAFETY: as above.
             _ => unsafe { libc::_exit(0) },
         }
-        (1..=LAST_SIGNAL).for_each(restore_default);
+        for signal in 1..=LAST_SIGNAL {
+            restore_default(signal);
+        }
         Ok(SigSet::empty().thread_set_mask()?)
     };
     // SAFETY: the closure makes only async-signal-safe system calls.
@@ -109,11 +111,10 @@ pub fn close_inherited_files() {
 pub fn limit(resource: u32) -> Option<Limit> {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limit` is the struct that the call fills.
-    (unsafe { libc::getrlimit(resource as _, &mut limit) } == 0).then_some((
-        resource,
-        limit.rlim_cur,
-        limit.rlim_max,
-    ))
+    if unsafe { libc::getrlimit(resource as _, &mut limit) } != 0 {
+        return None;
+    }
+    Some((resource, limit.rlim_cur, limit.rlim_max))
 }
 
 pub fn set_limit((resource, soft, hard): Limit) {
@@ -171,7 +172,9 @@ pub fn prepare_job(command: &mut Command, attributes: Option<Attributes>, cpus: 
 /// Moves this process to those of `cpus` that it may use. With none, it stays where it is.
 pub fn run_on(cpus: impl Iterator<Item = usize>) {
     let mut set = rustix::thread::CpuSet::new();
-    cpus.take_while(|cpu| *cpu < rustix::thread::CpuSet::MAX_CPU).for_each(|cpu| set.set(cpu));
+    for cpu in cpus.take_while(|cpu| *cpu < rustix::thread::CpuSet::MAX_CPU) {
+        set.set(cpu);
+    }
     _ = rustix::thread::sched_setaffinity(None, &set);
 }
 

@@ -37,9 +37,10 @@ impl Bounds {
         let make = || {
             let cgroups = cgroup::own();
             cgroup::leave_any_job(&cgroups);
-            order
-                .wants_cgroup
-                .then(|| cgroup::create(&cgroups, &order.token, order.cpu_limit, order.ram_limit))?
+            if !order.wants_cgroup {
+                return None;
+            }
+            cgroup::create(&cgroups, &order.token, order.cpu_limit, order.ram_limit)
         };
         let given = order.confinement.clone().map(|given| cgroup::Prepared {
             cgroup: given.cgroup,
@@ -64,7 +65,9 @@ impl Bounds {
 
     /// For a job that has started outside its cgroup after all.
     pub fn do_without_cgroup(&mut self) {
-        self.cgroup.take().iter().for_each(cgroup::remove);
+        if let Some(cgroup) = self.cgroup.take() {
+            cgroup::remove(&cgroup);
+        }
         self.is_enforced = false;
     }
 
@@ -91,9 +94,11 @@ impl Bounds {
 
     /// Kills all in its cgroup at once, unless one that is to be `spared` is there, such as a daemon that could not leave it.
     pub fn kill_cgroup(&self, spared: &[&str]) {
-        let is_all_the_jobs =
-            |cgroup: &&JobCgroup| !cgroup.members().into_iter().any(|pid| tasks::is_named(pid, spared));
-        self.cgroup.iter().filter(is_all_the_jobs).for_each(cgroup::kill);
+        if let Some(cgroup) = &self.cgroup
+            && !cgroup.members().into_iter().any(|pid| tasks::is_named(pid, spared))
+        {
+            cgroup::kill(cgroup);
+        }
     }
 
     /// Call once every process is gone.
@@ -110,7 +115,9 @@ impl Bounds {
         if outcome.cause == Cause::Exited {
             outcome.ram_shortage = self.ram_shortage(outcome.exit_code);
         }
-        self.cgroup.iter().for_each(cgroup::remove);
+        if let Some(cgroup) = &self.cgroup {
+            cgroup::remove(cgroup);
+        }
     }
 
     fn ram_shortage(&self, exit_code: i32) -> Option<RamShortage> {

@@ -89,7 +89,8 @@ impl Container {
             );
             self.id = listed.filter(|id| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_hexdigit()));
             self.init = self.find_init(context);
-            (self.asked_at, self.pause) = (Instant::now(), (self.pause * 2).min(PAUSES[1]));
+            self.asked_at = Instant::now();
+            self.pause = (self.pause * 2).min(PAUSES[1]);
         }
         has_client || self.id.is_some()
     }

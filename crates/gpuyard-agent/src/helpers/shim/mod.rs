@@ -87,7 +87,9 @@ impl Launch {
                 // Where Slurm has no cgroups, a monitor tells a job's allocation by this.
                 command.envs(std::env::var_os("SLURM_JOB_ID").map(|job| ("SLURM_JOB_ID", job)));
             }
-            handover.iter().for_each(|handover| handover.apply_to(&mut command));
+            if let Some(handover) = &handover {
+                handover.apply_to(&mut command);
+            }
             command.spawn()
         };
         spawn().doing("start the job's shim")
@@ -146,16 +148,21 @@ fn run_attempt(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outco
     let _open_to_the_end = control.try_clone();
     let Some(mut record) = files.take(own)? else { return Ok(None) };
     let mut claim = order.claim.as_ref().and_then(|path| claims::Held::take(path.as_path(), own));
-    relay.iter().for_each(|relay| relay.report(&Report::Started));
+    if let Some(relay) = relay {
+        relay.report(&Report::Started);
+    }
 
     let (context, mut output) = match setting {
         Setting::Detached { context, destination } => (Some(context), Some(Output::new(&destination))),
         Setting::Foreground { .. } => (None, None),
     };
     let (mut bounds, cgroup_procs_files) = Bounds::set(&order);
-    bounds.cgroup.iter().for_each(|cgroup| record.confined(Some(cgroup)));
+    if let Some(cgroup) = &bounds.cgroup {
+        record.confined(Some(cgroup));
+    }
     let state = attempts.as_path().parent().unwrap_or(attempts.as_path());
-    let hook = (order.hook != HookMode::Off).then(|| hook::install(state).ok()).flatten().map(|code| Hook {
+    let hook_folder = if order.hook == HookMode::Off { None } else { hook::install(state).ok() };
+    let hook = hook_folder.map(|code| Hook {
         code,
         rings: gpuyard_probe::rings::folder_for(&order.token),
         mode: order.hook,
@@ -170,7 +177,9 @@ fn run_attempt(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outco
                 bounds.do_without_cgroup();
                 record.confined(None);
             }
-            ProcessId::of(started.pid).into_iter().for_each(|main| record.spawned(main));
+            if let Some(main) = ProcessId::of(started.pid) {
+                record.spawned(main);
+            }
             let links = Links {
                 signals,
                 control,

@@ -135,9 +135,11 @@ pub fn start(
     let wants_hook = order.hook != HookMode::Off && submitters(hook::SWITCH) != Some("0".into());
     let has_memory_limit = allowance::apply(order.allowance, order.uuids.len(), &mut job, submitters);
     name_nccl_threads(&mut job, submitters);
-    job.env_remove(LAST_ERROR).envs(
-        context.is_none().then(|| (LAST_ERROR, Files::new(attempts.as_path(), &order.token).last_error())),
-    );
+    if context.is_some() {
+        job.env_remove(LAST_ERROR);
+    } else {
+        job.env(LAST_ERROR, Files::new(attempts.as_path(), &order.token).last_error());
+    }
     let resources = ContainerResources {
         attempts: Some(attempts.clone()),
         vendor: order.vendor,
@@ -161,7 +163,10 @@ pub fn start(
         .env("GPUYARD_RESTART_COUNT", order.restarts.to_string())
         .env("GPUYARD_MOVE", order.means.to_string())
         .env(MARKER, &order.token);
-    job.env_remove(JOB_UUID).envs(order.uuid.map(|uuid| (JOB_UUID, uuid.to_string())));
+    match order.uuid {
+        Some(uuid) => job.env(JOB_UUID, uuid.to_string()),
+        None => job.env_remove(JOB_UUID),
+    };
     if let Some(devices) = &order.visible_devices {
         crate::sys::invocation::set_mask(&mut job, order.vendor, devices);
         job.env(GIVEN_MASK, devices).env(OUTER_MASK, serde_json::to_string(&order.outer).unwrap_or_default());
@@ -170,7 +175,10 @@ pub fn start(
     let allowed = context.as_ref().map_or_else(allowed_cpus, |context| context.attributes.cpus.clone());
     let bound = near_cpus(order, &allowed);
     let note = bound.as_ref().and_then(|bound| serde_json::to_string(&[bound, &allowed]).ok());
-    job.env_remove(BOUND_CPUS).envs(note.map(|note| (BOUND_CPUS, note)));
+    match note {
+        Some(note) => job.env(BOUND_CPUS, note),
+        None => job.env_remove(BOUND_CPUS),
+    };
     os::prepare_job(&mut job, context.map(|context| context.attributes.clone()), bound.unwrap_or(allowed));
     let cgroup_procs_files = Arc::new(cgroup_procs_files);
     os::confine(&mut job, Arc::downgrade(&cgroup_procs_files));

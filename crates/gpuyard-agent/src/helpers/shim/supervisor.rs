@@ -421,7 +421,10 @@ impl<'a> Supervisor<'a> {
     fn stop(&mut self, cause: Cause) {
         match self.phase {
             // It has had its signal, and only isn't started again.
-            Phase::Stopping(_) if self.cause == Cause::Moved => return self.cause = cause,
+            Phase::Stopping(_) if self.cause == Cause::Moved => {
+                self.cause = cause;
+                return;
+            }
             Phase::Stopping(_) => return,
             Phase::Lingering(_) => return self.end_leftovers(false),
             Phase::Background(_) if self.processes().is_empty() && self.links.containers.is_empty() => {
