@@ -56,7 +56,7 @@ def cancelling(jobs: int) -> Cost:
         earlier = cpu_seconds([daemon, *shims(), *(job for shim in shims() for job in children(shim))])
         earlier += collected_seconds(daemon)
         ask(queue, "cancel", "--group=g")
-        wait_until(lambda: len(children(daemon)) <= 2)
+        wait_until(lambda: len(children(daemon)) <= 3)  # The driver reader, the spawner and the watchdog.
         return cpu_seconds([daemon]) + collected_seconds(daemon) - earlier, peak_mib(daemon)
 
 

@@ -84,7 +84,10 @@ def gpuyard(name: str, *options: str) -> Iterator[Queue]:
             return bool(status["queued_jobs"] + status["running_jobs"] == 0)
 
         def servers() -> list[int]:
-            return [pid for pid, name in processes_with(f"HOME={folder}").items() if name.startswith("gpuyard-d")]
+            """The daemon, its driver reader and its spawner, which has no environment to be found by."""
+            found = [pid for pid, name in processes_with(f"HOME={folder}").items() if name.startswith("gpuyard-d")]
+            pgrep = ["pgrep", "-P", ",".join(map(str, found)), "-x", "gpuyard-spawner"]
+            return [*found, *map(int, subprocess.run(pgrep, capture_output=True, check=False).stdout.split())]
 
         try:
             yield Queue(name, folder, environment, [str(BUILD / "gpuyard"), "submit", *options, "--"], is_idle, servers)

@@ -17,6 +17,7 @@ pub fn run_helper() -> Option<ExitCode> {
         Role::Daemon => crate::daemon::run_detached(),
         Role::DriverReader => crate::helpers::driver::serve(),
         Role::Shim => crate::helpers::shim::run(),
+        Role::Spawner => crate::helpers::shim::spawner::run(),
         Role::OutputCopier => crate::helpers::shim::output_copier::run(),
         Role::Mover => crate::helpers::mover::run(),
         Role::Canary => crate::helpers::mover::run_canary(),

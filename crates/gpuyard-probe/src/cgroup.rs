@@ -35,6 +35,11 @@ impl Cgroups {
         Self { root: root.to_owned(), membership: text(root.join(format!("proc/{process}/cgroup"))), mounts }
     }
 
+    /// Reads again which cgroups this process is in, but not where they are mounted.
+    pub fn with_current_membership(self) -> Self {
+        Self { membership: text(self.root.join("proc/self/cgroup")), ..self }
+    }
+
     /// The folders whose `controller` can limit this process: its own cgroup's, then each visible ancestor's.
     pub(crate) fn lineage(&self, controller: &str) -> Vec<PathBuf> {
         let lineage = |place: Place| place.inside.ancestors().map(|path| place.mount.join(path)).collect();

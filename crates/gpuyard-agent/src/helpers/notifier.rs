@@ -83,7 +83,7 @@ impl Delivery {
         }
         // That the folder is gone may be the very news.
         shell.current_dir(Some(self.cwd.as_path()).filter(|folder| folder.is_dir()).unwrap_or("/".as_ref()));
-        os::prepare_job(&mut shell, Some(context.attributes.clone()), context.attributes.cpus.clone());
+        os::prepare_like_job(&mut shell, context.attributes.clone());
         subprocess::run(shell, self.deadline).map(drop)
     }
 }

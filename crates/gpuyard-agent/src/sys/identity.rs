@@ -55,11 +55,17 @@ impl Handover {
     /// Does nothing in a helper that was given none.
     pub fn carry_out_if_given() -> io::Result<()> {
         let Some(text) = std::env::var_os(HANDOVER) else { return Ok(()) };
-        let Self { identity, cgroup, limits } = serde_json::from_slice(text.as_encoded_bytes())?;
+        serde_json::from_slice::<Self>(text.as_encoded_bytes())?.carry_out()
+    }
+
+    pub fn carry_out(self) -> io::Result<()> {
+        let Self { identity, cgroup, limits } = self;
         // Away from the admin's terminal and keys.
         rustix::process::setsid()?;
         os::join_new_keyring();
-        cgroup.iter().try_for_each(|cgroup| crate::sys::cgroup::admit(cgroup, 0))?;
+        if let Some(cgroup) = &cgroup {
+            crate::sys::cgroup::admit(cgroup, 0)?;
+        }
         for (resource, _, hard) in limits {
             let own = os::limit(resource).filter(|_| NEEDED_BY_HELPERS.contains(&resource));
             os::set_limit(

@@ -12,3 +12,4 @@ pub(crate) mod role;
 pub mod signal;
 pub mod signal_targets;
 pub(crate) mod subprocess;
+pub(crate) mod vfork;

@@ -98,6 +98,39 @@ pub fn detach(command: &mut Command) {
     unsafe { command.pre_exec(prepare) };
 }
 
+/// Which side of a fork this is.
+pub enum Forked {
+    Original,
+    Copy,
+}
+
+/// Forks a process that is a child of this one's parent. This process must have one thread.
+pub fn fork_sibling() -> io::Result<Forked> {
+    let flags = (libc::CLONE_PARENT | libc::SIGCHLD) as libc::c_ulong;
+    // SAFETY: with no new stack and nothing shared, this is `fork` without the C library's handlers. Those only put
+    // right the locks that other threads held, and there are no other threads.
+    match unsafe { libc::syscall(libc::SYS_clone, flags, 0_usize, 0_usize, 0_usize, 0_usize) } {
+        -1 => Err(io::Error::last_os_error()),
+        0 => Ok(Forked::Copy),
+        _ => Ok(Forked::Original),
+    }
+}
+
+/// Writes over this process's arguments, which `ps` shows. What doesn't fit is cut. This process must have one thread.
+pub fn set_command_line(words: &[&str]) {
+    unsafe extern "C" {
+        /// The C library's pointer to the first argument.
+        static program_invocation_name: *mut u8;
+    }
+    let room: usize = std::env::args_os().map(|word| word.len() + 1).sum();
+    let mut line = words.join("\0").into_bytes();
+    line.truncate(room.saturating_sub(1));
+    line.resize(room, 0);
+    // SAFETY: the kernel puts the arguments end to end in writable memory, which nothing borrows. The last byte stays
+    // zero, so each argument is still a C string.
+    unsafe { program_invocation_name.copy_from_nonoverlapping(line.as_ptr(), room) };
+}
+
 /// Closes all but the standard files. Only for the very start of a process, before anything owns a descriptor.
 pub fn close_inherited_files() {
     let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
@@ -132,41 +165,29 @@ pub fn limits() -> Vec<Limit> {
     RESOURCES.filter_map(limit).collect()
 }
 
-/// What starting a command gives when the kernel won't have it in its cgroup.
-pub const NOT_ADMITTED: i32 = libc::ENOTRECOVERABLE;
-
-/// Makes `command` start in the cgroup that `cgroup_procs_files` belong to, for as long as any is left.
-pub fn confine(command: &mut Command, cgroup_procs_files: std::sync::Weak<Vec<std::fs::File>>) {
-    let join = move || {
-        let joined = cgroup_procs_files.upgrade().is_none_or(|cgroup_procs_files| {
-            cgroup_procs_files.iter().all(|procs_file| rustix::io::write(procs_file, b"0").is_ok())
-        });
-        if joined { Ok(()) } else { Err(io::Error::from_raw_os_error(NOT_ADMITTED)) }
-    };
-    // SAFETY: the closure makes only `write` calls. It frees nothing, since the parent's reference is copied too.
-    unsafe { command.pre_exec(join) };
-}
-
-/// Makes `command` start on `cpus`, with no signal blocked. With `attributes` it also takes those on, as far as it
-/// may, and gets a session of its own, so that its `kill 0` can't reach the shim.
-pub fn prepare_job(command: &mut Command, attributes: Option<Attributes>, cpus: Vec<u32>) {
+/// Makes `command` start as a job would, in a session of its own and with no signal blocked.
+pub fn prepare_like_job(command: &mut Command, attributes: Attributes) {
     let prepare = move || {
-        if let Some(attributes) = &attributes {
-            rustix::process::setsid()?;
-            rustix::process::umask(rustix::fs::Mode::from_raw_mode(attributes.umask));
-            for &(resource, soft, hard) in &attributes.limits {
-                // Only root may raise a hard limit. For anybody else the second call counts.
-                set_limit((resource, soft, hard));
-                let ceiling = limit(resource).map_or(hard, |(_, _, current)| hard.min(current));
-                set_limit((resource, soft.min(ceiling), ceiling));
-            }
-            _ = rustix::process::setpriority_process(None, attributes.nice);
-        }
-        run_on(cpus.iter().map(|cpu| *cpu as usize));
+        take_on(&attributes)?;
+        run_on(attributes.cpus.iter().map(|cpu| *cpu as usize));
         Ok(SigSet::empty().thread_set_mask()?)
     };
     // SAFETY: the closure makes only async-signal-safe system calls, and allocates nothing.
     unsafe { command.pre_exec(prepare) };
+}
+
+/// Starts a session, and takes on a submitter's attributes as far as this process may. It allocates nothing.
+pub fn take_on(attributes: &Attributes) -> io::Result<()> {
+    rustix::process::setsid()?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(attributes.umask));
+    for &(resource, soft, hard) in &attributes.limits {
+        // Only root may raise a hard limit. For anybody else the second call counts.
+        set_limit((resource, soft, hard));
+        let ceiling = limit(resource).map_or(hard, |(_, _, current)| hard.min(current));
+        set_limit((resource, soft.min(ceiling), ceiling));
+    }
+    _ = rustix::process::setpriority_process(None, attributes.nice);
+    Ok(())
 }
 
 /// Moves this process to those of `cpus` that it may use. With none, it stays where it is.
@@ -297,7 +318,8 @@ pub fn filter_devices(cgroup: BorrowedFd, program: &[[u8; 8]]) -> io::Result<()>
     }
 }
 
-/// A number that no other process will draw. The standard library seeds its hasher from the kernel.
+/// A number that no other process will draw. The standard library seeds its hasher from the kernel, but a fork
+/// copies that seed.
 pub fn random() -> u64 {
-    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id())
 }

@@ -3,11 +3,14 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use crate::sys::identity::HANDOVER;
+
 #[derive(Clone, Copy)]
 pub enum Role {
     Daemon,
     DriverReader,
     Shim,
+    Spawner,
     OutputCopier,
     Mover,
     Canary,
@@ -18,9 +21,10 @@ pub enum Role {
 }
 
 /// Process names that a job's shim leaves alone: a job may start a daemon, which belongs to the host with its helpers.
-pub const INDEPENDENT: [&str; 7] = [
+pub const INDEPENDENT: [&str; 8] = [
     Role::Daemon.name(),
     Role::Shim.name(),
+    Role::Spawner.name(),
     Role::DriverReader.name(),
     Role::Notifier.name(),
     Role::BacklogNotifier.name(),
@@ -30,11 +34,12 @@ pub const INDEPENDENT: [&str; 7] = [
 
 impl Role {
     /// What `ps` shows. The kernel keeps 15 bytes.
-    const fn name(self) -> &'static str {
+    pub const fn name(self) -> &'static str {
         match self {
             Self::Daemon => "gpuyard-daemon",
             Self::DriverReader => "gpuyard-driver",
             Self::Shim => "gpuyard-shim",
+            Self::Spawner => "gpuyard-spawner",
             Self::OutputCopier => "gpuyard-output",
             Self::Mover => "gpuyard-mover",
             Self::Canary => "gpuyard-canary",
@@ -52,7 +57,8 @@ impl Role {
 
     pub fn of(self, program: &std::path::Path) -> Command {
         let mut command = Command::new(program);
-        command.arg0(self.name());
+        // A helper that is already its user's would fail to carry out its parent's handover.
+        command.arg0(self.name()).env_remove(HANDOVER);
         command
     }
 
@@ -61,6 +67,7 @@ impl Role {
         let called = std::env::args_os().next()?;
         [
             Self::Shim,
+            Self::Spawner,
             Self::OutputCopier,
             Self::DriverReader,
             Self::Daemon,

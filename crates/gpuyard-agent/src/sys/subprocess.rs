@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Seek};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -11,6 +11,7 @@ use gpuyard_core::units::Millis;
 use rustix::fs::MemfdFlags;
 use rustix::process::{Pid, Signal};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::sys::os;
 
@@ -84,4 +85,11 @@ pub fn message_file(message: &impl Serialize, is_input: bool) -> io::Result<File
     let mut file = File::from(rustix::fs::memfd_create("gpuyard-message", flags)?);
     lines::send(&file, message)?;
     file.rewind().map(|()| file)
+}
+
+/// Reads and closes a [`message_file`].
+pub fn read_message<T: DeserializeOwned>(file: OwnedFd) -> io::Result<T> {
+    let mut text = Vec::new();
+    File::from(file).read_to_end(&mut text)?;
+    Ok(serde_json::from_slice(&text)?)
 }

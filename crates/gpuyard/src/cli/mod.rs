@@ -64,7 +64,7 @@ Examples:
 
 /// Runs each job on a GPU that has room for it
 #[derive(Parser)]
-#[command(name = "gpuyard", version, after_help = EXAMPLES, max_term_width = 110)]
+#[command(name = "gpuyard", version, after_help = EXAMPLES, max_term_width = 110, defer = true)]
 enum Verb {
     /// Wait for GPUs, run a command in the foreground, and exit with its status
     Run(run::Run),
@@ -168,7 +168,12 @@ pub fn main() -> ExitCode {
 }
 
 fn arguments() -> Vec<std::ffi::OsString> {
-    ids::join_after(std::env::args_os().collect(), |verb| Verb::command().find_subcommand(verb).cloned())
+    ids::join_after(std::env::args_os().collect(), |verb| {
+        let mut verb = Verb::command().find_subcommand(verb)?.clone();
+        // A verb has no options until it is built.
+        verb.build();
+        Some(verb)
+    })
 }
 
 fn execute(verb: Verb) -> anyhow::Result<ExitCode> {

@@ -32,6 +32,7 @@ mod queue;
 mod rebalancing;
 mod rig;
 mod simulate;
+mod starting;
 mod staying_up;
 mod stopping;
 mod sweeps;

@@ -27,6 +27,7 @@ use self::tracked::{Link, Tracked};
 use super::shared::Shared;
 use crate::formats::attempt::Files;
 use crate::formats::home::create_folder;
+use crate::helpers::shim::Spawner;
 use crate::helpers::{hook, logout};
 use crate::sys::cgroup;
 
@@ -37,6 +38,7 @@ pub struct Attempts {
     /// The files of those that are over, until the database no longer needs them.
     released: BTreeMap<String, Files>,
     cgroups: CgroupEnforcer,
+    spawner: Spawner,
 }
 
 impl Attempts {
@@ -94,7 +96,7 @@ impl Attempts {
             tracked.link = Link::Offered(order);
             return vec![AttemptNews::Launched];
         }
-        shims::spawn(shared, job, tracked, *order)
+        shims::spawn(shared, &mut self.spawner, job, tracked, *order)
             .unwrap_or_else(|error| vec![shims::start_failure(shared, job, &error)])
     }
 

@@ -18,7 +18,7 @@ use crate::formats::attempt::{Control, Status};
 use crate::formats::home::SPACE_TO_KEEP;
 use crate::helpers::hook;
 use crate::helpers::shim::output_copier::OutputCopier;
-use crate::helpers::shim::{Destination, Launch, Setting};
+use crate::helpers::shim::{Destination, Launch, Setting, Spawner};
 use crate::sys::cgroup;
 use crate::sys::error::{Doing, Error, Result};
 use crate::sys::identity::Handover;
@@ -37,7 +37,13 @@ fn destination(shared: Shared, job: &Job) -> Destination {
     }
 }
 
-pub fn spawn(shared: Shared, job: &Job, tracked: &mut Tracked, order: Order) -> Result<Vec<AttemptNews>> {
+pub fn spawn(
+    shared: Shared,
+    spawner: &mut Spawner,
+    job: &Job,
+    tracked: &mut Tracked,
+    order: Order,
+) -> Result<Vec<AttemptNews>> {
     let context = shared.store().context(job.id)?;
     let mut news = vec![AttemptNews::Launched];
     if would_restrict(&context.attributes) {
@@ -58,7 +64,7 @@ pub fn spawn(shared: Shared, job: &Job, tracked: &mut Tracked, order: Order) -> 
     let shims_end = tracked.files.listen().doing("open the shim's pipe")?;
     let pipe = tracked.files.connect().doing("open the shim's pipe")?;
     shared.poller.watch(&pipe, Source::Shim(job.id))?;
-    launch.spawn(shims_end.into(), handover)?;
+    spawner.spawn(&launch, shims_end, handover)?;
     tracked.link = Link::Pipe(pipe);
     Ok(news)
 }

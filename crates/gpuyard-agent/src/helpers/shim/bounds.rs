@@ -8,7 +8,7 @@ use gpuyard_core::metrics::TaskCounters;
 use gpuyard_core::outcome::{Cause, Outcome, RamShortage};
 use gpuyard_core::process::{JobCgroup, ProcessId};
 use gpuyard_core::units::Bytes;
-use gpuyard_probe::cgroup::JobCgroupExt;
+use gpuyard_probe::cgroup::{Cgroups, JobCgroupExt};
 use gpuyard_probe::tasks;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
@@ -33,9 +33,9 @@ pub struct Bounds {
 
 impl Bounds {
     /// With the `cgroup.procs` files of its cgroup, if it has one.
-    pub fn set(order: &Order) -> (Self, Vec<File>) {
+    pub fn set(order: &Order, inherited: Option<Cgroups>) -> (Self, Vec<File>) {
         let make = || {
-            let cgroups = cgroup::own();
+            let cgroups = inherited.map_or_else(cgroup::own, Cgroups::with_current_membership);
             cgroup::leave_any_job(&cgroups);
             if !order.wants_cgroup {
                 return None;
@@ -51,6 +51,8 @@ impl Bounds {
         let is_enforced = made.as_ref().is_some_and(|made| made.limits_ram);
         let (cgroup, cgroup_procs_files) = made.map(|made| (made.cgroup, made.cgroup_procs_files)).unzip();
         let weigh_at = order.ram_limit.map(|_| Instant::now() + MEASURE_RAM_EVERY);
+        // A cgroup that counts memory has its own count of kills.
+        let counts_kills = cgroup.as_ref().is_some_and(|cgroup| cgroup.memory.is_some());
         let bounds = Self {
             cgroup,
             ram_limit: order.ram_limit,
@@ -58,7 +60,7 @@ impl Bounds {
             weigh_at,
             excess: None,
             was_over: false,
-            host_kills: tasks::oom_kills(),
+            host_kills: if counts_kills { None } else { tasks::oom_kills() },
         };
         (bounds, cgroup_procs_files.unwrap_or_default())
     }
@@ -69,6 +71,7 @@ impl Bounds {
             cgroup::remove(&cgroup);
         }
         self.is_enforced = false;
+        self.host_kills = self.host_kills.or_else(tasks::oom_kills);
     }
 
     /// Whether it is time to measure the job's RAM, and it is over its limit.
@@ -126,7 +129,9 @@ impl Bounds {
             _ if self.excess.is_some() => at_limit,
             Some((0, _)) => None,
             Some((_, cgroup)) => at_limit.filter(|_| cgroup.has_hit_its_limit()).or(Some(RamShortage::Host)),
-            None => (exit_code == 128 + libc::SIGKILL && tasks::oom_kills() > self.host_kills)
+            None => (exit_code == 128 + libc::SIGKILL
+                && self.host_kills.is_some()
+                && tasks::oom_kills() > self.host_kills)
                 .then_some(RamShortage::Likely),
         }
     }

@@ -14,12 +14,12 @@ mod oom_detect;
 mod output;
 pub mod output_copier;
 mod relay;
+pub mod spawner;
 mod spool;
 mod start;
 mod supervisor;
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, ExitCode, Stdio};
@@ -27,9 +27,11 @@ use std::time::Duration;
 
 use gpuyard_api::invocation::{Command, Context};
 use gpuyard_api::order::{HookMode, Order};
+use gpuyard_core::job::JobId;
 use gpuyard_core::outcome::{Cause, Outcome};
 use gpuyard_core::process::ProcessId;
 use gpuyard_core::raw::Raw;
+use gpuyard_probe::cgroup::Cgroups;
 use gpuyard_probe::process::ProcessIdExt;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
@@ -40,6 +42,7 @@ pub use self::output::Destination;
 use self::output::Output;
 use self::relay::Relay;
 pub use self::relay::{Report, relayed};
+pub use self::spawner::Spawner;
 use self::supervisor::{Links, Supervisor};
 use crate::client::Client;
 use crate::formats::attempt::{Files, outcome_now};
@@ -81,11 +84,9 @@ impl Launch {
         let spawn = || {
             let file = subprocess::message_file(self, false)?;
             let mut command = Role::Shim.command();
-            command.args([format!("job-{}", self.order.job), file.as_raw_fd().to_string()]).stdin(stdin);
+            command.args([title_word(self.order.job), file.as_raw_fd().to_string()]).stdin(stdin);
             if let Setting::Detached { .. } = self.setting {
-                command.env_clear().stdout(Stdio::null()).stderr(Stdio::null());
-                // Where Slurm has no cgroups, a monitor tells a job's allocation by this.
-                command.envs(std::env::var_os("SLURM_JOB_ID").map(|job| ("SLURM_JOB_ID", job)));
+                detach_from_daemon(&mut command);
             }
             if let Some(handover) = &handover {
                 handover.apply_to(&mut command);
@@ -100,14 +101,33 @@ impl Launch {
             .nth(2)
             .and_then(|number| number.parse().ok())
             .ok_or(io::ErrorKind::InvalidInput)?;
-        let mut text = Vec::new();
-        File::from(os::inherited(number)?).read_to_end(&mut text)?;
-        Ok(serde_json::from_slice(&text)?)
+        subprocess::read_message(os::inherited(number)?)
+    }
+}
+
+/// What `ps` shows after a shim's name.
+fn title_word(job: JobId) -> String {
+    format!("job-{job}")
+}
+
+/// Keeps the daemon's environment and log from a helper.
+fn detach_from_daemon(helper: &mut std::process::Command) {
+    helper.env_clear().stdout(Stdio::null()).stderr(Stdio::null());
+    // Where Slurm has no cgroups, a monitor tells a job's allocation by this.
+    if let Some(job) = std::env::var_os("SLURM_JOB_ID") {
+        helper.env("SLURM_JOB_ID", job);
     }
 }
 
 pub fn run() -> ExitCode {
-    let Ok(launch) = Launch::receive() else { return ExitCode::from(OWN_FAILURE) };
+    match Launch::receive() {
+        Ok(launch) => serve(launch, None),
+        Err(_) => ExitCode::from(OWN_FAILURE),
+    }
+}
+
+/// A forked shim is given the spawner's `cgroups`, which saves it reading the long list of mounts.
+fn serve(launch: Launch, cgroups: Option<Cgroups>) -> ExitCode {
     let mut relay = match launch.setting {
         Setting::Foreground { client, .. } => {
             os::inherited(client).ok().map(|socket| Relay::new(UnixStream::from(socket)))
@@ -117,7 +137,7 @@ pub fn run() -> ExitCode {
             None
         }
     };
-    let report = match run_attempt(launch, &mut relay) {
+    let report = match run_attempt(launch, cgroups, &mut relay) {
         Ok(outcome) => outcome.map_or(Report::Void, Report::Ended),
         Err(error) => Report::Failed(error.to_string()),
     };
@@ -128,7 +148,11 @@ pub fn run() -> ExitCode {
 }
 
 /// `None` if the attempt was not ours to run.
-fn run_attempt(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outcome>> {
+fn run_attempt(
+    launch: Launch,
+    cgroups: Option<Cgroups>,
+    relay: &mut Option<Relay>,
+) -> Result<Option<Outcome>> {
     // Only a job's own end ends its shim: `pkill gpuyard` and a terminal's signals must not.
     os::restore_default(libc::SIGCHLD);
     let others = [Signal::SIGCHLD, Signal::SIGTTIN, Signal::SIGTTOU, Signal::SIGXFSZ];
@@ -156,7 +180,7 @@ fn run_attempt(launch: Launch, relay: &mut Option<Relay>) -> Result<Option<Outco
         Setting::Detached { context, destination } => (Some(context), Some(Output::new(&destination))),
         Setting::Foreground { .. } => (None, None),
     };
-    let (mut bounds, cgroup_procs_files) = Bounds::set(&order);
+    let (mut bounds, cgroup_procs_files) = Bounds::set(&order, cgroups);
     if let Some(cgroup) = &bounds.cgroup {
         record.confined(Some(cgroup));
     }

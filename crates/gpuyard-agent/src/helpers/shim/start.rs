@@ -1,12 +1,12 @@
 //! Starting a job's first process, with its submitter's environment and our few variables.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::process::Stdio;
-use std::sync::Arc;
 
 use gpuyard_api::invocation::{Command, Context};
 use gpuyard_api::order::{HookMode, Order};
@@ -24,6 +24,7 @@ use crate::helpers::hook::{self, Hook};
 use crate::sys::error::{Error, is_shortage};
 use crate::sys::invocation::{BOUND_CPUS, GIVEN_MASK, OUTER_MASK, allowed_cpus, is_on_path};
 use crate::sys::os;
+use crate::sys::vfork::{JobProcess, NOT_ADMITTED};
 use gpuyard_core::policy::outcome::OWN_FAILURE;
 
 /// Below the ports that the kernel gives to outgoing connections, and below PyTorch's default.
@@ -73,7 +74,8 @@ pub struct Detached<'a> {
 }
 
 impl Detached<'_> {
-    fn apply_to(self, job: &mut std::process::Command, folder: &Raw) -> Result<(), Failure> {
+    /// Enters the job's folder, and gives its standard input and output.
+    fn apply_to(self, job: &mut std::process::Command, folder: &Raw) -> Result<(File, File), Failure> {
         std::env::set_current_dir(folder.as_path())
             .map_err(|error| own_failure(format!("can't enter its folder {}: {error}", shortened(folder))))?;
         if let Some(path) = self.output.copy_path.clone() {
@@ -91,12 +93,13 @@ impl Detached<'_> {
                 }
             }
         }
-        let pipe = self.output.open_pipe().and_then(|writer| Ok((writer.try_clone()?, writer)));
-        let (stdout, stderr) = pipe.map_err(|error| failure_to("make a pipe for the job's output", error))?;
-        job.stdin(Stdio::null()).stdout(stdout).stderr(stderr).env_clear();
+        let output =
+            self.output.open_pipe().map_err(|error| failure_to("make a pipe for the job's output", error))?;
+        let input = File::open("/dev/null").map_err(|error| failure_to("open /dev/null", error))?;
+        job.env_clear();
         // Python holds back what it prints to a pipe, and loses that when it is killed. The submitter's own value wins.
         job.env("PYTHONUNBUFFERED", "1").envs(self.context.pairs());
-        Ok(())
+        Ok((input, output))
     }
 }
 
@@ -110,16 +113,15 @@ pub fn start(
     shim: ProcessId,
 ) -> Result<Started, Failure> {
     let wrapped = container::wrap(&command.argv, shim).map_err(own_failure)?;
-    let Some((program, arguments)) = wrapped.as_ref().unwrap_or(&command.argv).split_first() else {
+    let argv = wrapped.as_ref().unwrap_or(&command.argv);
+    let Some(program) = argv.first() else {
         return Err(own_failure("the command is empty".to_owned()));
     };
+    // This only gathers the job's variables.
     let mut job = std::process::Command::new(program.as_os_str());
-    job.args(arguments.iter().map(Raw::as_os_str));
 
     let context = detached.as_ref().map(|detached| detached.context);
-    if let Some(detached) = detached {
-        detached.apply_to(&mut job, &command.cwd)?;
-    }
+    let streams = detached.map(|detached| detached.apply_to(&mut job, &command.cwd)).transpose()?;
     let submitters = |wanted: &str| match &context {
         Some(context) => context
             .variables
@@ -179,15 +181,19 @@ pub fn start(
         Some(note) => job.env(BOUND_CPUS, note),
         None => job.env_remove(BOUND_CPUS),
     };
-    os::prepare_job(&mut job, context.map(|context| context.attributes.clone()), bound.unwrap_or(allowed));
-    let cgroup_procs_files = Arc::new(cgroup_procs_files);
-    os::confine(&mut job, Arc::downgrade(&cgroup_procs_files));
-    let first_try = job.spawn();
-    let is_confined = !first_try.as_ref().is_err_and(|error| error.raw_os_error() == Some(os::NOT_ADMITTED));
-    drop(cgroup_procs_files);
-    match if is_confined { first_try } else { job.spawn() } {
-        Ok(child) => Ok(Started {
-            pid: child.id(),
+    let process = JobProcess {
+        argv,
+        variables: variables_of(&job, context.is_none()),
+        streams,
+        attributes: context.map(|context| &context.attributes),
+        cpus: bound.unwrap_or(allowed),
+        has_ram_limit: order.ram_limit.is_some(),
+    };
+    let first_try = process.spawn(&cgroup_procs_files);
+    let is_confined = !first_try.as_ref().is_err_and(|error| error.raw_os_error() == Some(NOT_ADMITTED));
+    match if is_confined { first_try } else { process.spawn(&[]) } {
+        Ok(pid) => Ok(Started {
+            pid,
             is_confined,
             is_container: wrapped.is_some(),
             hook_watch: HookWatch::new(
@@ -205,6 +211,18 @@ pub fn start(
         Err(error) if is_shortage(&error) => Err(failure_to("start the job", error)),
         Err(error) => Err(unstartable(program, &error)),
     }
+}
+
+/// Those that have been set on `job`, with the rest of this process's if it `inherits` them.
+fn variables_of(job: &std::process::Command, inherits: bool) -> BTreeMap<OsString, OsString> {
+    let mut variables = if inherits { std::env::vars_os().collect() } else { BTreeMap::new() };
+    for (name, value) in job.get_envs() {
+        match value {
+            Some(value) => variables.insert(name.to_owned(), value.to_owned()),
+            None => variables.remove(name),
+        };
+    }
+    variables
 }
 
 /// By their names the hook gives them the CPU promptly, and a live move knows to leave the process alone.
