@@ -154,7 +154,8 @@ impl Foreground<'_> {
                     let [_, wrote] =
                         os::readable([Some(self.signals.as_fd()), Some(connection.socket())], None);
                     if wrote && !connection.fill() {
-                        (self.client.connection, attached) = (None, false);
+                        self.client.connection = None;
+                        attached = false;
                     }
                 }
             }

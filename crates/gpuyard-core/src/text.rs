@@ -56,7 +56,8 @@ pub const fn digest(mut parts: &[&str]) -> u32 {
     while let [part, later @ ..] = parts {
         let mut bytes = part.as_bytes();
         while let [byte, rest @ ..] = bytes {
-            (hash, bytes) = ((hash ^ *byte as u32).wrapping_mul(0x0100_0193), rest);
+            hash = (hash ^ *byte as u32).wrapping_mul(0x0100_0193);
+            bytes = rest;
         }
         parts = later;
     }

@@ -120,7 +120,9 @@ impl Gpus {
         while self.workers.len() < count {
             self.hire(source)?;
         }
-        self.workers.iter_mut().for_each(|worker| worker.is_fresh = false);
+        for worker in &mut self.workers {
+            worker.is_fresh = false;
+        }
         while let Ok(late) = self.answers.1.try_recv() {
             self.accept(late)?;
         }
@@ -137,11 +139,9 @@ impl Gpus {
         for (worker, named) in
             self.workers.iter_mut().zip(inventory.devices.chunk_by(|one, other| one.index == other.index))
         {
-            worker
-                .last
-                .iter_mut()
-                .zip(named)
-                .for_each(|(last, named)| last.processes.clone_from(&named.processes));
+            for (last, named) in worker.last.iter_mut().zip(named) {
+                last.processes.clone_from(&named.processes);
+            }
         }
         Ok(inventory)
     }
@@ -156,7 +156,9 @@ impl Gpus {
                     .iter_mut()
                     .flatten()
                     .filter(|device| device.uuid.is_some() || device.memory.is_some());
-                answering.for_each(|device| device.read_ms = Some(host::now().0));
+                for device in answering {
+                    device.read_ms = Some(host::now().0);
+                }
                 _ = answers.send((position, reading));
             }
         };
@@ -196,7 +198,8 @@ impl Gpus {
         if let Some(worker) = self.workers.get_mut(position)
             && worker.asked.take().is_some_and(|asked| asked.elapsed() < LATE_ANSWERS_LAST)
         {
-            (worker.last, worker.is_fresh) = (reading?, true);
+            worker.last = reading?;
+            worker.is_fresh = true;
         }
         Ok(())
     }

@@ -78,8 +78,8 @@ pub(crate) fn passed_through(bus: &Path) -> Result<Inventory, String> {
         let name =
             attribute(&folder, "device").and_then(|id| name_in(&installed, id).or(name_in(BUILT_IN_IDS, id)));
         let mut features = Features::default();
-        (features.pci_class, features.memory) =
-            (attribute(&folder, "class"), window(&text(folder.join("resource"))));
+        features.pci_class = attribute(&folder, "class");
+        features.memory = window(&text(folder.join("resource")));
         let name = Some(name.unwrap_or("UNKNOWN_DEVICE").to_owned());
         Device { index, name, bus_id: Some(address), features: Some(features), ..Device::default() }
     };

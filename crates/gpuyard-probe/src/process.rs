@@ -242,7 +242,9 @@ impl Tree {
         while let Some(parent) = parents.pop() {
             for child in self.children.get(&parent).into_iter().flatten() {
                 if !skipped.contains(&child.name.as_str()) && visited.insert(child.id.pid) {
-                    found.extend(child.runs.then_some(child.id));
+                    if child.runs {
+                        found.push(child.id);
+                    }
                     parents.push(child.id.pid);
                 }
             }

@@ -117,7 +117,9 @@ mod tests {
         std::os::unix::fs::symlink(path("huge"), path("link")).unwrap();
         rustix::fs::mkfifoat(rustix::fs::CWD, path("pipe"), Mode::RWXU).unwrap();
         assert_eq!([uid, uid + 1].map(|owner| read(folder.path(), owner, Detail::Timeline).len()), [1, 0]);
-        (0..1000).for_each(|number| write(&number.to_string(), ring::SIZE as u64));
+        for number in 0..1000 {
+            write(&number.to_string(), ring::SIZE as u64);
+        }
         assert!((250..=MOST_RINGS + 2).contains(&read(folder.path(), uid, Detail::Totals).len()));
     }
 }

@@ -169,7 +169,8 @@ impl Family {
 
     pub fn read(&mut self, guests: &[ProcessId], skipped: &[&str]) -> TaskCounters {
         if self.guests != guests {
-            (self.guests, self.searched) = (guests.to_vec(), None);
+            self.guests = guests.to_vec();
+            self.searched = None;
         }
         let (cpu_us, ram) =
             self.cgroup.as_mut().map_or((None, None), |(_, gauges)| (gauges.cpu_us(), gauges.ram()));
@@ -185,10 +186,11 @@ impl Family {
         for member in &self.members {
             if let Some(stat) = member.stat.as_ref().and_then(|file| Stat::parse(&file.read())) {
                 let (own_ticks, own_resident) = (stat.cpu[0] + stat.cpu[1], resident(&stat));
-                (ticks, resident_sum) = (ticks.map(|sum| sum + own_ticks), resident_sum + own_resident);
+                ticks = ticks.map(|sum| sum + own_ticks);
+                resident_sum += own_resident;
                 if !member.is_inside {
-                    (ticks_outside, resident_outside) =
-                        (ticks_outside + own_ticks, resident_outside + own_resident);
+                    ticks_outside += own_ticks;
+                    resident_outside += own_resident;
                 }
             }
             if let (Some(sum), Some(own)) = (&mut flows, parse_io(&member.io.read())) {

@@ -15,7 +15,9 @@ const CALLS: u32 = 200_000;
 fn median_nanoseconds<T>(call: impl Fn() -> T) -> u128 {
     let mut rounds = [(); 11].map(|()| {
         let begun = Instant::now();
-        (0..CALLS).for_each(|_| drop(black_box(call())));
+        for _ in 0..CALLS {
+            drop(black_box(call()));
+        }
         (begun.elapsed() / CALLS).as_nanos()
     });
     rounds.sort_unstable();

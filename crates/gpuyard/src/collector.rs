@@ -77,7 +77,9 @@ impl Collector {
             None => Some("the GPU driver isn't answering; see what `nvidia-smi` and `dmesg` say".to_owned()),
         };
         let known = self.last.iter_mut().flat_map(|inventory| &mut inventory.devices);
-        known.for_each(|device| device.stale |= driver_problem.is_some());
+        for device in known {
+            device.stale |= driver_problem.is_some();
+        }
         self.meter.measure(Sample {
             at: self.made.elapsed(),
             timestamp: host::now(),

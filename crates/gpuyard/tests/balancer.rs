@@ -170,8 +170,12 @@ fn only_a_device_with_room_is_suggested_or_moved_to() {
         devices[0].report(None, Some(u64::MAX)).unwrap();
         devices[1].report(None, Some(50 * GIB)).unwrap();
         balancer.register_workload(1, 20 * GIB, 0.0, 0).unwrap();
-        (0..9).for_each(|_| balancer.task_started(2));
-        (0..6).for_each(|_| assert_eq!(balancer.suggest_device(11 * GIB).unwrap().index(), 2));
+        for _ in 0..9 {
+            balancer.task_started(2);
+        }
+        for _ in 0..6 {
+            assert_eq!(balancer.suggest_device(11 * GIB).unwrap().index(), 2);
+        }
         assert_eq!(
             balancer.suggest_device(u64::MAX).unwrap_err(),
             BalanceError::NoRoom { needed: u64::MAX, free: 80 * GIB }

@@ -173,7 +173,9 @@ fn restore(process: &mut Process, node: &Node, map: &[Pair], fault: &str) -> Res
         };
         let _lock = room.inspect_err(|_| process.is_beyond_help = true)?;
         let mut context = Context::create(&device).map_err(|_| UNKNOWN)?;
-        (context.bytes, context.utilization, context.memory) = (image.bytes, image.utilization, image.memory);
+        context.bytes = image.bytes;
+        context.utilization = image.utilization;
+        context.memory = image.memory;
         if fault == "CORRUPT" {
             context.memory.corrupt();
         }

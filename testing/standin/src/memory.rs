@@ -36,6 +36,8 @@ impl Memory {
     }
 
     pub fn corrupt(&mut self) {
-        self.0.values_mut().take(1).for_each(|page| page[0] ^= 1);
+        for page in self.0.values_mut().take(1) {
+            page[0] ^= 1;
+        }
     }
 }

@@ -154,7 +154,9 @@ impl Writer {
         if is_old || self.bytes + line.len() as u64 > LARGEST_FILE {
             let [old, current] = self.tier.files(folder);
             fs::rename(&current, old)?;
-            (self.file, self.bytes, self.began) = (File::create(&current)?, 0, None);
+            self.file = File::create(&current)?;
+            self.bytes = 0;
+            self.began = None;
             crate::formats::home::open_up(&current);
         }
         self.began.get_or_insert(point.end());
@@ -189,7 +191,9 @@ mod tests {
         let folder = home.path().join("history");
         for stretch in (1..=8640).collect::<Vec<u64>>().chunks(1237) {
             let mut recorder = Recorder::new(folder.clone());
-            stretch.iter().for_each(|step| recorder.record(point(step * 10, 10)).unwrap());
+            for step in &stretch {
+                recorder.record(point(step * 10, 10)).unwrap();
+            }
             File::options()
                 .append(true)
                 .open(folder.join("1s.jsonl"))

@@ -32,7 +32,9 @@ pub fn keep_shared_memory() -> Result<()> {
     if !logind.removes_ipc() {
         return Ok(());
     }
-    path.parent().into_iter().try_for_each(make_public)?;
+    if let Some(parent) = path.parent() {
+        make_public(parent)?;
+    }
     fs::write(path, SETTINGS)
         .and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(0o644)))
         .doing_to("write", path)?;

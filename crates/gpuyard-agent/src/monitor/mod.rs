@@ -102,17 +102,15 @@ impl Monitor {
             let gpu = devices.find(|device| device.index == index);
             running.zip(gpu).is_some_and(|(running, gpu)| running.drained.contains(&gpu.key()))
         };
-        metrics
-            .gpus
-            .iter_mut()
-            .filter(|gpu| is_drained(gpu.index))
-            .for_each(|gpu| gpu.concerns.push("drained".to_owned()));
+        for gpu in metrics.gpus.iter_mut().filter(|gpu| is_drained(gpu.index)) {
+            gpu.concerns.push("drained".to_owned());
+        }
 
         let seconds = (now - std::mem::replace(&mut self.sampled, now)).as_secs_f64();
         let grow = |total: &mut Option<f64>, rate: Option<f32>| {
-            rate.into_iter().for_each(|rate| {
+            for rate in rate {
                 *total.get_or_insert(0.0) += (f64::from(rate) * seconds * 1_048_576.0).round()
-            });
+            }
             *total
         };
         Snapshot {

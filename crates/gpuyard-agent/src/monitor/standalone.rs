@@ -63,15 +63,19 @@ impl StandaloneMonitor {
                     .glimpse(self.monitor.counters.allowance().0, self.sensor.inventory.as_ref());
             }
         }
-        self.config.iter_mut().for_each(|config| _ = config.refresh());
+        for config in &mut self.config {
+            config.refresh();
+        }
         self.read_driver(if due.is_none() { FIRST_PATIENCE } else { PATIENCE });
         self.due = due.or(Some(Instant::now()));
-        self.client
-            .iter_mut()
-            .for_each(|client| client.refresh_running_jobs(&mut self.running, DAEMON_PATIENCE));
+        for client in self.client.iter_mut() {
+            client.refresh_running_jobs(&mut self.running, DAEMON_PATIENCE);
+        }
 
         if let (None, Some(running)) = (due, &self.running) {
-            self.sensor.inventory.iter_mut().for_each(|inventory| inventory.adopt_xids(&running.xids));
+            for inventory in &mut self.sensor.inventory {
+                inventory.adopt_xids(&running.xids);
+            }
             self.monitor.meter.assume_idle(&running.idle);
         }
 

@@ -106,7 +106,8 @@ impl Subjects {
         };
         let counters = earlier.families.remove(&tenant.token).or_else(meet).map(|(mut family, origin)| {
             let counters = family.read(guests, &INDEPENDENT);
-            (known.origin, known.pids) = (origin.clone(), family.pids().take(MOST_PIDS).collect());
+            known.origin = origin.clone();
+            known.pids = family.pids().take(MOST_PIDS).collect();
             known.started_ms =
                 family.shim.or(guests.first().copied()).map(|first| tasks::started(first.start));
             self.families.insert(tenant.token.clone(), (family, origin));
@@ -125,7 +126,9 @@ impl Subjects {
         let mut known = Consumer { pid: Some(pid), ..Consumer::default() };
         let mut read = None;
         if let Owner::Process { name, user, .. } = owner {
-            (known.name, known.user, read) = (Some(name.clone()), Some(user.clone()), tasks::of_process(pid));
+            known.name = Some(name.clone());
+            known.user = Some(user.clone());
+            read = tasks::of_process(pid);
         }
         let (start, counters) = read.unwrap_or_default();
         // No token has a slash.

@@ -66,34 +66,34 @@ impl SignalTargets {
     /// Signals those among `tops` and their descendants that should save. If none handles the signal, all get it.
     /// Those in `told` have had it by another way, and are only waited for.
     pub fn signal(tree: &Tree, tops: &[(ProcessId, &str)], signal: Signal, told: Vec<ProcessId>) -> Self {
-        let mut savers = Self { signal: Some(signal), told, ..Self::default() };
+        let mut targets = Self { signal: Some(signal), told, ..Self::default() };
         for top in tops {
-            savers.visit(tree, *top, None, signal, 0);
+            targets.visit(tree, *top, None, signal, 0);
         }
-        savers.have_handlers = !savers.processes.is_empty();
-        if !savers.have_handlers {
+        targets.have_handlers = !targets.processes.is_empty();
+        if !targets.have_handlers {
             let family = |top: ProcessId| [top].into_iter().chain(tree.descendants(top.pid, &INDEPENDENT));
-            savers.processes = tops.iter().flat_map(|(top, _)| family(*top)).collect();
+            targets.processes = tops.iter().flat_map(|(top, _)| family(*top)).collect();
         }
-        crate::sys::signal::freeze(&savers.parents);
+        crate::sys::signal::freeze(&targets.parents);
         signal.send_to(
-            &savers
+            &targets
                 .processes
                 .iter()
                 .copied()
-                .filter(|process| !savers.told.contains(process))
+                .filter(|process| !targets.told.contains(process))
                 .collect::<Vec<_>>(),
         );
-        signal.send_to(&savers.awaited_commands);
-        savers
+        signal.send_to(&targets.awaited_commands);
+        targets
     }
 
-    /// `saver` is the nearest ancestor that saves. Its children are its helpers, unless they are ranks of their own.
+    /// `handler` is the nearest ancestor that saves. Its children are its helpers, unless they are ranks of their own.
     fn visit(
         &mut self,
         tree: &Tree,
         (process, name): (ProcessId, &str),
-        saver: Option<u32>,
+        handler: Option<u32>,
         signal: Signal,
         depth: usize,
     ) {
@@ -101,14 +101,19 @@ impl SignalTargets {
             return;
         }
         let (pid, known) = (process.pid, self.processes.len());
-        let is_helper = saver.is_some_and(|saver| variables(pid, &RANKED) == variables(saver, &RANKED));
+        let is_helper = handler.is_some_and(|handler| variables(pid, &RANKED) == variables(handler, &RANKED));
         let (is_shell, catches) = (!is_helper && is_shell(pid, name), inspect::catches(pid, signal.number()));
         let is_launcher = !is_helper && !is_shell && launches(tree, pid, 0);
         let saves = self.told.contains(&process) || (catches && !(is_helper || is_shell || is_launcher));
-        self.launchers.extend(is_launcher.then_some(process));
-        self.processes.extend(saves.then_some(process));
-        tree.children(pid)
-            .for_each(|child| self.visit(tree, child, saves.then_some(pid).or(saver), signal, depth + 1));
+        if is_launcher {
+            self.launchers.push(process);
+        }
+        if saves {
+            self.processes.push(process);
+        }
+        for child in tree.children(pid) {
+            self.visit(tree, child, saves.then_some(pid).or(handler), signal, depth + 1);
+        }
         if self.processes.len() > known && !(saves || is_helper || is_launcher) {
             self.parents.push(process);
             self.held_a_shell |= is_shell;

@@ -57,7 +57,11 @@ pub fn run(mut command: Command, deadline: Millis) -> Result<String, String> {
         let wait = if status.is_some() { Duration::ZERO } else { LOOK_EVERY };
         let ready =
             os::readable(tails.each_ref().map(|tail| tail.pipe.as_ref().map(AsFd::as_fd)), Some(wait));
-        tails.iter_mut().zip(ready).filter(|(_, is_ready)| *is_ready).for_each(|(tail, _)| tail.read());
+        for (tail, is_ready) in tails.iter_mut().zip(ready) {
+            if is_ready {
+                tail.read();
+            }
+        }
         match status {
             Some(status) => break status,
             None if began.elapsed() > deadline.as_duration() => {

@@ -29,7 +29,9 @@ impl Inventory {
         self.keep_keys(earlier);
         self.keep_lost_gpus(earlier);
         self.remember_xids(earlier);
-        self.devices.iter_mut().for_each(|device| device.stale |= matches!(device.health, Health::Lost(_)));
+        for device in &mut self.devices {
+            device.stale |= matches!(device.health, Health::Lost(_));
+        }
         self.close_nameless_twins();
     }
 
@@ -45,7 +47,8 @@ impl Inventory {
         let mut theirs = self.clone();
         for device in &mut theirs.devices {
             let (xids, joules) = tallies.get(&device.key()).cloned().unzip();
-            (device.xids, device.sensors.energy_joules) = (xids, joules.flatten());
+            device.xids = xids;
+            device.sensors.energy_joules = joules.flatten();
         }
         self.remember_xids(&theirs);
     }

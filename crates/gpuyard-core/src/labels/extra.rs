@@ -42,7 +42,9 @@ pub fn describe(survey: &Survey) -> Draft {
     {
         *models.entry(fit("model.", &model, ".count")).or_insert(0_usize) += 1;
     }
-    models.iter().for_each(|(name, count)| set(name, count));
+    for (name, count) in &models {
+        set(name, count);
+    }
     if let Some(size) = largest_island(&closer) {
         set("nvlink.largest-island", &size);
     }
@@ -50,14 +52,18 @@ pub fn describe(survey: &Survey) -> Draft {
     let like = |gpu: &Device| amd_gpus.iter().filter(|other| other.name == gpu.name).count();
     if let Some(commonest) = amd_gpus.iter().rev().max_by_key(|gpu| like(gpu)) {
         set("amd.count", &amd_gpus.len());
-        commonest.name.iter().for_each(|name| set("amd.product", &sanitised(name)));
-        commonest.memory.iter().for_each(|memory| set("amd.memory", &(memory.total.0 >> 20)));
-        survey
-            .amd
-            .iter()
-            .flat_map(|found| &found.driver_version)
-            .for_each(|version| set("amd.driver-version", version));
-        largest_island(&amd_gpus).iter().for_each(|size| set("amd.xgmi.largest-island", size));
+        for name in &commonest.name {
+            set("amd.product", &sanitised(name));
+        }
+        for memory in &commonest.memory {
+            set("amd.memory", &(memory.total.0 >> 20));
+        }
+        for version in survey.amd.iter().flat_map(|found| &found.driver_version) {
+            set("amd.driver-version", version);
+        }
+        for size in largest_island(&amd_gpus).iter() {
+            set("amd.xgmi.largest-island", size);
+        }
     }
     draft
 }

@@ -161,8 +161,13 @@ fn long_names_that_differ_at_the_end_stay_apart_and_never_change() {
 
 fn with_capability(position: u8, capability: &[u8]) -> Result<Vec<PciConfig>, String> {
     let mut bytes = vec![0; 256];
-    (bytes[6], bytes[0x34], bytes[0x40], bytes[0x41]) = (0x10, 0x40, 0x01, position);
-    bytes[usize::from(position)..].iter_mut().zip(capability).for_each(|(byte, value)| *byte = *value);
+    bytes[6] = 0x10;
+    bytes[0x34] = 0x40;
+    bytes[0x40] = 0x01;
+    bytes[0x41] = position;
+    for (byte, value) in bytes[usize::from(position)..].iter_mut().zip(capability) {
+        *byte = *value;
+    }
     Ok(vec![PciConfig { address: "0000:01:00.0".to_owned(), bytes }])
 }
 
@@ -210,7 +215,8 @@ proptest! {
     ) {
         let mut survey = node(names.iter().map(|name| gpu(name, Some(&[&profile]))).collect());
         survey.nvidia.as_mut().unwrap().driver_version = Some(driver);
-        (survey.machine_type, survey.amd) = (Ok(machine), survey.nvidia.clone());
+        survey.machine_type = Ok(machine);
+survey.amd = survey.nvidia.clone();
         let draft = labelled(&survey, strategy, Sharing::of_gpus(SharingMethod::TimeSlicing, 2));
         assert_legal(&draft);
         if strategy == MigStrategy::Single {

@@ -36,7 +36,9 @@ impl Meter {
         let sizes: Vec<Bytes> =
             processes.filter(|process| !process.graphics).filter_map(|process| process.memory).collect();
         let mut gpus: Vec<GpuMetrics> = Vec::new();
-        self.idle.values_mut().for_each(|idle| *idle += time);
+        for idle in self.idle.values_mut() {
+            *idle += time;
+        }
         for (position, device) in devices.iter().enumerate() {
             let account = sample.accounts.and_then(|accounts| accounts.get(position));
             let booked =

@@ -26,7 +26,9 @@ struct Level {
 
 impl Levels {
     pub fn raise_peak(&mut self, node_id: &str, used: Bytes) {
-        self.0.get_mut(node_id).into_iter().for_each(|level| level.peak = level.peak.max(used));
+        for level in self.0.get_mut(node_id) {
+            level.peak = level.peak.max(used);
+        }
     }
 
     pub fn measure(

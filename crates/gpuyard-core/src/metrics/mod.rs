@@ -76,12 +76,13 @@ impl Meter {
 
     /// Notes the memory in use between two samples, for the peaks alone.
     pub fn glimpse(&mut self, host: Option<HostMemory>, inventory: Option<&Inventory>) {
-        host.into_iter().for_each(|memory| self.levels.raise_peak(&self.host_name, memory.used));
+        for memory in host {
+            self.levels.raise_peak(&self.host_name, memory.used);
+        }
         for device in inventory.iter().flat_map(|inventory| &inventory.devices) {
-            device
-                .memory
-                .into_iter()
-                .for_each(|memory| self.levels.raise_peak(&device.key().0, memory.used()));
+            for memory in device.memory {
+                self.levels.raise_peak(&device.key().0, memory.used());
+            }
         }
     }
 
@@ -139,8 +140,8 @@ impl Meter {
             self.levels.measure(sample.at, sample.timestamp, self.host_name.clone(), now.total, now.used);
         if let Some((now, then)) = now.turnover.zip(before.and_then(|before| before.turnover)) {
             let since = |now: Bytes, then: Bytes| rate(now.0.checked_sub(then.0)?, time);
-            (stats.allocation_rate_mbps, stats.deallocation_rate_mbps) =
-                (since(now.0, then.0), since(now.1, then.1));
+            stats.allocation_rate_mbps = since(now.0, then.0);
+            stats.deallocation_rate_mbps = since(now.1, then.1);
         }
         NodeMemoryStats {
             pressure_score: now.stalled.unwrap_or(stats.pressure_score),

@@ -39,7 +39,8 @@ fn rings(runs: &[Run]) -> Vec<Ring> {
             current,
             100,
         ]);
-        (words[13], words[25]) = ((101 + run.current.1 - run.silent) * SECOND, 100);
+        words[13] = (101 + run.current.1 - run.silent) * SECOND;
+        words[25] = 100;
         words[21] = run.exchanges;
         words[26..31].copy_from_slice(&run.host.map(|time| time * SECOND));
         words[31..36].copy_from_slice(&run.device.unwrap_or_default().map(|time| time * SECOND));
@@ -146,7 +147,8 @@ fn a_ring_of_the_first_format_opens_whole() {
         0,
         (101 * SECOND) << 5,
     ]);
-    (words[11], words[12]) = (13, 2);
+    words[11] = 13;
+    words[12] = 2;
     // The totals, the first step's, the oldest of the recent ones, and the overview's second.
     for (start, [at, steps, data, compute]) in
         [(24, [101, 100, 50, 50]), (36, [21, 1, 20, 0]), (60, [91, 80, 49, 41]), (204, [51, 40, 30, 20])]

@@ -49,7 +49,7 @@ fn run(seed: u64, is_traced: bool) -> (Tally, u64) {
 #[test]
 fn no_rule_is_broken_among_seeded_faults() {
     if let Some(seed) = setting("FAULTS_SEED") {
-        run(seed, std::env::var("QUIET").is_err());
+        run(seed, true);
         return;
     }
     let wanted = setting("FAULTS").unwrap_or(100_000);

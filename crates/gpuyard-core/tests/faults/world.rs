@@ -342,8 +342,7 @@ impl World {
         );
         assert_eq!(daemon.tracked.first(), None, "an attempt still has its claim");
         assert_eq!(machine.records.keys().next(), None, "a record is left");
-        let is_of_this_daemon = |(token, _): &&(String, u64)| daemon.tracked.contains(token);
-        assert_eq!(movers.0.keys().find(is_of_this_daemon), None, "a move's log is left");
+        assert_eq!(movers.0.keys().next(), None, "a move's log is left");
         assert_eq!(daemon.engine.live_groups().next(), None, "a group is left");
     }
 }

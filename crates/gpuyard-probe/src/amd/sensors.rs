@@ -25,7 +25,8 @@ impl Watch {
                 .ecc_uncorrected
                 .and_then(possible::count)
                 .or(self.last.ecc_uncorrected.filter(|errors| *errors > 0));
-            (self.last, self.read_at) = (now, Some(Instant::now()));
+            self.last = now;
+            self.read_at = Some(Instant::now());
         }
         self.last.clone()
     }
@@ -49,10 +50,12 @@ fn read(folder: &Path) -> Sensors {
     sensors.memory_temperature_celsius = celsius("temp3_input");
     sensors.power_watts = watts("power1_average").or_else(|| watts("power1_input"));
     sensors.power_limit_watts = watts("power1_cap");
-    (sensors.core_clock_mhz, sensors.memory_clock_mhz) = (megahertz("freq1_input"), megahertz("freq2_input"));
+    sensors.core_clock_mhz = megahertz("freq1_input");
+    sensors.memory_clock_mhz = megahertz("freq2_input");
     sensors.fan_percent = whole("pwm1", 2.55);
     sensors.memory_busy_percent = number(folder.join("mem_busy_percent"));
     sensors.pcie_replays = number(folder.join("pcie_replay_count"));
-    (sensors.ecc_corrected, sensors.ecc_uncorrected) = (field(&errors, "ce:"), field(&errors, "ue:"));
+    sensors.ecc_corrected = field(&errors, "ce:");
+    sensors.ecc_uncorrected = field(&errors, "ue:");
     sensors
 }

@@ -59,7 +59,9 @@ impl Machine {
 #[test]
 fn cards_are_read_in_rocms_order_and_what_one_lacks_is_absent() {
     let machine = Machine::new();
-    [2, 10].into_iter().for_each(|node| machine.add_card(node, 64));
+    for node in [2, 10] {
+        machine.add_card(node, 64);
+    }
     let files = [
         ("product_name", "AMD Instinct MI210"),
         ("mem_info_vram_used", "10737418240"),
@@ -71,7 +73,9 @@ fn cards_are_read_in_rocms_order_and_what_one_lacks_is_absent() {
         ("hwmon/hwmon3/freq1_input", "1700000000"),
         ("ras/umc_err_count", "ue: 0\nce: 7"),
     ];
-    files.into_iter().for_each(|(file, value)| machine.card(2, file, value));
+    for (file, value) in files {
+        machine.card(2, file, value);
+    }
     machine.card(10, "numa_node", -1);
     machine.node(2, "io_links/0/properties", "type 2\nnode_from 2\nnode_to 0");
     machine.node(2, "io_links/1/properties", "type 11\nnode_from 2\nnode_to 10");
@@ -101,10 +105,12 @@ fn cards_are_read_in_rocms_order_and_what_one_lacks_is_absent() {
 #[test]
 fn a_card_that_fails_goes_or_is_closed_gets_no_jobs() {
     let machine = Machine::new();
-    (1..=4).for_each(|node| machine.add_card(node, 64));
-    ["kfd", "dri/renderD129", "dri/renderD130", "dri/renderD131"]
-        .iter()
-        .for_each(|file| machine.write(&format!("dev/{file}"), ""));
+    for node in 1..=4 {
+        machine.add_card(node, 64);
+    }
+    for file in ["kfd", "dri/renderD129", "dri/renderD130", "dri/renderD131"].iter() {
+        machine.write(&format!("dev/{file}"), "");
+    }
     let mut read = machine.reader();
     machine.card(2, "ras/umc_err_count", "ue: 1\nce: 0");
     read();
@@ -132,7 +138,9 @@ fn impossible_figures_are_absent_and_no_fault() {
         ("hwmon/hwmon0/pwm1", "65535"),
         ("ras/umc_err_count", "ue: 4294967295\nce: 18446744073709551615"),
     ];
-    files.into_iter().for_each(|(file, value)| machine.card(1, file, value));
+    for (file, value) in files {
+        machine.card(1, file, value);
+    }
     machine.write("sys/class/kfd/kfd/proc/77/vram_1001", u64::MAX - 4095);
     let gpu = machine.reader()().remove(0);
     assert_eq!((gpu.memory, gpu.utilization_percent, gpu.problem()), (None, None, None));
@@ -167,9 +175,9 @@ fn partitions_have_their_own_memory_and_one_set_of_sensors() {
     machine.add_card(1, 192);
     machine.add_node(2, 1 << 8 | 1, 0xabc1);
     machine.card(1, "hwmon/hwmon0/power1_input", 500_000_000);
-    (1..=2).for_each(|node| {
+    for node in 1..=2 {
         machine.node(node, "mem_banks/0/properties", format!("heap_type 1\nsize_in_bytes {}", 96 * GIB))
-    });
+    }
     machine.write("sys/class/kfd/kfd/proc/77/vram_1002", GIB);
     let seen: Vec<_> = machine.reader()()
         .into_iter()

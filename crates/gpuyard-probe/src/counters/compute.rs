@@ -145,7 +145,8 @@ fn scattered(buddies: &str) -> Option<f32> {
         for (count, order) in line.split_whitespace().skip(4).zip(0..32) {
             let block = files::page_size() << order;
             let bytes = count.parse::<u64>().ok()? as f64 * block as f64;
-            (small, all) = (small + if block < HUGE_PAGE { bytes } else { 0.0 }, all + bytes);
+            small += if block < HUGE_PAGE { bytes } else { 0.0 };
+            all += bytes;
         }
     }
     (all > 0.0).then(|| (small / all) as f32)

@@ -49,9 +49,13 @@ impl Sample {
         let compare = self.0.lib().nvmlGpmMetricsGet.as_ref().ok()?;
         // SAFETY: it is numbers and pointers, for all of which zero is a value.
         let mut query: Query = unsafe { std::mem::zeroed() };
-        (query.0.version, query.0.numMetrics) = (1, METRICS.len() as u32);
-        (query.0.sample1, query.0.sample2) = (earlier.buffer(), self.buffer());
-        query.0.metrics.iter_mut().zip(METRICS).for_each(|(metric, id)| metric.metricId = id);
+        query.0.version = 1;
+        query.0.numMetrics = METRICS.len() as u32;
+        query.0.sample1 = earlier.buffer();
+        query.0.sample2 = self.buffer();
+        for (metric, id) in query.0.metrics.iter_mut().zip(METRICS) {
+            metric.metricId = id;
+        }
         // SAFETY: both samples are alive, and the call fills in the struct's first `numMetrics` entries.
         (unsafe { compare((&raw mut query).cast()) } == 0).then_some(())?;
         let value = |position: usize| {
@@ -59,9 +63,11 @@ impl Sample {
             (metric.nvmlReturn == 0).then_some(metric.value as f32)
         };
         let mut activity = Activity::default();
-        (activity.engine_percent, activity.tensor_percent, activity.memory_bandwidth_percent) =
-            (value(0), value(1), value(2));
-        (activity.pcie_sent_mbps, activity.pcie_received_mbps) = (value(3), value(4));
+        activity.engine_percent = value(0);
+        activity.tensor_percent = value(1);
+        activity.memory_bandwidth_percent = value(2);
+        activity.pcie_sent_mbps = value(3);
+        activity.pcie_received_mbps = value(4);
         Some(activity)
     }
 }

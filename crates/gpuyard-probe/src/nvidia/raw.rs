@@ -80,8 +80,10 @@ pub fn remapped_rows(device: &Device) -> Result<RemappedRows, NvmlError> {
     // SAFETY: the call writes one integer through each pointer.
     nvml_try(unsafe { call(handle(device), &mut corrected, &mut uncorrected, &mut pending, &mut failed) })?;
     let mut rows = RemappedRows::default();
-    (rows.corrected, rows.uncorrected, rows.pending, rows.failed) =
-        (corrected, uncorrected, pending != 0, failed != 0);
+    rows.corrected = corrected;
+    rows.uncorrected = uncorrected;
+    rows.pending = pending != 0;
+    rows.failed = failed != 0;
     Ok(rows)
 }
 

@@ -66,7 +66,8 @@ impl Watch {
             self.events.follow(gpu.index, handle);
             let activity =
                 if depth == Depth::Activity { self.counters.read(handle) } else { self.sensors.activity };
-            (self.sensors, self.read_at) = (read(handle), Some(Instant::now()));
+            self.sensors = read(handle);
+            self.read_at = Some(Instant::now());
             self.sensors.activity = activity;
             self.busy = match (
                 gpu.processes.as_deref().unwrap_or_default(),
@@ -97,7 +98,8 @@ impl Watch {
         for sample in samples.iter().filter(|sample| sample.pid != 0) {
             let (sum, count) = sums.entry(sample.pid).or_default();
             if let Some(percent) = possible::percent(sample.sm_util) {
-                (*sum, *count) = (*sum + percent, *count + 1);
+                *sum += percent;
+                *count += 1;
             }
         }
         self.newest_sample_us = samples.iter().map(|sample| sample.timestamp).max().unwrap_or(0);
@@ -137,8 +139,8 @@ fn read(handle: &Handle) -> Sensors {
     sensors.pcie_replays = handle.pcie_replay_counter().ok().map(u64::from);
     sensors.throttling =
         raw::clock_reasons(handle).ok().map(ThrottleReasons::from_bits_truncate).map(throttling);
-    (sensors.ecc_corrected, sensors.ecc_uncorrected) =
-        (ecc(MemoryError::Corrected), ecc(MemoryError::Uncorrected));
+    sensors.ecc_corrected = ecc(MemoryError::Corrected);
+    sensors.ecc_uncorrected = ecc(MemoryError::Uncorrected);
     sensors.remapped_rows = raw::remapped_rows(handle).ok();
     (sensors.needs_recovery, sensors.imex_needs_recovery) = action.and_then(recovery).unzip();
     sensors

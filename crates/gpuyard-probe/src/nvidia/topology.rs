@@ -42,9 +42,11 @@ impl Topology {
         }
         for device in devices {
             let Some(place) = self.places.iter().find(|place| place.index == device.index) else { continue };
-            (device.numa_node, device.cpus) = (place.numa_node, place.cpus.clone());
+            device.numa_node = place.numa_node;
+            device.cpus = place.cpus.clone();
             if !device.is_mig_instance() {
-                (device.links, device.core_mhz) = (place.links.clone(), place.core_mhz);
+                device.links = place.links.clone();
+                device.core_mhz = place.core_mhz;
             }
         }
     }

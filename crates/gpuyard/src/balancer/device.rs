@@ -53,7 +53,9 @@ impl Feed {
             let latest = locked(&self.latest);
             let count = self.count.load(Ordering::Acquire);
             let new = (count - std::mem::replace(seen, count)).min(latest.len() as u64) as usize;
-            latest.range(latest.len() - new..).for_each(|(reading, expires)| take(*reading, *expires));
+            for (reading, expires) in latest.range(latest.len() - new..) {
+                take(*reading, *expires);
+            }
         }
     }
 }

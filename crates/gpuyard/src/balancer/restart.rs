@@ -162,8 +162,8 @@ impl RestartMigrator {
         let are_gone = || !all.iter().any(ProcessId::is_alive);
         let tree = Tree::below([std::process::id()]);
         let tops: Vec<_> = tree.children(std::process::id()).filter(|(child, _)| child.pid == pid).collect();
-        let mut savers = SignalTargets::signal(&tree, &tops, self.signal, Vec::new());
-        if wait_until(self.grace, || savers.have_finished()) {
+        let mut signalled = SignalTargets::signal(&tree, &tops, self.signal, Vec::new());
+        if wait_until(self.grace, || signalled.have_finished()) {
             Signal::TERM.send_to(&all);
             wait_until(self.grace.saturating_sub(began.elapsed()), are_gone);
         }

@@ -77,7 +77,8 @@ fn status(as_json: bool) -> anyhow::Result<ExitCode> {
     match &status {
         _ if as_json => {
             let mut object = status.as_ref().map_or(Ok(json!({"pid": null})), serde_json::to_value)?;
-            (object["running"], object["state_dir"]) = (status.is_some().into(), state.into());
+            object["running"] = status.is_some().into();
+            object["state_dir"] = state.into();
             output::json(&object)?;
         }
         None if client.home.is_service => {

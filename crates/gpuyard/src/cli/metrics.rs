@@ -55,7 +55,9 @@ impl ShowMetrics {
                 output::line(serde_json::to_string(&snapshot)?)?;
                 continue;
             }
-            snapshot.metrics.driver_problem.iter().for_each(|problem| output::notice(problem));
+            for problem in &snapshot.metrics.driver_problem {
+                output::notice(problem);
+            }
             if self.json { output::json(&snapshot) } else { describe(&snapshot) }?;
             return Ok(ExitCode::SUCCESS);
         }

@@ -38,7 +38,9 @@ pub fn report(moves: impl IntoIterator<Item = MoveRecord>) -> anyhow::Result<Exi
             output::notice(&sentence);
             status = ExitCode::FAILURE;
         }
-        view.warning.iter().for_each(|warning| output::notice(&format!("job {}: {warning}", view.job)));
+        for warning in &view.warning {
+            output::notice(&format!("job {}: {warning}", view.job));
+        }
     }
     Ok(status)
 }

@@ -101,7 +101,9 @@ impl Columns {
         };
         let mut groups: BTreeMap<(&str, &str), Vec<&JobView>> = BTreeMap::new();
         for job in jobs.iter().filter(|_| folds) {
-            key(job).into_iter().for_each(|group| groups.entry(group).or_default().push(job));
+            for group in key(job) {
+                groups.entry(group).or_default().push(job);
+            }
         }
         groups.retain(|group, members| members.len() > MOST_UNFOLDED || rest_of(*group).is_some());
         let mut above = None;
@@ -127,7 +129,10 @@ impl Columns {
             self.with_user(cells, cell(&rest.user))
         });
         let mut header = self.with_user(vec!["ID", "NAME", "STATE", "GPU", "MEM", "TIME"], "USER");
-        header.extend(self.phase.then_some("PHASE").into_iter().chain(["DETAIL"]));
+        if self.phase {
+            header.push("PHASE");
+        }
+        header.push("DETAIL");
         table::print(&header, rows.chain(others))
     }
 

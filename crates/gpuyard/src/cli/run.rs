@@ -47,10 +47,14 @@ pub fn attend(request: Request, options: Options, command: Command) -> anyhow::R
     let mut client = super::client()?;
     let ending =
         foreground::run(&mut client, request, options, command, &mut |progress| narrator.tell(progress))?;
-    ending.reason.iter().for_each(|reason| output::notice(reason));
+    for reason in &ending.reason {
+        output::notice(reason);
+    }
     let report = Report::of(&hook::stored(&client.home.of_this_user(), ending.job));
     if report.steps > Some(0) {
-        super::report::text::brief(&report).iter().for_each(|line| output::notice(line));
+        for line in super::report::text::brief(&report).iter() {
+            output::notice(line);
+        }
     }
     ending.pass_on_interrupt();
     Ok(ExitCode::from(ending.exit_code as u8))

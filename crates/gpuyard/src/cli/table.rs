@@ -43,9 +43,9 @@ pub fn print(header: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> anyh
         table.enforce_styling().style_text_only();
     }
     let last = table.column_count().saturating_sub(1);
-    table
-        .column_iter_mut()
-        .for_each(|column| _ = column.set_padding((0, if column.index == last { 0 } else { 2 })));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, if column.index == last { 0 } else { 2 }));
+    }
     if let Some(width) = output::width(std::io::stdout()) {
         let fixed: u32 =
             table.column_max_content_widths().iter().take(last).map(|width| u32::from(*width) + 2).sum();

@@ -63,9 +63,9 @@ struct Progress {
 impl Progress {
     fn new() -> Self {
         let bar = ProgressBar::hidden();
-        ProgressStyle::with_template("{wide_bar} {pos} of {len} ended{msg}")
-            .into_iter()
-            .for_each(|style| bar.set_style(style));
+        for style in ProgressStyle::with_template("{wide_bar} {pos} of {len} ended{msg}") {
+            bar.set_style(style);
+        }
         Self { bar, first: None }
     }
 

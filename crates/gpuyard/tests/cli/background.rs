@@ -24,7 +24,9 @@ fn work_is_waited_for_and_what_was_only_forgotten_is_ended() {
     let writer =
         submit("(until [ -e go ]; do head -c 200K /dev/zero > chunk; sleep 0.5; done; touch copied) &");
     let nested = submit("gpuyard run --gpus 0 -- sh -c 'until [ -e go ]; do sleep 0.2; done' &");
-    [holder, writer, nested].into_iter().for_each(|id| awaits_background(&rig, id));
+    for id in [holder, writer, nested] {
+        awaits_background(&rig, id);
+    }
     assert_has(rig.ok("ps"), "left in the background");
 
     let monitored = submit(&format!(

@@ -113,7 +113,9 @@ fn old_jobs_are_forgotten_and_their_ids_never_reused() {
     let rig = Rig::without_gpus();
     rig.configure("[queue]\nkeep_finished = 2");
     let old_but_running = rig.hold("");
-    (0..6).for_each(|_| drop(rig.ok("run -- true")));
+    for _ in 0..6 {
+        drop(rig.ok("run -- true"));
+    }
     until("they are pruned", || rig.json("ps --all").as_array().unwrap().len() <= 4);
     rig.kill_daemon();
     assert_eq!(rig.job(old_but_running)["state"], "running");

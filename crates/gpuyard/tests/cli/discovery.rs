@@ -151,7 +151,9 @@ fn mig_instances_that_report_one_uuid_get_no_jobs() {
 fn memory_that_the_system_retains_is_free_only_on_a_gpu_that_is_a_numa_node() {
     let rig = Rig::new(2);
     rig.edit_node(|node| {
-        [0, 1].iter().for_each(|gpu| node["gpus"][gpu]["retained_bytes"] = (30 * GIB).into());
+        for gpu in &[0, 1] {
+            node["gpus"][gpu]["retained_bytes"] = (30 * GIB).into();
+        }
         node["gpus"][1]["own_numa_node"] = 2.into();
     });
     let gpus = rig.json("gpus");

@@ -62,10 +62,14 @@ fn impossible_readings_are_absent_and_in_no_sum() {
     let rig = Rig::new(2);
     rig.edit_node(|node| {
         let gpu = &mut node["gpus"][0];
-        (gpu["celsius"], gpu["memory_celsius"]) = (644_245_923.into(), 511.into());
-        (gpu["milliwatts"], gpu["limit_milliwatts"]) = (u32::MAX.into(), u32::MAX.into());
-        (gpu["clocks_mhz"], gpu["ecc_errors"]) = (json!([u32::MAX, 65_535]), json!([u64::MAX, u64::MAX]));
-        (gpu["throttle_reasons"], gpu["recovery_action"]) = (u64::MAX.into(), u32::MAX.into());
+        gpu["celsius"] = 644_245_923.into();
+        gpu["memory_celsius"] = 511.into();
+        gpu["milliwatts"] = u32::MAX.into();
+        gpu["limit_milliwatts"] = u32::MAX.into();
+        gpu["clocks_mhz"] = json!([u32::MAX, 65_535]);
+        gpu["ecc_errors"] = json!([u64::MAX, u64::MAX]);
+        gpu["throttle_reasons"] = u64::MAX.into();
+        gpu["recovery_action"] = u32::MAX.into();
         gpu["processes"] = json!([{"pid": 5_000_000, "bytes": 1, "utilization": 50}]);
         gpu["lies"] = json!({
             "utilization": 4000, "free_bytes": 1u64 << 60, "millijoules": u64::MAX,

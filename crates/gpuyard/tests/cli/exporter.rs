@@ -121,9 +121,9 @@ fn pitfall_mig_has_no_utilisation_and_xids_are_counted() {
         assert_eq!(exporter.values(&format!("{name}{{gpu=\"1\"")), [0.0; 0], "{name}");
     }
     let page = exporter.get("/metrics");
-    [",hostname=\"", r#"GPU_I_PROFILE="1g.10gb",GPU_I_ID="5"} 9856"#]
-        .iter()
-        .for_each(|part| assert_has(&page, part));
+    for part in [",hostname=\"", r#"GPU_I_PROFILE="1g.10gb",GPU_I_ID="5"} 9856"#].iter() {
+        assert_has(&page, part);
+    }
     rig.edit_node(|node| node["gpus"][0]["xids"] = json!([31, 31, 13]));
     exporter.comes_to("gpuyard_gpu_xid_errors_total", &[1.0, 2.0]);
 }

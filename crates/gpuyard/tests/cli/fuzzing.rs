@@ -98,7 +98,8 @@ fn sizes_and_durations() {
 #[test]
 fn pci_configuration_space() {
     let mut sample = vec![0; 256];
-    (sample[6], sample[0x34]) = (0x10, 0x60);
+    sample[6] = 0x10;
+    sample[0x34] = 0x60;
     sample[0x60..0x62].copy_from_slice(&[1, 0xd0]);
     sample[0xd0..0xeb].copy_from_slice(b"\x09\x00\x1bVF\x00\x16550.54.10\0r550_00\0\0\0");
     assert_both_sides(rounds(20_000).map(|mut random| {
@@ -159,7 +160,9 @@ fn traces() {
         ),
     ];
     assert_both_sides(rounds(300).map(|mut random| {
-        files.iter().for_each(|(name, sample)| rig.write(name, sample));
+        for (name, sample) in &files {
+            rig.write(name, sample);
+        }
         let (name, sample) = random.choice(files).unwrap();
         let (header, rows) =
             sample.split_at(if random.u8(..8) == 0 { 0 } else { sample.find('\n').unwrap() });
@@ -231,7 +234,9 @@ fn socket_requests() {
     };
     assert_both_sides(rounds(1000).map(|mut random| {
         let mut request = random.choice(requests(&rig, last_job)).unwrap();
-        (0..random.u8(..4)).for_each(|_| mutate_json(&mut request, &mut random));
+        for _ in 0..random.u8(..4) {
+            mutate_json(&mut request, &mut random);
+        }
         let line = json!({"version": 4, "again": false, "request": request}).to_string().into_bytes();
         let line = if random.u8(..8) == 0 { mutate_text(&line, &mut random) } else { line };
         // Some requests rightly wait for their answer.

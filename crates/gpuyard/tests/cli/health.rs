@@ -42,7 +42,8 @@ fn a_fault_outlasts_a_gpu_that_comes_and_goes_but_not_its_owners_word() {
     let rig = Rig::new(1);
     rig.ok("gpus");
     rig.edit_node(|node| {
-        (node["gpus"][0]["xids"], node["gpus"][0]["errors"]) = (json!([119]), json!({"handle": "TIMEOUT"}))
+        node["gpus"][0]["xids"] = json!([119]);
+        node["gpus"][0]["errors"] = json!({"handle": "TIMEOUT"});
     });
     assert_has(rig.ok("gpus"), "lost");
     rig.edit_node(|node| node["gpus"][0]["errors"] = json!({}));
@@ -100,7 +101,8 @@ fn a_fault_outlasts_a_daemon_that_never_saw_its_gpu_and_an_impossible_energy_cou
     rig.edit_node(|node| node["gpus"][0]["loaded_ms"] = (gpuyard_agent::now().0 - 1000).into());
     rig.ok("gpus");
     rig.edit_node(|node| {
-        (node["gpus"][0]["xids"], node["gpus"][0]["lies"]) = (json!([48]), json!({"millijoules": u64::MAX}))
+        node["gpus"][0]["xids"] = json!([48]);
+        node["gpus"][0]["lies"] = json!({"millijoules": u64::MAX});
     });
     until("it is seen", || rig.ok("gpus").contains("Xid 48"));
     rig.ok("daemon stop");
@@ -119,8 +121,10 @@ fn errors_and_throttling_are_faults_or_only_concerns() {
         gpus[0]["ecc_errors"] = json!([0, 1]);
         gpus[1]["recovery_action"] = 1.into();
         gpus[2]["throttle_reasons"] = 0x44.into();
-        (gpus[3]["row_remapping_pending"], gpus[3]["remapped_rows"]) = (true.into(), json!([0, 1]));
-        (gpus[4]["ecc_errors"], gpus[4]["throttle_reasons"]) = (json!([900, 0]), 0x5.into());
+        gpus[3]["row_remapping_pending"] = true.into();
+        gpus[3]["remapped_rows"] = json!([0, 1]);
+        gpus[4]["ecc_errors"] = json!([900, 0]);
+        gpus[4]["throttle_reasons"] = 0x5.into();
     });
     let gpus = rig.json("gpus");
     let verdict = |gpu: &Value| (gpu["healthy"] == true, gpu["concerns"].as_array().unwrap().len());

@@ -105,8 +105,10 @@ fn a_detector_reads_its_own_processs_ring_and_no_other() {
     let (trainer, neighbour) = (start(), start());
     let [detector, other] = [&trainer, &neighbour].map(|process| PhaseDetector::new(process.0.id()));
     let mut words = [0_u64; 192];
-    (words[0], words[1], words[7], words[13]) =
-        (u64::from_le_bytes(*b"gyring01"), trainer.0.id().into(), 4, u64::MAX);
+    words[0] = u64::from_le_bytes(*b"gyring01");
+    words[1] = trainer.0.id().into();
+    words[7] = 4;
+    words[13] = u64::MAX;
     std::fs::write(folder.path().join("ring"), words.map(u64::to_le_bytes).concat()).unwrap();
     until("it is read", || detector.detect() == Some((WorkloadPhase::OptimizerStep, PhaseSource::Hook)));
     assert_eq!(other.detect(), Some((WorkloadPhase::Unknown, PhaseSource::Proc)));

@@ -11,8 +11,10 @@ fn gpus_add_up_and_what_one_cannot_report_is_null() {
     rig.edit_node(|node| {
         let gpus = &mut node["gpus"];
         gpus[0]["processes"] = json!([{"pid": 1, "bytes": 10 * GIB, "utilization": 80}]);
-        (gpus[0]["celsius"], gpus[0]["milliwatts"]) = (json!(126), json!(250_500));
-        (gpus[0]["limit_milliwatts"], gpus[1]["milliwatts"]) = (Value::Null, Value::Null);
+        gpus[0]["celsius"] = json!(126);
+        gpus[0]["milliwatts"] = json!(250_500);
+        gpus[0]["limit_milliwatts"] = Value::Null;
+        gpus[1]["milliwatts"] = Value::Null;
         gpus[2]["errors"] = json!({"all": "GPU_IS_LOST"});
     });
     let metrics = rig.json("metrics --interval 100ms");

@@ -154,7 +154,9 @@ fn a_job_goes_back_if_its_target_is_taken_or_it_fails_there() {
     let id = slow_job(&rig);
     let mut client = ask(&rig, &format!("move {id} --to 1"));
     let outsider = rig.outsider(1, "--alloc 78G");
-    ["start", "go"].iter().for_each(|name| rig.write(name, ""));
+    for name in &["start", "go"] {
+        rig.write(name, "");
+    }
     assert_eq!(client.exit_code(), Some(1));
     assert_has(rig.job(id)["moves"][0]["problem"].as_str().unwrap(), "its target was taken");
     rig.has_booked(&[&[id], &[]]);

@@ -15,7 +15,9 @@ fn kill_movers(rig: &Rig) {
     let movers =
         Command::new("pgrep").args(["-P", &rig.daemon_pid().to_string(), "gpuyard-mover"]).output().unwrap();
     assert!(!movers.stdout.is_empty());
-    text(&movers.stdout).lines().for_each(|pid| signal(pid, "KILL"));
+    for pid in text(&movers.stdout).lines() {
+        signal(pid, "KILL");
+    }
 }
 
 #[test]
@@ -152,7 +154,9 @@ fn no_restore_is_tried_where_it_may_not_fit() {
         })
     };
     let mut client = rig.hang_in("checkpoint", &format!("move {id} --to 1"));
-    (0..2).for_each(|gpu| fill(gpu, 80 << 30));
+    for gpu in 0..2 {
+        fill(gpu, 80 << 30);
+    }
     rig.heal();
     assert_eq!(client.exit_code(), Some(1));
     assert_has(rig.reaches(id, "suspended")["reason"].as_str().unwrap(), "can't go back either");
@@ -217,7 +221,9 @@ fn cancel_works_in_any_call_and_while_it_is_suspended() {
         }
         rig.ok(&format!("cancel {id}"));
         assert_eq!(rig.job(id)["state"], "cancelled");
-        client.into_iter().for_each(|mut client| assert_eq!(client.exit_code(), Some(1)));
+        for mut client in client {
+            assert_eq!(client.exit_code(), Some(1));
+        }
         rig.heal();
         rig.has_booked(&[&[], &[]]);
     }

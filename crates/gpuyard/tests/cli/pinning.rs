@@ -58,7 +58,9 @@ fn a_pin_follows_its_gpu_through_a_repartition() {
         ["--pin 1", "--exclude 0"].map(|words| rig.submit(&format!("{words} --after {gate} -- testjob")));
     let now = rig.partition(1, &[20]).remove(0);
     until("it is seen", || rig.json("gpus")[1]["mig_instances"].as_array().unwrap().len() == 1);
-    ["go", "again"].iter().for_each(|name| rig.write(name, ""));
+    for name in &["go", "again"] {
+        rig.write(name, "");
+    }
     rig.ok(&format!("rerun {failed}"));
     for job in [queued[0], queued[1], failed] {
         rig.reaches(job, "succeeded");

@@ -53,7 +53,8 @@ fn the_policy_follows_the_config() {
     let rig = Rig::new(3);
     rig.edit_node(|node| {
         for (gpu, cores) in [2560, 16896, 6912].into_iter().enumerate() {
-            (node["gpus"][gpu]["cores"], node["gpus"][gpu]["max_clock_mhz"]) = (json!(cores), json!(1500));
+            node["gpus"][gpu]["cores"] = json!(cores);
+            node["gpus"][gpu]["max_clock_mhz"] = json!(1500);
         }
     });
     let next = || gpus_of(&rig, rig.hold("--mem 10G"))[0];

@@ -121,7 +121,9 @@ fn only_a_lower_priority_that_opted_in_is_preempted_and_it_comes_back() {
     rig.reaches(second, "running");
     assert_eq!([live, fixed].map(|id| rig.job(id)["state"].clone()), ["suspended", "running"]);
     rig.ok(&format!("cancel {first} {second}"));
-    [saving, live].into_iter().for_each(|id| rig.progresses(id));
+    for id in [saving, live] {
+        rig.progresses(id);
+    }
     rig.has_lost_no_work(saving);
 }
 

@@ -57,8 +57,12 @@ fn check_packing(rig: &Rig) {
     let book = |free: &mut BTreeMap<&String, Vec<i64>>, pod: &[String], at: &[String], sign: i64| {
         let (left, gpus) = (free.get_mut(&at[0]).unwrap(), at[1].split_terminator('|'));
         assert_eq!(gpus.clone().count() as i64, number(&pod[3]));
-        (0..2).for_each(|resource| left[resource] -= sign * number(&pod[1 + resource]));
-        gpus.for_each(|gpu| left[2 + gpu.parse::<usize>().unwrap()] -= sign * number(&pod[4]));
+        for resource in 0..2 {
+            left[resource] -= sign * number(&pod[1 + resource]);
+        }
+        for gpu in gpus {
+            left[2 + gpu.parse::<usize>().unwrap()] -= sign * number(&pod[4]);
+        }
         assert!(left.iter().all(|left| *left >= 0), "{pod:?} overbooks {at:?}");
         assert!(allows(pod, nodes.iter().find(|node| node[0] == at[0]).unwrap()));
     };

@@ -160,7 +160,10 @@ impl Files {
             match line {
                 Line::Started { shim, .. } => found.shim = Some(shim),
                 Line::Confined(cgroup) => found.cgroup = cgroup,
-                Line::Spawned(first) => (found.first, found.is_complete) = (Some(first), true),
+                Line::Spawned(first) => {
+                    found.first = Some(first);
+                    found.is_complete = true;
+                }
                 Line::Background | Line::Warning(_) | Line::Ended(_) => found.is_complete = true,
             }
         }

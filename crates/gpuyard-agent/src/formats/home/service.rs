@@ -23,7 +23,9 @@ fn set_mode(path: &Path, mode: u32) -> Result<()> {
 /// Makes a folder of root's that all may enter.
 pub(crate) fn make_public(folder: &Path) -> Result<()> {
     if !folder.exists() {
-        folder.parent().into_iter().try_for_each(make_public)?;
+        if let Some(parent) = folder.parent() {
+            make_public(parent)?;
+        }
         fs::create_dir(folder).doing_to("create", folder)?;
         set_mode(folder, 0o755)?;
     }
@@ -103,7 +105,8 @@ impl Home {
                 set_mode(folder, found.mode() & !OTHERS_WRITE)?;
             }
         }
-        [self.history(), self.state.join("users")].iter().try_for_each(|folder| make_public(folder))?;
+        make_public(&self.history())?;
+        make_public(&self.state.join("users"))?;
         _ = fs::create_dir(self.attempts());
         let real = self.root.canonicalize().doing_to("find", &self.root)?;
         Ok(real.ancestors().find_map(|folder| match fs::metadata(folder).ok()? {

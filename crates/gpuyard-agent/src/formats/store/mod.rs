@@ -95,7 +95,9 @@ impl Store {
             )?;
             if !steps.is_empty() {
                 let transaction = connection.transaction()?;
-                steps.iter().try_for_each(|step| transaction.execute_batch(step))?;
+                for step in steps {
+                    transaction.execute_batch(step)?;
+                }
                 transaction.pragma_update(None, "user_version", MIGRATIONS.len())?;
                 transaction.commit()?;
             }

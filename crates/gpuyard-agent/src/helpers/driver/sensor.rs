@@ -104,7 +104,9 @@ impl Sensor {
         let problem = self.fault.as_ref().map(ToString::to_string).or_else(silent);
         let mut inventory = self.inventory.clone();
         if problem.is_some() || !is_current {
-            inventory.iter_mut().flat_map(|known| &mut known.devices).for_each(|device| device.stale = true);
+            for device in inventory.iter_mut().flat_map(|known| &mut known.devices) {
+                device.stale = true;
+            }
         }
         (inventory, problem)
     }

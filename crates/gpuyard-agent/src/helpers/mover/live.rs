@@ -197,7 +197,9 @@ impl Mover {
                     "the job's phases".to_owned(),
                     LONGEST_STEP * 2 + self.order.deadline.as_duration(),
                 ));
-                self.order.rings.iter().for_each(|folder| await_step_boundary(folder));
+                for folder in &self.order.rings {
+                    await_step_boundary(folder);
+                }
                 image
             }
         };

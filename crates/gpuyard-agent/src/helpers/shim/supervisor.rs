@@ -32,7 +32,7 @@ use crate::sys::signal_targets::SignalTargets;
 const LINGER: Duration = Duration::from_secs(1);
 const KILL_INTERVAL: Duration = Duration::from_millis(100);
 /// They need not be our children, so their ends are no events.
-const SAVERS_INTERVAL: Duration = Duration::from_millis(20);
+const CHECK_SIGNALLED_EVERY: Duration = Duration::from_millis(20);
 /// systemd gives processes 90 seconds from SIGTERM.
 const SHUTDOWN_TAKES: Duration = Duration::from_secs(120);
 const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
@@ -84,7 +84,7 @@ pub struct Supervisor<'a> {
     is_stopped: bool,
     found_none: bool,
     /// Those that were asked to save, while any is left.
-    savers: Option<SignalTargets>,
+    signalled: Option<SignalTargets>,
     stop: Option<Stop>,
     told_to_end: Option<Instant>,
 }
@@ -114,7 +114,7 @@ impl<'a> Supervisor<'a> {
             leftovers: None,
             is_stopped: false,
             found_none: false,
-            savers: None,
+            signalled: None,
             stop: None,
             told_to_end: None,
         }
@@ -156,7 +156,7 @@ impl<'a> Supervisor<'a> {
                 self.look_for_hook();
             }
             self.job.hook_watch.tend_rings();
-            if has_children && self.savers.take_if(SignalTargets::have_finished).is_some() {
+            if has_children && self.signalled.take_if(SignalTargets::have_finished).is_some() {
                 Signal::TERM.send_to(&self.processes());
             }
             if has_children && bounds.exceeds_ram_limit(self.own) {
@@ -194,7 +194,7 @@ impl<'a> Supervisor<'a> {
             phase_end,
             self.time_limit_in_force(),
             bounds.weigh_at,
-            self.savers.as_ref().map(|_| Instant::now() + SAVERS_INTERVAL),
+            self.signalled.as_ref().map(|_| Instant::now() + CHECK_SIGNALLED_EVERY),
             self.links.containers.look_at,
             self.job.hook_watch.look_at,
             self.job.hook_watch.tend_at,
@@ -437,8 +437,9 @@ impl<'a> Supervisor<'a> {
         let clients = self.links.containers.signal(self.order.signal);
         let (tree, spared) = (Tree::below([self.own.pid]), self.spared());
         let tops: Vec<_> = tree.children(self.own.pid).filter(|(_, name)| !spared.contains(name)).collect();
-        let savers = self.savers.insert(SignalTargets::signal(&tree, &tops, self.order.signal, clients));
-        self.stop = Some(match savers {
+        let signalled =
+            self.signalled.insert(SignalTargets::signal(&tree, &tops, self.order.signal, clients));
+        self.stop = Some(match signalled {
             SignalTargets { have_handlers: false, .. } => Stop::Unhandled,
             SignalTargets { held_a_shell: true, .. } => Stop::HandledBelow,
             _ => Stop::Handled,
@@ -496,7 +497,7 @@ impl<'a> Supervisor<'a> {
 
     /// Returns whether the job still has processes.
     fn kill_what_is_left(&mut self, bounds: &Bounds) -> bool {
-        if self.savers.take().is_some_and(|savers| !savers.are_gone()) {
+        if self.signalled.take().is_some_and(|signalled| !signalled.are_gone()) {
             self.stop = Some(Stop::Overstayed);
         }
         let processes = self.kill(bounds);

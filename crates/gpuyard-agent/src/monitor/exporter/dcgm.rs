@@ -116,7 +116,9 @@ pub fn write(page: &mut Page, snapshot: &Snapshot, host_label: &HostLabel) {
             ));
         }
     }
-    rows.iter_mut().for_each(|(labels, gpu)| *labels = with_user(std::mem::take(labels), snapshot, gpu));
+    for (labels, gpu) in &mut rows {
+        *labels = with_user(std::mem::take(labels), snapshot, gpu);
+    }
     // Compute instances of one GPU instance would repeat its series.
     let mut seen = BTreeSet::new();
     rows.retain(|(labels, _)| seen.insert(labels.clone()));

@@ -72,7 +72,9 @@ const MOVES: [Metric<MoveTally>; 3] = [
 pub fn write_status(page: &mut Page, snapshot: Option<(&Snapshot, bool)>) {
     let version = Labels::default().with("version", env!("CARGO_PKG_VERSION"));
     page.family("gpuyard_build_info", "The version that serves these.", [(version, 1.0)].into_iter());
-    snapshot.into_iter().for_each(|(snapshot, _)| page.table(&STATUS, &[(Labels::default(), snapshot)]));
+    for (snapshot, _) in snapshot {
+        page.table(&STATUS, &[(Labels::default(), snapshot)]);
+    }
 }
 
 pub fn write(page: &mut Page, snapshot: &Snapshot) {

@@ -123,9 +123,9 @@ impl Client {
                 }
                 (Ok(count), Stage::Reading(request)) => {
                     request.extend(&chunk[..count]);
-                    answer(request, route)
-                        .into_iter()
-                        .for_each(|bytes| self.stage = Stage::Writing(bytes, 0));
+                    for bytes in answer(request, route) {
+                        self.stage = Stage::Writing(bytes, 0);
+                    }
                 }
                 (Ok(count), Stage::Writing(bytes, sent)) if *sent + count < bytes.len() => *sent += count,
                 (Ok(_), Stage::Writing(..)) => {

@@ -99,9 +99,9 @@ fn on_gpus<'a>(rows: &[(Labels, &'a Consumer)]) -> Vec<(Labels, &'a GpuUse)> {
 fn write_sums<T>(page: &mut Page, metrics: &[Metric<T>], rows: &[(Labels, &T)]) {
     for (name, help, value) in metrics {
         let mut sums: BTreeMap<&Labels, f64> = BTreeMap::new();
-        rows.iter()
-            .filter_map(|(labels, row)| Some((labels, value(row)?)))
-            .for_each(|(labels, value)| *sums.entry(labels).or_default() += value);
+        for (labels, value) in rows.iter().filter_map(|(labels, row)| Some((labels, value(row)?))) {
+            *sums.entry(labels).or_default() += value;
+        }
         page.family(name, help, sums.into_iter());
     }
 }

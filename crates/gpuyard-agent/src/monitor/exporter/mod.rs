@@ -101,7 +101,9 @@ fn render(snapshot: Option<(&Snapshot, bool)>, dcgm: Option<&HostLabel>) -> Stri
         host::write(&mut page, snapshot);
         jobs::write(&mut page, snapshot);
         pods::write(&mut page, snapshot);
-        dcgm.into_iter().for_each(|label| dcgm::write(&mut page, snapshot, label));
+        for label in dcgm {
+            dcgm::write(&mut page, snapshot, label);
+        }
     }
     page.into_text()
 }

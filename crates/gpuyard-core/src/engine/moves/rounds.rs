@@ -90,8 +90,10 @@ impl Engine {
         for Plan { purpose, reason, gain, steps, .. } in
             self.moves.rebalancer.plan(&mut self.scheduler, movable, context)
         {
-            if steps.is_empty() { continue; }
-let steps = steps.into_iter().map(|step| PlannedStep {
+            if steps.is_empty() {
+                continue;
+            }
+            let steps = steps.into_iter().map(|step| PlannedStep {
                 job: step.job,
                 method: self.jobs.get(step.job).map(|job| job.options.means).unwrap_or_default(),
                 from: self

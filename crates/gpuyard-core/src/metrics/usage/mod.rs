@@ -140,7 +140,8 @@ impl Totals {
         let (read, written) = counters.io.unzip();
         self.cpu_ms = self.cpu_ms.max(counters.cpu_us.map(|microseconds| Millis(microseconds / 1000)));
         self.ram_peak_bytes = self.ram_peak_bytes.max(counters.ram);
-        (self.read_bytes, self.written_bytes) = (self.read_bytes.max(read), self.written_bytes.max(written));
+        self.read_bytes = self.read_bytes.max(read);
+        self.written_bytes = self.written_bytes.max(written);
     }
 
     /// Takes in what the kernel had counted when the last process was gone.

@@ -44,10 +44,9 @@ pub fn divide(
             apportion(&mut shares, watts, spent.or(watts.map(|watts| f64::from(watts) * time.as_secs_f64())));
         }
         for (holder, share) in shares {
-            HoldsAs::of(holder)
-                .into_iter()
-                .zip([share])
-                .for_each(|(key, share)| all.entry(key).or_default().push(share));
+            for (key, share) in HoldsAs::of(holder).into_iter().zip([share]) {
+                all.entry(key).or_default().push(share);
+            }
         }
     }
     all

@@ -122,7 +122,9 @@ impl Stage {
             .env("GPUYARD_HOME", folder)
             .env(simulated::VARIABLE, folder.join("gpus"))
             .env("GPUYARD_DEMO_PID", std::process::id().to_string());
-        [CUDA_MASK, ROCR_MASK, HIP_MASK].iter().for_each(|mask| _ = command.env_remove(mask));
+        for mask in &[CUDA_MASK, ROCR_MASK, HIP_MASK] {
+            command.env_remove(mask);
+        }
         command
     }
 

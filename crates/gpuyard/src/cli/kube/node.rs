@@ -81,7 +81,8 @@ impl Node {
 /// A pass that fails leaves the last one's labels.
 fn keep_labels(agent: &NodeAgent) {
     let mut config = LabelConfig::default();
-    (config.extra_labels, config.timestamp) = (true, false);
+    config.extra_labels = true;
+    config.timestamp = false;
     let (mut surveyor, mut complaint) = (Surveyor::default(), None);
     loop {
         let mut pass =
@@ -90,7 +91,9 @@ fn keep_labels(agent: &NodeAgent) {
             .map(|labels| agent.set_labels(labels))
             .err()
             .map(|error| format!("the labels are as they were: {error}"));
-        problem.iter().filter(|_| problem != complaint).for_each(|problem| output::notice(problem));
+        for problem in problem.iter().filter(|_| problem != complaint) {
+            output::notice(problem);
+        }
         complaint = problem;
         std::thread::sleep(LABEL_EVERY);
     }

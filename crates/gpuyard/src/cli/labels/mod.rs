@@ -163,7 +163,8 @@ impl<'a> Service<'a> {
         for warning in warnings.iter().filter(|warning| !self.warned.contains(warning)) {
             output::notice(&format!("warning: {warning}"));
         }
-        (self.warned, self.delivered) = (warnings, None);
+        self.warned = warnings;
+        self.delivered = None;
         match delivery? {
             Delivery::Done(news) => {
                 news.inspect(|news| output::notice(news));

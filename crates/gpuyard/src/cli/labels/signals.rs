@@ -30,7 +30,9 @@ pub struct AtStop {
 impl AtStop {
     /// Gives the exit status.
     pub fn tidy_up(&mut self) -> u8 {
-        std::mem::take(&mut self.files).iter().for_each(|file| remove(file));
+        for file in std::mem::take(&mut self.files).iter() {
+            remove(file);
+        }
         if self.is_unfinished {
             output::notice("stopped before the labels were written");
         }
@@ -59,10 +61,9 @@ impl Signals {
         let ((sender, orders), at_stop) = (mpsc::channel(), Arc::<Mutex<AtStop>>::default());
         let shared = at_stop.clone();
         std::thread::Builder::new().spawn(move || {
-            arriving
-                .forever()
-                .take_while(|signal| *signal == SIGHUP)
-                .for_each(|_| _ = sender.send(Order::Reload));
+            for _ in arriving.forever().take_while(|signal| *signal == SIGHUP) {
+                sender.send(Order::Reload);
+            }
             _ = sender.send(Order::Stop);
             std::thread::sleep(LAST_PASS);
             // Even tidying up can hang, on a stalled disk.

@@ -114,7 +114,9 @@ impl Profile {
             }
         }
         let mut report = Report::of(&rings);
-        report.notes.extend(rings.is_empty().then(|| NOTHING_SEEN.to_owned()));
+        if rings.is_empty() {
+            report.notes.push(NOTHING_SEEN.to_owned());
+        }
         let stderr = std::io::stderr();
         _ = std::io::Write::write_all(
             &mut &stderr,

@@ -232,7 +232,9 @@ pub fn page(buffer: &mut Buffer, mut area: Rect, state: &mut State) {
 
     let facts = pages::wrapped(&describe(chosen), area.width);
     let text = take_bottom(&mut area, facts.len().min(6));
-    facts.iter().enumerate().for_each(|(row, line)| _ = Pen::new(buffer, text, row).put(line, PLAIN));
+    for (row, line) in facts.iter().enumerate() {
+        Pen::new(buffer, text, row).put(line, PLAIN);
+    }
     charts(buffer, take_top(&mut area, 24), state, Some(chosen.index));
     state.firsts[2] = first;
 }

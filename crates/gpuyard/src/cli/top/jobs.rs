@@ -71,9 +71,13 @@ pub fn lists(buffer: &mut Buffer, mut area: Rect, state: &State, rows: &[Row], f
         let mut lines = pages::wrapped(&format!("{}: {sentence}", row.id()), area.width);
         let room = if row.is_queued() || usize::from(area.height) > lines_wanted(rows) { 3 } else { 1 };
         let rest = lines.split_off(lines.len().min(room));
-        lines.last_mut().into_iter().for_each(|last| last.extend(rest.iter().map(|line| &line[1..])));
+        for last in lines.last_mut() {
+            last.extend(rest.iter().map(|line| &line[1..]));
+        }
         let place = take_bottom(&mut area, lines.len());
-        lines.iter().enumerate().for_each(|(row, line)| _ = Pen::new(buffer, place, row).put(line, FAINT));
+        for (row, line) in lines.iter().enumerate() {
+            Pen::new(buffer, place, row).put(line, FAINT);
+        }
     }
     let height = usize::from(area.height);
     let for_queue = if queued.is_empty() {
@@ -161,8 +165,9 @@ fn list_running(
     pen.right(Some(title("ID", Some(Order::Id))), widths.id, HEADING)
         .left(&title("USER", Some(Order::User)), widths.user, HEADING)
         .left(&title("NAME", Some(Order::Name)), widths.name, HEADING);
-    columns()
-        .for_each(|column| _ = pen.right(Some(title(column.title, column.order)), column.width, HEADING));
+    for column in columns() {
+        pen.right(Some(title(column.title, column.order)), column.width, HEADING);
+    }
     if rows.len() > room {
         pen.skip(1).put(&format!("{}-{} of {}", from + 1, from + room, rows.len()), FAINT);
     }
@@ -179,10 +184,14 @@ fn list_running(
     for (line, row) in (1..).zip(rows.iter().skip(from).take(room)) {
         let (mut pen, (note, is_warning)) = (Pen::new(buffer, area, line), row.note());
         widths.identify(&mut pen, row);
-        columns().for_each(|column| _ = pen.right((column.value)(row), column.width, PLAIN));
+        for column in columns() {
+            pen.right((column.value)(row), column.width, PLAIN);
+        }
         pen.skip(1).put(&note, if is_warning { WARNING } else { FAINT });
     }
-    selected.into_iter().for_each(|at| canvas::select(buffer, area, (at + 1).saturating_sub(from)));
+    for at in selected {
+        canvas::select(buffer, area, (at + 1).saturating_sub(from));
+    }
 }
 
 fn list_queue(
@@ -205,5 +214,7 @@ fn list_queue(
         pen.right(row.job.and_then(table::elapsed).map(|time| time.to_string()), 6, PLAIN)
             .put(row.job.and_then(|job| job.reason.as_deref()).unwrap_or_default(), PLAIN);
     }
-    selected.into_iter().for_each(|at| canvas::select(buffer, area, (at + 1).saturating_sub(from)));
+    for at in selected {
+        canvas::select(buffer, area, (at + 1).saturating_sub(from));
+    }
 }

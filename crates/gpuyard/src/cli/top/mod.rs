@@ -71,7 +71,9 @@ impl Top {
             signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGCONT])?;
         let mut screen = Screen::open()?;
         spawn(&events, move |events| {
-            signals.forever().for_each(|signal| _ = events.send(Event::Signal(signal)))
+            for signal in signals.forever() {
+                _ = events.send(Event::Signal(signal));
+            }
         })?;
         spawn(&events, follow_keys)?;
         spawn(&events, move |events| follow_daemon(daemon, events))?;

@@ -140,5 +140,7 @@ fn footer(buffer: &mut Buffer, area: Rect, state: &State) {
         }
         _ => &[("↑↓", "scroll"), ("esc", "back")],
     };
-    keys.iter().for_each(|(key, action)| _ = pen.put(key, HEADING).skip(1).put(action, FAINT).skip(2));
+    for (key, action) in &keys {
+        pen.put(key, HEADING).skip(1).put(action, FAINT).skip(2);
+    }
 }

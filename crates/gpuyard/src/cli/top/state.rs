@@ -137,7 +137,8 @@ impl State {
             .unwrap_or(self.position)
             .saturating_add_signed(by)
             .min(rows.len().saturating_sub(1));
-        (self.selected, self.position) = (rows.get(position).map(|row| row.key.clone()), position);
+        self.selected = rows.get(position).map(|row| row.key.clone());
+        self.position = position;
     }
 
     pub fn press(&mut self, key: KeyEvent) -> Option<Demand> {
@@ -178,7 +179,8 @@ impl State {
     }
 
     fn open(&mut self, mode: Mode) {
-        (self.mode, self.offset) = (mode, 0);
+        self.mode = mode;
+        self.offset = 0;
     }
 
     fn set_zoom(&mut self, zoom: usize) {
@@ -201,7 +203,10 @@ impl State {
             KeyCode::Char(character) if self.filter.len() < LONGEST_FILTER => self.filter.push(character),
             KeyCode::Backspace => _ = self.filter.pop(),
             KeyCode::Enter => self.mode = Mode::Jobs,
-            KeyCode::Esc => (self.mode, self.filter) = (Mode::Jobs, String::new()),
+            KeyCode::Esc => {
+                self.mode = Mode::Jobs;
+                self.filter = String::new();
+            }
             _ => {}
         }
         self.move_selection(0);
