@@ -44,7 +44,7 @@ impl Role {
             Self::Mover => "gpuyard-mover",
             Self::Canary => "gpuyard-canary",
             Self::Notifier => "gpuyard-notify",
-            Self::BacklogNotifier => "gpuyard-courier",
+            Self::BacklogNotifier => "gpuyard-backlog",
             Self::Packer => "gpuyard-logs",
             Self::Watchdog => "gpuyard-watch",
         }
