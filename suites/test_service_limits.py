@@ -118,6 +118,36 @@ sys.stdin.read()
         flooder.communicate()
 
 
+def test_one_users_open_requests_are_counted_together(team):
+    team.configure("limits.max_connections = 40")
+    job = team.alice.submit(*HOLD)
+    waits = """
+import json, socket, sys
+held = [socket.socket(socket.AF_UNIX) for _ in range(2)]
+for daemon in held:
+    daemon.connect("/var/lib/gpuyard/gpuyard.sock")
+    for number, request in enumerate([{"wait": [int(sys.argv[1])]}] * 50 + ["status"]):
+        daemon.sendall(json.dumps({"version": 6, "id": number, "request": request}).encode() + b"\\n")
+    print(daemon.makefile().readline(), end="")
+"""
+    first, second = team.alice.execute("python3", "-c", waits, job).stdout.splitlines()
+    assert "error" not in first
+    assert '"id":30' in second and "you may have 80 requests open" in second
+
+
+def test_a_sweep_that_is_too_long_costs_no_old_job(team):
+    alice = team.alice
+    old = alice.submit("--", "echo", "kept")
+    alice.reaches(old, "succeeded")
+    # These take 75M of the user's 256M, and the sweep would take about 220M.
+    (alice.home / "lines").write_text("".join(f"echo {number}{'x' * 100_000}\n" for number in range(250)))
+    for _ in range(3):
+        alice.ok("cancel", *alice.ok("submit", "--gpus", 3, "--max-running", 1, "--from", "lines").split())
+    grid = [f"--each={name}={','.join(map(str, range(300)))}" for name in "ab"]
+    assert "max_jobs" in alice.fails("submit", *grid, "--notify", "x" * 900, "--", "echo", "{a}{b}")
+    assert alice.ok("logs", old) == "kept\n"
+
+
 def test_old_logs_and_jobs_are_pruned_at_their_owners_cost(team):
     alice, bob = team.alice, team.bob
     team.configure('limits.max_logs = "256K"')

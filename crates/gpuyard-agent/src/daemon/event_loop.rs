@@ -249,7 +249,7 @@ impl Daemon {
                 if self.site.home().is_service {
                     answers.extend(self.site.introduce_outsiders(self.machine.users_on_gpus(&survey.claims)));
                 }
-                answers.extend(self.machine.read_self_test(&self.site));
+
                 answers.push_back(Event::Surveyed(survey));
             }
             Effect::Attempt { token, action } => self.act_on_attempt(token, action, answers),
@@ -312,7 +312,8 @@ impl Daemon {
 
     fn take_reading(&mut self) {
         let Some(reading) = self.machine.take_reading(&self.site) else { return };
-        self.dispatch([reading]);
+        // Jobs that wait to be admitted are judged on this reading.
+        self.dispatch(self.machine.read_self_test(&self.site).into_iter().chain([reading]));
         // The last tick's count may be from before the driver's reader had started its threads.
         if self.machine.capacity().is_short_of_processes() && self.engine.scheduler().order().next().is_some()
         {

@@ -191,7 +191,7 @@ mod tests {
         let folder = home.path().join("history");
         for stretch in (1..=8640).collect::<Vec<u64>>().chunks(1237) {
             let mut recorder = Recorder::new(folder.clone());
-            for step in &stretch {
+            for step in stretch {
                 recorder.record(point(step * 10, 10)).unwrap();
             }
             File::options()

@@ -14,6 +14,7 @@ use gpuyard_core::units::Millis;
 use gpuyard_probe::nvidia::cuda::CudaError;
 use serde::{Deserialize, Serialize};
 
+use super::home::Home;
 use crate::sys::error::{Doing, Result};
 
 const SIZE: usize = 32 << 10;
@@ -100,6 +101,15 @@ impl MoveLogState {
 }
 
 pub struct MoveLog(File);
+
+pub fn path(home: &Home, token: &str, ticket: u64) -> PathBuf {
+    home.attempts().join(format!("{token}.move-{ticket:x}"))
+}
+
+/// `None` for a file that is no move's log.
+pub fn ticket_of(path: &Path) -> Option<u64> {
+    u64::from_str_radix(path.extension()?.to_str()?.strip_prefix("move-")?, 16).ok()
+}
 
 impl MoveLog {
     fn begin(file: File, order: &MoveOrder) -> io::Result<Self> {

@@ -108,7 +108,7 @@ impl Monitor {
 
         let seconds = (now - std::mem::replace(&mut self.sampled, now)).as_secs_f64();
         let grow = |total: &mut Option<f64>, rate: Option<f32>| {
-            for rate in rate {
+            if let Some(rate) = rate {
                 *total.get_or_insert(0.0) += (f64::from(rate) * seconds * 1_048_576.0).round()
             }
             *total

@@ -63,17 +63,17 @@ impl StandaloneMonitor {
                     .glimpse(self.monitor.counters.allowance().0, self.sensor.inventory.as_ref());
             }
         }
-        for config in &mut self.config {
+        if let Some(config) = &mut self.config {
             config.refresh();
         }
         self.read_driver(if due.is_none() { FIRST_PATIENCE } else { PATIENCE });
         self.due = due.or(Some(Instant::now()));
-        for client in self.client.iter_mut() {
+        if let Some(client) = &mut self.client {
             client.refresh_running_jobs(&mut self.running, DAEMON_PATIENCE);
         }
 
         if let (None, Some(running)) = (due, &self.running) {
-            for inventory in &mut self.sensor.inventory {
+            if let Some(inventory) = &mut self.sensor.inventory {
                 inventory.adopt_xids(&running.xids);
             }
             self.monitor.meter.assume_idle(&running.idle);

@@ -89,7 +89,7 @@ impl Engine {
             (Inspection::Ended { outcome, risk, .. }, _)
                 if !self.is_of_this_boot(job) && outcome::survives_reboot(job, &outcome) =>
             {
-                self.conclude(id, *outcome, risk);
+                self.take_end(id, *outcome, false, risk);
             }
             // A record's last lines may not have reached the disk before a power cut, so there "empty" proves nothing.
             _ if !self.is_of_this_boot(job) => self.orphan(id),

@@ -242,6 +242,8 @@ impl Engine {
                 Some(Origin::Foreground { client, boot_id }) if boot_id == self.instance.boot_id => {
                     self.emit(Effect::FindClient(id, client));
                 }
+                // An attempt from before a reboot is lost, and not cancelled.
+                _ if self.watches.contains_key(&id) => {}
                 _ => self.client_left(id),
             }
         }

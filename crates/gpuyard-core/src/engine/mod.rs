@@ -164,6 +164,12 @@ impl Engine {
         &self.jobs
     }
 
+    /// A daemon that dies just before a move's commit, or just after that of its end, leaves a log that isn't needed.
+    pub fn needs_move_log(&self, token: &str, ticket: u64) -> bool {
+        let active_move = self.jobs.with_attempt(token).and_then(|job| job.active_move());
+        active_move.is_some_and(|active_move| active_move.ticket == ticket)
+    }
+
     pub fn scheduler(&self) -> &Scheduler {
         &self.scheduler
     }

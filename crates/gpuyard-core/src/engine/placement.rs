@@ -183,7 +183,8 @@ impl Engine {
         } else if !pass.wants_round && pass.has_new_reading && pass.is_current {
             self.uphold_bookings();
         }
-        if pass.may_start {
+        // Nothing is put on a GPU that is about to be drained. The next reading follows at once.
+        if pass.may_start && self.unsaved_drain().is_none() {
             let trust = match self.driver.fault() {
                 Some(_) => Trust::None,
                 None if may_give_gpus => Trust::Current,

@@ -128,6 +128,10 @@ impl Engine {
             attempt.charge.gpus = 0.0;
         }
         self.end_attempt(id, Err("it could not be started there, so it is queued".to_owned()), next);
+        if let Some(job) = self.jobs.edit(id) {
+            job.started = None;
+            job.devices.clear();
+        }
     }
 
     pub(super) fn end_postponements(&mut self) {

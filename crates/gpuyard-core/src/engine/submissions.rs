@@ -31,8 +31,8 @@ impl Engine {
         }
     }
 
-    /// `counts` has the number of new jobs for each owner.
-    fn check_room(&self, counts: &BTreeMap<Option<u32>, usize>) -> Result<(), Rejection> {
+    /// Whether the queue takes more jobs. `counts` has their number for each owner.
+    pub fn check_room(&self, counts: &BTreeMap<Option<u32>, usize>) -> Result<(), Rejection> {
         for (uid, more) in counts {
             if let Some(uid) = *uid {
                 let most = self.settings.team.limits(uid).jobs;

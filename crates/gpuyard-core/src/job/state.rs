@@ -58,6 +58,7 @@ pub enum JobResult {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "a transition is applied at once, and never stored")]
 pub enum Transition {
     Hold,
     Release,

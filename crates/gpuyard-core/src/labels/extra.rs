@@ -52,16 +52,16 @@ pub fn describe(survey: &Survey) -> Draft {
     let like = |gpu: &Device| amd_gpus.iter().filter(|other| other.name == gpu.name).count();
     if let Some(commonest) = amd_gpus.iter().rev().max_by_key(|gpu| like(gpu)) {
         set("amd.count", &amd_gpus.len());
-        for name in &commonest.name {
+        if let Some(name) = &commonest.name {
             set("amd.product", &sanitised(name));
         }
-        for memory in &commonest.memory {
+        if let Some(memory) = &commonest.memory {
             set("amd.memory", &(memory.total.0 >> 20));
         }
         for version in survey.amd.iter().flat_map(|found| &found.driver_version) {
             set("amd.driver-version", version);
         }
-        for size in largest_island(&amd_gpus).iter() {
+        if let Some(size) = &largest_island(&amd_gpus) {
             set("amd.xgmi.largest-island", size);
         }
     }

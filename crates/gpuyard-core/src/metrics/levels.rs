@@ -26,7 +26,7 @@ struct Level {
 
 impl Levels {
     pub fn raise_peak(&mut self, node_id: &str, used: Bytes) {
-        for level in self.0.get_mut(node_id) {
+        if let Some(level) = self.0.get_mut(node_id) {
             level.peak = level.peak.max(used);
         }
     }

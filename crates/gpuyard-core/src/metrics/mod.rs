@@ -76,11 +76,11 @@ impl Meter {
 
     /// Notes the memory in use between two samples, for the peaks alone.
     pub fn glimpse(&mut self, host: Option<HostMemory>, inventory: Option<&Inventory>) {
-        for memory in host {
+        if let Some(memory) = host {
             self.levels.raise_peak(&self.host_name, memory.used);
         }
         for device in inventory.iter().flat_map(|inventory| &inventory.devices) {
-            for memory in device.memory {
+            if let Some(memory) = device.memory {
                 self.levels.raise_peak(&device.key().0, memory.used());
             }
         }

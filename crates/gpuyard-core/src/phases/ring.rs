@@ -172,7 +172,7 @@ impl Ring {
         let events =
             [7].into_iter().chain(EVENTS.0..EVENTS.0 + EVENTS.1).map(|index| (index, nanoseconds << 5));
         for (index, shift) in times.chain(events) {
-            for word in self.words.get_mut(index).filter(|word| **word != 0) {
+            if let Some(word) = self.words.get_mut(index).filter(|word| **word != 0) {
                 *word = word.wrapping_add(shift);
             }
         }

@@ -49,7 +49,7 @@ impl Gate<'_> {
         }
         let needs = job.request.admit(self.host, self.inventory, job.grace).map_err(unsatisfiable)?;
         if let Some(needs) = &needs {
-            if !self.withheld.is_empty() {
+            if needs.gpus > 0 && !self.withheld.is_empty() {
                 self.check_pool(needs)?;
             }
             self.check_quotas(needs)?;

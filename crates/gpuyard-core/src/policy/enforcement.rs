@@ -20,7 +20,7 @@ pub const OFFENDERS_GRACE: Millis = Millis::seconds(2);
 /// What a shim gets beyond the job's grace, to end it by itself.
 pub const LEEWAY: Duration = Duration::from_secs(3);
 /// The same for a time limit, which starts a little after the grant.
-const LEEWAY_ON_LIMIT: Millis = Millis::seconds(10);
+const LEEWAY_ON_LIMIT: Duration = Duration::from_secs(10);
 /// How many times its usual CPU a job gets while its GPUs wait for data.
 const BOOST: u32 = 3;
 /// A job is told to save this long before its grace would reach a drain's deadline, since that is looked at once a second.
@@ -83,16 +83,17 @@ pub struct StopDeadline(Option<Moment>);
 
 impl StopDeadline {
     /// Call at each tick. `grace` is what the job has once it is told to stop.
+    ///
+    /// The time counts from when this daemon first saw the cause, since the job may have ended well while none ran.
     pub fn has_passed(&mut self, job: &Job, grace: Millis, now: Now) -> bool {
-        if job.is_stopping() {
-            let deadline = now.steady + grace.as_duration() + LEEWAY;
-            self.0 = Some(self.0.map_or(deadline, |earlier| earlier.min(deadline)));
-        } else {
-            self.0 = None;
-        }
         let limit = job.attempt().and_then(|attempt| attempt.grant.until);
+        let allowed = [
+            job.is_stopping().then(|| grace.as_duration() + LEEWAY),
+            limit.filter(|limit| now.wall() >= *limit).map(|_| LEEWAY_ON_LIMIT),
+        ];
+        let deadline = allowed.into_iter().flatten().min().map(|allowed| now.steady + allowed);
+        self.0 = deadline.map(|deadline| self.0.map_or(deadline, |earlier| earlier.min(deadline)));
         self.0.is_some_and(|deadline| now.has_reached(deadline))
-            || limit.is_some_and(|limit| now.wall() >= limit + LEEWAY_ON_LIMIT)
     }
 }
 

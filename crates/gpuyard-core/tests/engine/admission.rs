@@ -1,6 +1,6 @@
 //! Every way into the queue passes the same gate.
 
-use gpuyard_core::engine::Command;
+use gpuyard_core::engine::{Command, Event, RequestId, Settings};
 use gpuyard_core::job::{Change, JobId, JobState, Options, Origin};
 use gpuyard_core::outcome::Cause;
 use gpuyard_core::policy::limits::{Caps, UserLimits};
@@ -10,7 +10,7 @@ use gpuyard_core::request::Request;
 use gpuyard_core::selector::Selector;
 use gpuyard_core::units::{Bytes, Millis};
 
-use crate::rig::{Rig, share};
+use crate::rig::{Rig, alice, settings, share};
 
 fn half_a_gpu() -> UserLimits {
     UserLimits { at_once: Caps { milli_gpus: Some(500), ..Caps::default() }, ..UserLimits::default() }
@@ -68,4 +68,28 @@ fn an_adoption_gets_no_room_that_the_last_pass_gave_out() {
         .unwrap();
     let refusal = adopt(&mut rig, 7, 30).unwrap_err();
     assert_eq!(refusal.message, "GPU 0 has 20G for it beside job 1 (60G); give a --mem up to that");
+}
+
+#[test]
+fn a_job_without_gpus_is_rerun_though_some_are_excluded_and_the_reading_is_old() {
+    let mut rig = Rig::new();
+    let exclude = vec![Selector::Index(0)];
+    rig.tell(Event::Configure(Box::new(Settings { exclude, ..settings(UserLimits::default()) })));
+    let job = rig
+        .submit(Origin::Submitted, Request { gpus: Some(0), ..Request::default() }, Options::default())
+        .unwrap();
+    rig.end(job, 1, Cause::Exited, false);
+    rig.pass(3600);
+    rig.command(Command::Amend { jobs: vec![rig.disk[&job].clone()], change: Change::Rerun }).unwrap();
+    assert_eq!(rig.disk[&job].label(), JobState::Running);
+}
+
+#[test]
+fn no_job_starts_on_a_gpu_in_the_pass_that_drains_it() {
+    let mut rig = Rig::new();
+    let command = Command::Drain { gpus: vec![0, 1], undo: false };
+    rig.tell(Event::Command { request: RequestId(1000), caller: Some(alice()), command });
+    let job = rig.submit(Origin::Submitted, share(10), Options::default()).unwrap();
+    rig.turn();
+    assert_eq!((rig.disk[&job].label(), rig.engine.drained().len()), (JobState::Queued, 2));
 }

@@ -1,7 +1,5 @@
 //! What follows the end of an attempt.
 
-use std::time::Duration;
-
 use gpuyard_core::engine::{Effect, Event};
 use gpuyard_core::job::{JobState, NotifyEvent, Options, Origin, Subscription};
 use gpuyard_core::outcome::Cause;
@@ -36,7 +34,7 @@ fn a_start_that_is_postponed_is_announced_once_and_uses_no_retry() {
     let job = rig.submit(Origin::Submitted, share(10), Options { notify, ..Options::default() }).unwrap();
     rig.end(job, 125, Cause::Postponed("no processes are left".to_owned()), false);
     assert_eq!(rig.disk[&job].label(), JobState::Queued);
-    rig.now.steady = rig.now.steady + Duration::from_secs(3);
+    rig.pass(3);
     rig.tell(Event::Tick);
     rig.turn();
     assert_eq!((rig.disk[&job].label(), rig.disk[&job].restarts), (JobState::Running, 0));

@@ -5,4 +5,5 @@ mod admission;
 mod commits;
 mod endings;
 mod records;
+mod restarts;
 mod rig;

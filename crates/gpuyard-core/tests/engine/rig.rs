@@ -21,6 +21,8 @@ use gpuyard_core::request::Request;
 use gpuyard_core::time::Now;
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 
+pub const BOOT: &str = "boot";
+
 pub struct Rig {
     pub engine: Engine,
     pub now: Now,
@@ -38,7 +40,7 @@ pub fn share(gib: u64) -> Request {
     Request { mem: Some(Bytes::gib(gib)), ..Request::default() }
 }
 
-fn settings(limits: UserLimits) -> Settings {
+pub fn settings(limits: UserLimits) -> Settings {
     Settings {
         scheduling: Default::default(),
         max_jobs: 100,
@@ -61,27 +63,48 @@ fn settings(limits: UserLimits) -> Settings {
     }
 }
 
+fn engine(now: Now, boot_id: &str, last_id: JobId) -> Engine {
+    let instance = Instance { is_service: true, user: "root".to_owned(), boot_id: boot_id.to_owned() };
+    let mut random = fastrand::Rng::with_seed(last_id.0);
+    Engine::new(now, instance, settings(UserLimits::default()), last_id, Box::new(move || random.u64(..)))
+}
+
 impl Rig {
     pub fn new() -> Self {
         let now = Now { offset: 1_800_000_000_000, ..Now::default() };
-        let instance = Instance { is_service: true, user: "root".to_owned(), boot_id: "boot".to_owned() };
-        let mut random = fastrand::Rng::with_seed(1);
-        let engine = Engine::new(
-            now,
-            instance,
-            settings(UserLimits::default()),
-            JobId(0),
-            Box::new(move || random.u64(..)),
-        );
+        let engine = engine(now, BOOT, JobId(0));
         let mut rig = Self { engine, now, disk: BTreeMap::new(), is_disk_full: false, effects: Vec::new() };
-        rig.tell(Event::User { identity: alice(), name: "alice".to_owned() });
-        rig.tell(Event::Host(HostReading {
+        rig.start();
+        rig.turn();
+        rig
+    }
+
+    /// A new engine takes over what is on disk.
+    pub fn restart(&mut self, boot_id: &str) {
+        self.engine = engine(self.now, boot_id, self.engine.last_id());
+        self.start();
+    }
+
+    fn start(&mut self) {
+        self.tell(Event::User { identity: alice(), name: "alice".to_owned() });
+        for job in self.disk.clone().into_values().filter(|job| !job.has_ended()) {
+            self.tell(Event::Restore(job));
+        }
+        self.tell(Event::Host(HostReading {
             cpus: MilliCpus::cores(16),
             ram: None,
             capacity: (100, String::new()),
         }));
-        rig.turn();
-        rig
+    }
+
+    pub fn pass(&mut self, seconds: u64) {
+        self.now.steady = self.now.steady + Duration::from_secs(seconds);
+    }
+
+    /// Of the attempt that is on disk.
+    pub fn hear(&mut self, job: JobId, news: AttemptNews) {
+        let token = self.disk[&job].attempt().unwrap().token.clone();
+        self.tell(Event::Attempt { token, news });
     }
 
     pub fn limit(&mut self, limits: UserLimits) {
@@ -113,6 +136,9 @@ impl Rig {
             }
             Effect::Attempt { token, action: AttemptAction::Launch } => {
                 Event::Attempt { token: token.clone(), news: AttemptNews::Launched }
+            }
+            Effect::Attempt { token, action: AttemptAction::Prepare { .. } } => {
+                Event::Attempt { token: token.clone(), news: AttemptNews::Confined(Default::default()) }
             }
             _ => return None,
         })

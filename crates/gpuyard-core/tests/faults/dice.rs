@@ -7,6 +7,7 @@ use std::time::Duration;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
     Crash,
+    LongOutage,
     PowerCut,
     CommitFails,
     ClockJumps,
@@ -26,8 +27,9 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 17] = [
+    pub const ALL: [Self; 18] = [
         Self::Crash,
+        Self::LongOutage,
         Self::PowerCut,
         Self::CommitFails,
         Self::ClockJumps,
@@ -51,7 +53,7 @@ impl Fault {
         match self {
             Self::CommitFails | Self::MoveFails | Self::MoverKilled | Self::LockIsTaken => 0.5,
             Self::DriverFails | Self::MoveOrderFails | Self::RecordUnreadable => 0.3,
-            Self::StartFails | Self::ClockJumps => 0.15,
+            Self::StartFails | Self::ClockJumps | Self::LongOutage => 0.15,
             Self::Crash => 0.08,
             Self::GpuHangs | Self::ShimKilled => 0.05,
             Self::GpuLost | Self::ShimStopped | Self::ProcessKilled | Self::ClientKilled => 0.03,

@@ -1,7 +1,13 @@
 //! The real engine in a seeded world where everything around it fails.
 //!
 //! `FAULTS_SEED=N` replays one run and prints each event and effect. `FAULTS=N` injects that many faults.
-#![allow(clippy::panic, clippy::print_stdout, clippy::unwrap_used)]
+#![allow(
+    clippy::disallowed_methods,
+    clippy::expect_used,
+    clippy::panic,
+    clippy::print_stdout,
+    clippy::unwrap_used
+)]
 
 mod checks;
 mod daemon;

@@ -162,6 +162,12 @@ impl World {
     }
 
     fn step(&mut self) {
+        if self.daemon.is_none() && self.around.dice.strikes(Fault::LongOutage) {
+            let back = self.around.now.steady + self.around.dice.millis(1000..30_000);
+            while !self.around.now.has_reached(back) {
+                self.pass_time();
+            }
+        }
         self.pass_time();
         let result = match self.daemon.take() {
             Some(mut daemon) => self.turn(&mut daemon).map(|()| daemon),
@@ -247,7 +253,7 @@ impl World {
 
         let engine = &daemon.engine;
         around.machine.records.retain(|token, _| engine.jobs().with_attempt(token).is_some());
-        around.movers.0.retain(|(token, _), _| engine.jobs().with_attempt(token).is_some());
+        around.movers.0.retain(|(token, ticket), _| engine.needs_move_log(token, *ticket));
         around.machine.exited.clear();
         Ok(daemon)
     }

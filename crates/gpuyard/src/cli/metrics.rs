@@ -55,7 +55,7 @@ impl ShowMetrics {
                 output::line(serde_json::to_string(&snapshot)?)?;
                 continue;
             }
-            for problem in &snapshot.metrics.driver_problem {
+            if let Some(problem) = &snapshot.metrics.driver_problem {
                 output::notice(problem);
             }
             if self.json { output::json(&snapshot) } else { describe(&snapshot) }?;

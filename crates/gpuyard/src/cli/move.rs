@@ -38,7 +38,7 @@ pub fn report(moves: impl IntoIterator<Item = MoveRecord>) -> anyhow::Result<Exi
             output::notice(&sentence);
             status = ExitCode::FAILURE;
         }
-        for warning in &view.warning {
+        if let Some(warning) = &view.warning {
             output::notice(&format!("job {}: {warning}", view.job));
         }
     }

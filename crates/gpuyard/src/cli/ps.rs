@@ -101,7 +101,7 @@ impl Columns {
         };
         let mut groups: BTreeMap<(&str, &str), Vec<&JobView>> = BTreeMap::new();
         for job in jobs.iter().filter(|_| folds) {
-            for group in key(job) {
+            if let Some(group) = key(job) {
                 groups.entry(group).or_default().push(job);
             }
         }

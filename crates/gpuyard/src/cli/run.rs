@@ -47,7 +47,7 @@ pub fn attend(request: Request, options: Options, command: Command) -> anyhow::R
     let mut client = super::client()?;
     let ending =
         foreground::run(&mut client, request, options, command, &mut |progress| narrator.tell(progress))?;
-    for reason in &ending.reason {
+    if let Some(reason) = &ending.reason {
         output::notice(reason);
     }
     let report = Report::of(&hook::stored(&client.home.of_this_user(), ending.job));

@@ -12,7 +12,7 @@ Examples:
   gpuyard usage --since 7d
   gpuyard usage --since 2026-11-01 --until 2026-12-01 --csv
 
-GPU-HOURS is what jobs booked, and OUTSIDE what other processes used. IDLE and KWH are of both. Fair share \
+GPU-HOURS is what jobs booked, or used if that was more, and OUTSIDE what other processes used. IDLE and KWH are of both. Fair share \
 goes by DECAYED, in which older use counts for less, divided by WEIGHT.
 
 Use is kept by the hour, so both ends are rounded outwards. A share of a GPU counts as its part of the memory.";

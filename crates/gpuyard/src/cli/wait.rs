@@ -63,7 +63,7 @@ struct Progress {
 impl Progress {
     fn new() -> Self {
         let bar = ProgressBar::hidden();
-        for style in ProgressStyle::with_template("{wide_bar} {pos} of {len} ended{msg}") {
+        if let Ok(style) = ProgressStyle::with_template("{wide_bar} {pos} of {len} ended{msg}") {
             bar.set_style(style);
         }
         Self { bar, first: None }

@@ -221,7 +221,7 @@ fn cancel_works_in_any_call_and_while_it_is_suspended() {
         }
         rig.ok(&format!("cancel {id}"));
         assert_eq!(rig.job(id)["state"], "cancelled");
-        for mut client in client {
+        if let Some(mut client) = client {
             assert_eq!(client.exit_code(), Some(1));
         }
         rig.heal();
@@ -277,4 +277,15 @@ fn a_suspension_and_a_resumption_are_finished_after_both_are_killed_in_any_call(
         }
         rig.progresses(id);
     }
+}
+
+#[test]
+fn a_job_that_is_rerun_before_the_first_reading_is_admitted() {
+    let rig = Rig::proven(1);
+    let id = rig.submit_script(LIVE, "[ -e ready ]");
+    assert_eq!(rig.ends(id)["state"], "failed");
+    rig.ok("daemon stop");
+    rig.write("ready", "");
+    rig.ok(&format!("rerun {id}"));
+    assert_eq!(rig.ends(id)["state"], "succeeded");
 }

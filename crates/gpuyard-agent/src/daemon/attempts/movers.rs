@@ -1,7 +1,5 @@
 //! The logs of live moves, and the movers that work from them.
 
-use std::path::PathBuf;
-
 use gpuyard_api::library_path::LibraryPath;
 use gpuyard_core::engine::MoverStatus;
 use gpuyard_core::job::{Job, MoveMethod};
@@ -10,13 +8,9 @@ use gpuyard_core::policy::outcome::Risk;
 
 use crate::daemon::shared::Shared;
 use crate::formats::home::Home;
-use crate::formats::move_log::{MoveLog, MoveOrder};
+use crate::formats::move_log::{self, MoveLog, MoveOrder};
 use crate::helpers::mover;
 use crate::sys::error::Result;
-
-fn log_path(home: &Home, token: &str, ticket: u64) -> PathBuf {
-    home.attempts().join(format!("{token}.move-{ticket:x}"))
-}
 
 pub fn write_order(
     shared: Shared,
@@ -29,11 +23,11 @@ pub fn write_order(
     let order = MoveOrder { kind, rings, deadline: shared.config().moves.deadline };
     // A daemon that died before its commit may have left one.
     discard_log(shared.home(), token, ticket);
-    MoveLog::create(&log_path(shared.home(), token, ticket), &order).map(drop)
+    MoveLog::create(&move_log::path(shared.home(), token, ticket), &order).map(drop)
 }
 
 pub fn discard_log(home: &Home, token: &str, ticket: u64) {
-    _ = std::fs::remove_file(log_path(home, token, ticket));
+    _ = std::fs::remove_file(move_log::path(home, token, ticket));
 }
 
 pub fn poll(
@@ -43,7 +37,7 @@ pub fn poll(
     may_start: bool,
     library_path: impl FnOnce() -> LibraryPath,
 ) -> Option<MoverStatus> {
-    let log = match MoveLog::open(&log_path(home, &job.attempt()?.token, ticket)) {
+    let log = match MoveLog::open(&move_log::path(home, &job.attempt()?.token, ticket)) {
         Ok(log) => log,
         Err(error) => return Some(MoverStatus::Failed { problem: error.to_string(), is_untouched: false }),
     };
@@ -67,7 +61,7 @@ pub fn poll(
 pub fn risk(home: &Home, job: &Job) -> Risk {
     let live_move = job.active_move().filter(|active_move| active_move.method() == MoveMethod::Live);
     let Some((attempt, active_move)) = job.attempt().zip(live_move) else { return Risk::Untouched };
-    match MoveLog::open(&log_path(home, &attempt.token, active_move.ticket)).map(|log| log.read()) {
+    match MoveLog::open(&move_log::path(home, &attempt.token, active_move.ticket)).map(|log| log.read()) {
         Ok(state) if state.has_put_at_risk() => Risk::Touched { trouble: state.trouble() },
         _ => Risk::Untouched,
     }

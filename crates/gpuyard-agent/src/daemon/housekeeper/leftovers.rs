@@ -6,6 +6,7 @@ use gpuyard_core::units::Millis;
 
 use crate::daemon::shared::Shared;
 use crate::formats::home::ALLOCATION_PREFIX;
+use crate::formats::move_log;
 use crate::sys::cgroup;
 use crate::sys::identity::FsUidGuard;
 
@@ -13,7 +14,7 @@ use crate::sys::identity::FsUidGuard;
 const MOST_SWEPT: usize = 10_000;
 const KEEP_ALLOCATIONS_AT_LEAST: Millis = Millis::days(30);
 
-/// Removes the files of attempts that the last daemon never committed, or had finished with.
+/// Removes the files of attempts and moves that the last daemon never committed, or had finished with.
 pub fn sweep_attempts(shared: Shared) {
     let home = shared.home();
     for uid in [None].into_iter().chain(home.users().into_iter().map(Some)) {
@@ -23,10 +24,12 @@ pub fn sweep_attempts(shared: Shared) {
             fs::read_dir(home.of_user(uid).attempts()).into_iter().flatten().flatten().take(MOST_SWEPT)
         {
             let path = entry.path();
-            if let Some(token) = path.file_stem().and_then(|stem| stem.to_str())
-                && shared.engine.jobs().with_attempt(token).is_none()
-                && fs::remove_file(&path).is_ok()
-            {
+            let Some(token) = path.file_stem().and_then(|stem| stem.to_str()) else { continue };
+            if let Some(ticket) = move_log::ticket_of(&path) {
+                if !shared.engine.needs_move_log(token, ticket) {
+                    _ = fs::remove_file(&path);
+                }
+            } else if shared.engine.jobs().with_attempt(token).is_none() && fs::remove_file(&path).is_ok() {
                 stale.push(token.to_owned());
             }
         }

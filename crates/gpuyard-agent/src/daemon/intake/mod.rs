@@ -48,6 +48,8 @@ pub fn examine(
         if is_measured { Footprint::of(&submission, dependencies.as_ref()) } else { Footprint::default() };
     housekeeper.note_changes(submission.more.len());
     if let Some(caller) = &caller {
+        // Old jobs are not forgotten for a sweep that is then refused for its length.
+        shared.engine.check_room(&[(Some(caller.uid), submission.more.len() + 1)].into())?;
         housekeeper.make_room(shared, caller.uid, footprint.total, needed)?;
         if !shared.home().of_user(Some(caller.uid)).attempts().exists() {
             hook::set_up_user(shared.home(), caller.uid, shared.team().admin_group)?;

@@ -32,6 +32,11 @@ pub fn busy() -> Rejection {
     Rejection::new(ErrorCode::Busy, message)
 }
 
+fn too_much_buffered() -> Rejection {
+    let message = format!("your requests and their unread answers are limited to {MOST_BUFFERED} together");
+    Rejection::new(ErrorCode::LimitReached, message)
+}
+
 pub struct Connection {
     id: u64,
     stream: UnixStream,
@@ -153,21 +158,30 @@ impl Connections {
             .filter(move |connection| connection.caller.as_ref().is_some_and(|caller| caller.uid == uid))
     }
 
+    pub fn backlogs(&self) -> Backlogs {
+        let mut backlogs = BTreeMap::new();
+        for connection in self.open.values().filter(|connection| !connection.unsent.is_empty()) {
+            if let Some(caller) = &connection.caller {
+                *backlogs.entry(caller.uid).or_default() += connection.unsent.len();
+            }
+        }
+        Backlogs(backlogs)
+    }
+
     /// Why a connection has to be closed for what it has sent, or has left unread.
     pub fn excess_of(&self, id: u64) -> Option<Rejection> {
         let connection = self.open.get(&id)?;
         let buffered = |connection: &Connection| connection.inbox.len() + connection.unsent.len();
         let caller = connection.caller.as_ref().filter(|_| buffered(connection) > UNCOUNTED);
-        let message = if caller.is_some_and(|caller| {
-            self.of_user(caller.uid).map(buffered).sum::<usize>() as u64 > MOST_BUFFERED.0
-        }) {
-            format!("your requests and their unread answers are limited to {MOST_BUFFERED} together")
-        } else if connection.inbox.len() as u64 > LARGEST_REQUEST.0 {
-            format!("a request is limited to {LARGEST_REQUEST}")
-        } else {
-            return None;
-        };
-        Some(Rejection::new(ErrorCode::LimitReached, message))
+        if let Some(caller) = caller
+            && self.of_user(caller.uid).map(buffered).sum::<usize>() as u64 > MOST_BUFFERED.0
+        {
+            return Some(too_much_buffered());
+        }
+        let is_too_large = connection.inbox.len() as u64 > LARGEST_REQUEST.0;
+        is_too_large.then(|| {
+            Rejection::new(ErrorCode::LimitReached, format!("a request is limited to {LARGEST_REQUEST}"))
+        })
     }
 
     /// Returns its foreground jobs.
@@ -236,6 +250,28 @@ impl Connection {
             self.awaits_room = has_more;
             self.listen(poller);
         }
+    }
+}
+
+/// How many bytes each of the service's users has left unread, kept up to date while many replies are sent.
+pub struct Backlogs(BTreeMap<u32, usize>);
+
+impl Backlogs {
+    /// Sends a refusal in the reply's place if its user has left too much unread, and then returns false.
+    pub fn send(&mut self, client: &mut Client, reply: &Reply) -> bool {
+        let Some(uid) = client.uid() else {
+            client.send(reply);
+            return true;
+        };
+        let backlog = self.0.entry(uid).or_default();
+        if *backlog as u64 > MOST_BUFFERED.0 {
+            client.send(&Reply::Error(too_much_buffered()));
+            return false;
+        }
+        let before = client.connection.unsent.len();
+        client.send(reply);
+        *backlog += client.connection.unsent.len() - before;
+        true
     }
 }
 

@@ -36,6 +36,8 @@ use crate::sys::clock;
 
 /// How many requests one connection may have open.
 const MOST_CALLS: usize = 64;
+/// How many a user may have on average, for each connection that they are allowed. A `run` can have two.
+const CALLS_PER_CONNECTION: usize = 2;
 
 #[derive(Default)]
 pub struct Server {
@@ -48,6 +50,7 @@ pub struct Server {
 
 struct Call {
     from: Sender,
+    uid: Option<u32>,
     pending: Pending,
     /// What the audit trail is to say of it, once it has been granted or refused.
     undecided: Option<AuditAction>,
@@ -178,6 +181,27 @@ impl Server {
         self.calls.iter().filter(move |(_, call)| call.from.connection == connection)
     }
 
+    /// An open request holds memory and takes time at each turn, so the service also counts each user's together.
+    fn check_room_for_call(
+        &self,
+        shared: Shared,
+        connection: u64,
+        uid: Option<u32>,
+    ) -> Result<(), Rejection> {
+        let refuse = |limit: String| {
+            Err(Rejection::new(ErrorCode::LimitReached, format!("{limit}; wait for a reply")))
+        };
+        if self.calls_of(connection).count() >= MOST_CALLS {
+            return refuse(format!("a connection may have {MOST_CALLS} requests open"));
+        }
+        let Some(uid) = uid.filter(|uid| *uid != 0) else { return Ok(()) };
+        let most = shared.team().limits(uid).connections.saturating_mul(CALLS_PER_CONNECTION).max(MOST_CALLS);
+        if self.calls.values().filter(|call| call.uid == Some(uid)).count() >= most {
+            return refuse(format!("you may have {most} requests open"));
+        }
+        Ok(())
+    }
+
     fn drop_calls(&mut self, connection: u64, is_over: impl Fn(&Call) -> bool) -> Vec<Event> {
         let dropped =
             self.calls.extract_if(.., |_, call| call.from.connection == connection && is_over(call));
@@ -196,7 +220,7 @@ impl Server {
     ) -> Handled {
         let Incoming { from, caller, envelope: Envelope { request, again, .. } } = incoming;
         let uid = caller.as_ref().map(|caller| caller.uid);
-        let has_room = self.calls_of(from.connection).count() < MOST_CALLS;
+        let room = self.check_room_for_call(shared, from.connection, uid);
         let Some(mut client) = from.client(&mut self.connections) else { return Handled::default() };
         self.last_request += 1;
         let id = RequestId(self.last_request);
@@ -212,8 +236,7 @@ impl Server {
         }
 
         let mut router = Router { shared, attempts, client, id, again, is_replaceable };
-        let permitted =
-            if has_room { access::permit(shared, caller.as_ref(), &request) } else { Err(too_many_calls()) };
+        let permitted = room.and_then(|()| access::permit(shared, caller.as_ref(), &request));
         let Route { event, pending } = match permitted.and_then(|()| router.route(request)) {
             Ok(route) => route,
             Err(rejection) => {
@@ -225,7 +248,7 @@ impl Server {
         let mut events = Vec::new();
         if let Some(pending) = pending {
             events = self.drop_calls(from.connection, |earlier| replaces(from, &pending, earlier));
-            let mut call = Call { from, pending, undecided: action };
+            let mut call = Call { from, uid, pending, undecided: action };
             if stops {
                 events.extend(audit(uid, call.undecided.take(), None));
             }
@@ -303,16 +326,22 @@ impl Server {
     /// Tells those who have subscribed. Every user may know every job's state.
     pub fn publish(&mut self, changes: &[StateChange]) {
         let time_ms = crate::now();
-        for call in self.calls.values().filter(|call| matches!(call.pending, Pending::Events)) {
-            let Some(mut client) = call.from.client(&mut self.connections) else { continue };
-            for &StateChange { job, uid, state } in changes {
-                client.send(&Reply::Event(JobEvent { job, uid, state, time_ms }));
+        let mut backlogs = None;
+        self.calls.retain(|_, call| {
+            if !matches!(call.pending, Pending::Events) {
+                return true;
             }
-        }
+            let backlogs = backlogs.get_or_insert_with(|| self.connections.backlogs());
+            let Some(mut client) = call.from.client(&mut self.connections) else { return false };
+            changes.iter().all(|&StateChange { job, uid, state }| {
+                backlogs.send(&mut client, &Reply::Event(JobEvent { job, uid, state, time_ms }))
+            })
+        });
     }
 
     /// After each turn's commit. Returns whether a client waits for the driver.
     pub fn answer(&mut self, views: &Views, ticked: bool) -> bool {
+        let mut backlogs = self.connections.backlogs();
         self.calls.retain(|_, Call { from, pending, .. }| {
             let Some(mut client) = from.client(&mut self.connections) else { return false };
             // Looking in on one that waits costs next to nothing, and less than reading the clock.
@@ -325,7 +354,7 @@ impl Server {
             let is_open = reply.is_none();
             if let Some(mut reply) = reply {
                 access::censor(views.shared, client.caller(), &mut reply);
-                client.send(&reply);
+                backlogs.send(&mut client, &reply);
             }
             if let Some(began) = began {
                 self.throttle.bill(client.caller(), began);
@@ -337,12 +366,6 @@ impl Server {
             .values()
             .any(|call| matches!(call.pending, Pending::Gpus { .. } | Pending::Submission { .. }))
     }
-}
-
-fn too_many_calls() -> Rejection {
-    let message =
-        format!("a connection may have {MOST_CALLS} requests open; wait for a reply, or connect again");
-    Rejection::new(ErrorCode::LimitReached, message)
 }
 
 /// Without ids a client can't tell replies apart, so it waits for one at a time. A `run` attaches again for each attempt.

@@ -197,7 +197,7 @@ impl Mover {
                     "the job's phases".to_owned(),
                     LONGEST_STEP * 2 + self.order.deadline.as_duration(),
                 ));
-                for folder in &self.order.rings {
+                if let Some(folder) = &self.order.rings {
                     await_step_boundary(folder);
                 }
                 image

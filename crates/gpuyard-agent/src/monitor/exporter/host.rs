@@ -72,7 +72,7 @@ const MOVES: [Metric<MoveTally>; 3] = [
 pub fn write_status(page: &mut Page, snapshot: Option<(&Snapshot, bool)>) {
     let version = Labels::default().with("version", env!("CARGO_PKG_VERSION"));
     page.family("gpuyard_build_info", "The version that serves these.", [(version, 1.0)].into_iter());
-    for (snapshot, _) in snapshot {
+    if let Some((snapshot, _)) = snapshot {
         page.table(&STATUS, &[(Labels::default(), snapshot)]);
     }
 }

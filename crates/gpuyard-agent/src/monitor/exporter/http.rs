@@ -123,7 +123,7 @@ impl Client {
                 }
                 (Ok(count), Stage::Reading(request)) => {
                     request.extend(&chunk[..count]);
-                    for bytes in answer(request, route) {
+                    if let Some(bytes) = answer(request, route) {
                         self.stage = Stage::Writing(bytes, 0);
                     }
                 }

@@ -101,7 +101,7 @@ fn render(snapshot: Option<(&Snapshot, bool)>, dcgm: Option<&HostLabel>) -> Stri
         host::write(&mut page, snapshot);
         jobs::write(&mut page, snapshot);
         pods::write(&mut page, snapshot);
-        for label in dcgm {
+        if let Some(label) = dcgm {
             dcgm::write(&mut page, snapshot, label);
         }
     }

@@ -8,7 +8,7 @@ use super::progress::{MoveRequest, PendingRequest};
 use super::targets::not_running;
 use crate::engine::{Answer, Effect, Engine, Reply, RequestId, Setting};
 use crate::identity::Identity;
-use crate::inventory::Device;
+use crate::inventory::{Device, DeviceKey};
 use crate::job::{Job, JobId, JobState, MoveCommand, Suspension};
 use crate::moves::Purpose;
 use crate::rejection::{ErrorCode, Rejection};
@@ -159,11 +159,7 @@ impl Engine {
                 let keys: BTreeSet<_> =
                     named.into_iter().filter(|device| !device.is_mig_instance()).map(Device::key).collect();
                 // Two in one round must not undo each other, so the second goes by the first.
-                let present = self.effects.iter().rev().find_map(|effect| match effect {
-                    Effect::Save(_, Setting::Drained(drained)) => Some(drained),
-                    _ => None,
-                });
-                let present = present.unwrap_or(&self.placement.drained);
+                let present = self.unsaved_drain().unwrap_or(&self.placement.drained);
                 let drained = if undo { present - &keys } else { present | &keys };
                 self.emit(Effect::Save(id, Setting::Drained(drained)));
             }
@@ -179,6 +175,14 @@ impl Engine {
             MoveRequest::Moving { .. } | MoveRequest::Resuming { .. } | MoveRequest::Settling => {}
         }
         Ok(())
+    }
+
+    /// The GPUs that will be drained once a request of this round has been saved.
+    pub(in crate::engine) fn unsaved_drain(&self) -> Option<&BTreeSet<DeviceKey>> {
+        self.effects.iter().rev().find_map(|effect| match effect {
+            Effect::Save(_, Setting::Drained(drained)) => Some(drained),
+            _ => None,
+        })
     }
 
     /// Gives a notice if things are as asked already.

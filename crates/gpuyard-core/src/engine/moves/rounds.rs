@@ -21,6 +21,9 @@ impl Engine {
         moves.rebalancer.observe(&self.scheduler, |job| moves.progress.contains_key(&job), self.now.wall());
         self.restart_stopped_jobs();
         self.grant_move_requests();
+        if self.unsaved_drain().is_some() {
+            return;
+        }
         self.uphold_bookings();
         self.empty_for_maintenance();
         self.rebalance();

@@ -44,7 +44,7 @@ pub fn divide(
             apportion(&mut shares, watts, spent.or(watts.map(|watts| f64::from(watts) * time.as_secs_f64())));
         }
         for (holder, share) in shares {
-            for (key, share) in HoldsAs::of(holder).into_iter().zip([share]) {
+            if let Some(key) = HoldsAs::of(holder) {
                 all.entry(key).or_default().push(share);
             }
         }

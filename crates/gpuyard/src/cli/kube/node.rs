@@ -91,7 +91,9 @@ fn keep_labels(agent: &NodeAgent) {
             .map(|labels| agent.set_labels(labels))
             .err()
             .map(|error| format!("the labels are as they were: {error}"));
-        for problem in problem.iter().filter(|_| problem != complaint) {
+        if problem != complaint
+            && let Some(problem) = &problem
+        {
             output::notice(problem);
         }
         complaint = problem;

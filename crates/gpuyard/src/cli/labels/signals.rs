@@ -62,7 +62,7 @@ impl Signals {
         let shared = at_stop.clone();
         std::thread::Builder::new().spawn(move || {
             for _ in arriving.forever().take_while(|signal| *signal == SIGHUP) {
-                sender.send(Order::Reload);
+                _ = sender.send(Order::Reload);
             }
             _ = sender.send(Order::Stop);
             std::thread::sleep(LAST_PASS);

@@ -38,7 +38,7 @@ impl<'a> Pen<'a> {
     pub fn skip(&mut self, columns: u16) -> &mut Self {
         let columns = columns.min(self.rest.width);
         self.rest.x += columns;
-        self.rest.width = self.rest.width - columns;
+        self.rest.width -= columns;
         self
     }
 
@@ -82,7 +82,7 @@ pub fn take_top(area: &mut Rect, rows: usize) -> Rect {
     let height = rows.min(area.height.into()) as u16;
     let taken = Rect { height, ..*area };
     area.y += height;
-    area.height = area.height - height;
+    area.height -= height;
     taken
 }
 

@@ -71,7 +71,7 @@ pub fn lists(buffer: &mut Buffer, mut area: Rect, state: &State, rows: &[Row], f
         let mut lines = pages::wrapped(&format!("{}: {sentence}", row.id()), area.width);
         let room = if row.is_queued() || usize::from(area.height) > lines_wanted(rows) { 3 } else { 1 };
         let rest = lines.split_off(lines.len().min(room));
-        for last in lines.last_mut() {
+        if let Some(last) = lines.last_mut() {
             last.extend(rest.iter().map(|line| &line[1..]));
         }
         let place = take_bottom(&mut area, lines.len());
@@ -189,7 +189,7 @@ fn list_running(
         }
         pen.skip(1).put(&note, if is_warning { WARNING } else { FAINT });
     }
-    for at in selected {
+    if let Some(at) = selected {
         canvas::select(buffer, area, (at + 1).saturating_sub(from));
     }
 }
@@ -214,7 +214,7 @@ fn list_queue(
         pen.right(row.job.and_then(table::elapsed).map(|time| time.to_string()), 6, PLAIN)
             .put(row.job.and_then(|job| job.reason.as_deref()).unwrap_or_default(), PLAIN);
     }
-    for at in selected {
+    if let Some(at) = selected {
         canvas::select(buffer, area, (at + 1).saturating_sub(from));
     }
 }

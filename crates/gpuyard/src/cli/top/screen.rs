@@ -140,7 +140,7 @@ fn footer(buffer: &mut Buffer, area: Rect, state: &State) {
         }
         _ => &[("↑↓", "scroll"), ("esc", "back")],
     };
-    for (key, action) in &keys {
+    for (key, action) in keys {
         pen.put(key, HEADING).skip(1).put(action, FAINT).skip(2);
     }
 }
