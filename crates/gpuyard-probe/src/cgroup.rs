@@ -125,16 +125,29 @@ impl JobCgroupExt for JobCgroup {
     }
 
     fn has_hit_its_limit(&self) -> bool {
-        let count = |names| {
-            file_of(self, self.memory, names)
+        let count = |name: &str| -> Option<u64> {
+            file_of(self, self.memory, [name, name])
                 .map(record)
                 .and_then(|text| text.trim().parse().ok().or(field(&text, "oom")))
         };
-        [["memory.failcnt", "memory.events"], ["memory.memsw.failcnt", "memory.events"]]
+        if self.is_version_2 {
+            return count("memory.events") > Some(0);
+        }
+        // Newer kernels don't count the failures at version 1's limit on RAM and swap together, which is met first.
+        let has_filled = |counter: &str| {
+            let peak = count(&format!("{counter}.max_usage_in_bytes"));
+            let limit = count(&format!("{counter}.limit_in_bytes"));
+            peak.zip(limit)
+                .is_some_and(|(peak, limit)| limit.saturating_sub(peak) <= LARGEST_FATAL_ALLOCATION)
+        };
+        ["memory", "memory.memsw"]
             .into_iter()
-            .any(|names| count(names) > Some(0))
+            .any(|counter| count(&format!("{counter}.failcnt")) > Some(0) || has_filled(counter))
     }
 }
+
+/// The kernel kills for a request of up to 8 pages, and a page has at most 64K.
+const LARGEST_FATAL_ALLOCATION: u64 = 8 * (64 << 10);
 
 fn file_of(cgroup: &JobCgroup, folder: Option<usize>, [version_1, version_2]: [&str; 2]) -> Option<String> {
     Some(format!(

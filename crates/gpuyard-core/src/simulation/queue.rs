@@ -113,14 +113,17 @@ impl Replay<'_> {
 
     fn next_moment(&self) -> Option<Millis> {
         let event = self.next_event()?;
-        let Some(cost) = self.move_cost.filter(|_| self.scheduler.has_gpu_jobs_ready()) else {
-            return Some(event);
-        };
+        Some(self.next_look().map_or(event, |look| look.min(event)))
+    }
+
+    fn next_look(&self) -> Option<Millis> {
+        let cost = self.move_cost.filter(|_| self.scheduler.has_gpu_jobs_ready())?;
         let looks = QUIET_LOOKS.map(|times| self.quiet_since + Millis(cost.0.saturating_mul(times)));
-        Some(looks.into_iter().find(|look| *look > self.now).map_or(event, |look| look.min(event)))
+        looks.into_iter().find(|look| *look > self.now)
     }
 
     fn advance_to(&mut self, now: Millis, progress: &mut impl FnMut()) {
+        let is_look_due = self.next_look() == Some(now);
         if self.next_event() == Some(now) {
             self.quiet_since = now;
         }
@@ -133,6 +136,10 @@ impl Replay<'_> {
             self.rebalancer.forget(job);
             self.movable.remove(&job);
             progress();
+        }
+        // A daemon would have looked just before this moment, when its arrivals weren't known.
+        if is_look_due {
+            self.move_jobs();
         }
         while let Some(job) = self.jobs.get(self.arrived).filter(|job| job.submitted == now) {
             self.scheduler.submit(Submission::new(JobId(self.arrived as u64), job.needs()));

@@ -84,7 +84,7 @@ fn a_script_without_a_first_line_is_found_on_the_jobs_path_and_takes_many_argume
     fs::create_dir(rig.path("tools")).unwrap();
     rig.write("tools/count", "echo $#");
     fs::set_permissions(rig.path("tools/count"), fs::Permissions::from_mode(0o755)).unwrap();
-    let id = succeed(rig.command("submit count").args(["x"; 20_000]).env("PATH", rig.path("tools")));
+    let id = succeed(rig.command("submit count").args(vec!["x"; 20_000]).env("PATH", rig.path("tools")));
     let id = id.trim().parse().unwrap();
     rig.ends(id);
     assert_eq!(rig.log(id), "20000\n");
