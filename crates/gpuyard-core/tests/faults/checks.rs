@@ -19,6 +19,8 @@ pub struct Disk {
     pub jobs: BTreeMap<JobId, Rc<Job>>,
     /// Those of them that have not ended.
     pub live: BTreeMap<JobId, Rc<Job>>,
+    /// Every run after the first must be a counted retry or restart, until the job has ended.
+    restarts_at_last_start: BTreeMap<JobId, u32>,
     /// In the order in which they were saved.
     pub settings: Vec<Setting>,
 }
@@ -29,6 +31,7 @@ impl Disk {
             let before = self.jobs.insert(job.id, job.clone());
             if job.has_ended() {
                 self.live.remove(&job.id);
+                self.restarts_at_last_start.remove(&job.id);
             } else {
                 self.live.insert(job.id, job.clone());
             }
@@ -69,7 +72,12 @@ impl Disk {
     }
 
     /// For a command that has just begun.
-    pub fn check_start(&self, id: JobId, machine: &Machine) {
+    pub fn check_start(&mut self, id: JobId, machine: &Machine) {
+        let restarts = self.jobs[&id].restarts;
+        assert!(
+            self.restarts_at_last_start.insert(id, restarts) < Some(restarts),
+            "job {id} is run again, and that is not counted"
+        );
         assert!(!machine.work[&id].has_recorded_success, "job {id} had succeeded, and is run again");
         for other in self.jobs[&id].awaited() {
             // One that has been rerun since may be live again, but only if it had not succeeded.
