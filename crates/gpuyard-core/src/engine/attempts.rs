@@ -82,6 +82,11 @@ impl Engine {
         let (Some(job), Some(watch)) = (self.jobs.get(id), self.watches.get(&id)) else { return };
         let link = watch.link;
         match (inspection, link) {
+            // The service's deadline has passed at the very tick that found the end.
+            (
+                Inspection::Ended { outcome, is_occupied: false, risk },
+                Link::Orphaned { kill_at: Some(_) },
+            ) if self.is_of_this_boot(job) => self.take_end(id, *outcome, false, risk),
             (_, Link::Orphaned { .. }) => {}
             // Its end has been taken in already, and the next round starts it again.
             (_, Link::Vacated { .. }) if job.cancelling().is_none() => {}

@@ -75,3 +75,16 @@ fn a_job_that_is_cancelled_before_its_shim_took_it_never_started() {
     let job = &rig.disk[&job];
     assert_eq!((job.label(), job.started, job.devices.len()), (JobState::Cancelled, None, 0));
 }
+
+#[test]
+fn an_end_that_is_found_at_the_services_deadline_counts() {
+    let mut rig = Rig::new();
+    let job = rig.submit(Origin::Submitted, for_a_minute(), Options::default()).unwrap();
+    rig.restart(BOOT);
+    for seconds in [3600, 10] {
+        rig.pass(seconds);
+        rig.tell(Event::Tick);
+    }
+    rig.end(job, 0, Cause::Exited, false);
+    assert_eq!(rig.disk[&job].label(), JobState::Succeeded);
+}

@@ -27,6 +27,8 @@ pub struct Daemon {
     pub tracked: BTreeSet<String>,
     /// Those whose shims' pipes it holds.
     pub connected: BTreeSet<String>,
+    /// Those whose records could not be read at the last try.
+    unreadable: BTreeSet<String>,
     /// The GPUs of those that are prepared or on offer.
     pub orders: BTreeMap<String, Vec<DeviceKey>>,
     pub wants_reading: bool,
@@ -41,6 +43,7 @@ impl Daemon {
             engine,
             tracked: BTreeSet::new(),
             connected: BTreeSet::new(),
+            unreadable: BTreeSet::new(),
             orders: BTreeMap::new(),
             wants_reading: true,
             question: None,
@@ -229,7 +232,9 @@ impl Daemon {
             AttemptAction::Inspect => {
                 let had_shim = self.connected.remove(token);
                 self.orders.remove(token);
+                self.unreadable.remove(token);
                 if dice.strikes(Fault::RecordUnreadable) {
+                    self.unreadable.insert(token.to_owned());
                     return Some(AttemptNews::Inspected(Inspection::Unreadable));
                 }
                 return Some(match machine.inspect(token, risk) {
@@ -258,6 +263,13 @@ impl Daemon {
             }
             AttemptAction::Search { .. } | AttemptAction::Salvage => {
                 self.connected.remove(token);
+                // A user can keep their record from the service, so at its deadline that gives up on it.
+                if self.unreadable.contains(token)
+                    && job.owner.is_some()
+                    && (job.is_stopping() || job.request.time.is_some())
+                {
+                    machine.work.entry(job.id).and_modify(|work| work.has_recorded_success = false);
+                }
                 if pid.is_some() {
                     return Some(AttemptNews::OrphansRemain);
                 }

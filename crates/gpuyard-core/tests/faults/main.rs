@@ -18,6 +18,7 @@ mod users;
 mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use dice::{Fault, Tally};
 use world::World;
@@ -42,12 +43,16 @@ const MUST_HAPPEN: [&str; 16] = [
     "waited for a quota",
 ];
 
+/// A failure on one thread ends the other's runs too.
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+
 fn setting(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().unwrap())
 }
 
 fn run(seed: u64, is_traced: bool) -> (Tally, u64) {
     catch_unwind(AssertUnwindSafe(|| World::new(seed, is_traced).run())).unwrap_or_else(|_| {
+        HAS_FAILED.store(true, Ordering::Relaxed);
         panic!("to replay this, run `FAULTS_SEED={seed} cargo test --test faults -- --nocapture seeded`")
     })
 }
@@ -63,7 +68,7 @@ fn no_rule_is_broken_among_seeded_faults() {
         let mut tally = Tally::default();
         for seed in (first_seed..).step_by(2) {
             tally.add(&run(seed, false).0);
-            if tally.faults() * 2 >= wanted {
+            if tally.faults() * 2 >= wanted || HAS_FAILED.load(Ordering::Relaxed) {
                 break;
             }
         }
