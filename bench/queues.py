@@ -193,6 +193,8 @@ def sweep_jobs_per_second(queue: Queue, count: int) -> float:
     points = "n=" + ",".join(map(str, range(count)))
     begun = time.perf_counter()
     output(queue.environment, *queue.submit[:-1], "--each", points, "--", "/usr/bin/touch", f"{marks}/{{n}}")
+    # Listing a large folder all along would take a tenth of the machine.
+    wait_until((marks / str(count - 1)).exists)
     wait_until(lambda: len(os.listdir(marks)) == count)
     rate = count / (time.perf_counter() - begun)
     wait_until(queue.is_idle)
