@@ -9,18 +9,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cuda::{
-    INVALID_VALUE, NOT_INITIALIZED, OUT_OF_MEMORY, Process, UNKNOWN, make_room, uuid_of, with_any_process,
+use crate::cuda::errors::{
+    ILLEGAL_STATE, INVALID_VALUE, NOT_INITIALIZED, NOT_PERMITTED, NOT_SUPPORTED, OPERATING_SYSTEM,
+    OUT_OF_MEMORY, UNKNOWN,
 };
+use crate::cuda::{Process, make_room, uuid_of, with_any_process};
 use crate::memory::Memory;
 use crate::node::{Address, Node};
-use crate::usage::Context;
+use crate::usage::Presence;
 use crate::{Code, Out, export, folder};
-
-const OPERATING_SYSTEM: Code = 304;
-const ILLEGAL_STATE: Code = 401;
-const NOT_PERMITTED: Code = 800;
-const NOT_SUPPORTED: Code = 801;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum State {
@@ -119,17 +116,17 @@ fn checkpoint(process: &mut Process, node: &Node) -> Result<(), Code> {
     if process.visible.iter().any(|address| address.slot.is_some()) {
         return Err(OUT_OF_MEMORY);
     }
-    for (ordinal, mut context) in std::mem::take(&mut process.contexts) {
-        let (bytes, utilization) = (context.bytes, std::mem::take(&mut context.utilization));
+    for (ordinal, mut presence) in std::mem::take(&mut process.presences) {
+        let (bytes, utilization) = (presence.bytes, std::mem::take(&mut presence.utilization));
         process.images.push(Image {
             ordinal,
             bytes,
             utilization,
-            memory: std::mem::take(&mut context.memory),
+            memory: std::mem::take(&mut presence.memory),
         });
         let lag = Duration::from_millis(node.checkpoint.lag_ms);
         if !lag.is_zero() {
-            std::thread::spawn(move || (std::thread::sleep(lag), drop(context)));
+            std::thread::spawn(move || (std::thread::sleep(lag), drop(presence)));
         }
     }
     Ok(())
@@ -172,15 +169,14 @@ fn restore(process: &mut Process, node: &Node, map: &[Pair], fault: &str) -> Res
             make_room(&device, if fault == "NO_ROOM" { u64::MAX } else { image.bytes })
         };
         let _lock = room.inspect_err(|_| process.is_beyond_help = true)?;
-        let mut context = Context::create(&device).map_err(|_| UNKNOWN)?;
-        context.bytes = image.bytes;
-        context.utilization = image.utilization;
-        context.memory = image.memory;
+        let mut presence = Presence::create(&device, image.bytes).map_err(|_| UNKNOWN)?;
+        presence.utilization = image.utilization;
+        presence.memory = image.memory;
         if fault == "CORRUPT" {
-            context.memory.corrupt();
+            presence.memory.corrupt();
         }
-        context.publish().map_err(|_| UNKNOWN)?;
-        process.contexts.insert(image.ordinal, context);
+        presence.publish().map_err(|_| UNKNOWN)?;
+        process.presences.insert(image.ordinal, presence);
     }
     process.visible = places;
     Ok(())

@@ -1,4 +1,4 @@
-//! One library that stands in for both `libnvidia-ml.so.1` and `libcuda.so.1`. See `docs/standin.md`.
+//! One library that stands in for `libnvidia-ml.so.1`, `libcuda.so.1` and `libcudart.so.13`. See `docs/standin.md`.
 //!
 //! The folder that it is loaded from holds the node's description, `node.json`, and the state that processes share.
 // Every export is a C entry point, whose safety contract is that of the driver call with its name.
@@ -9,6 +9,7 @@ mod cuda;
 mod memory;
 mod node;
 mod nvml;
+mod runtime;
 mod usage;
 
 use std::ffi::{CStr, OsStr, c_char};
@@ -28,6 +29,8 @@ fn folder() -> &'static Path {
             (libc::dladdr(folder as *const _, &mut info) != 0).then(|| CStr::from_ptr(info.dli_fname))
         };
         let file = Path::new(OsStr::from_bytes(file.unwrap_or_default().to_bytes()));
+        // A proxy loads the library through a link in another folder.
+        let file = file.canonicalize().unwrap_or_else(|_| file.to_owned());
         file.parent().and_then(|folder| std::path::absolute(folder).ok()).unwrap_or_default()
     })
 }
@@ -38,6 +41,10 @@ fn folder() -> &'static Path {
 pub struct Out<T>(*mut T);
 
 impl<T> Out<T> {
+    fn is_null(&self) -> bool {
+        self.0.is_null()
+    }
+
     fn set_at(&self, position: usize, value: T) -> Option<()> {
         // SAFETY: see the type; callers of this method keep `position` under the count that C gave them.
         (!self.0.is_null()).then(|| unsafe { self.0.add(position).write_unaligned(value) })
@@ -79,6 +86,8 @@ macro_rules! export {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($argument: $kind),*) -> $crate::Code {
             fn body($($argument: $kind),*) -> Result<(), $crate::Code> $body
+            // The optimiser would give exports with the same body one address, and proxies tell them apart by it.
+            std::hint::black_box(stringify!($name));
             body($($argument),*).err().unwrap_or(0)
         }
     )*};

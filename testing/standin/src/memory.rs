@@ -41,3 +41,26 @@ impl Memory {
         }
     }
 }
+
+/// Host memory that the caller can really use. It too takes space only where it is written.
+pub struct HostMemory {
+    pub address: u64,
+    length: usize,
+}
+
+impl HostMemory {
+    pub fn map(length: usize) -> Option<Self> {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: a new anonymous mapping, at an address that the kernel chooses, overlaps nothing.
+        let start = unsafe { libc::mmap(std::ptr::null_mut(), length, access, flags, -1, 0) };
+        (start != libc::MAP_FAILED).then(|| Self { address: start.expose_provenance() as u64, length })
+    }
+}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `map` made, and the caller has freed it.
+        unsafe { libc::munmap(std::ptr::with_exposed_provenance_mut(self.address as usize), self.length) };
+    }
+}

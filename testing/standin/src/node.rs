@@ -32,6 +32,9 @@ pub struct Node {
     #[serde(default)]
     pub hide_process_memory: bool,
     pub context_bytes: Option<u64>,
+    /// `cuMemAlloc_v2` and `cuMemFree_v2` count nothing, so that a proxy's own cost can be measured.
+    #[serde(default)]
+    pub free_allocations: bool,
     #[serde(default)]
     pub checkpoint: Checkpoint,
 }

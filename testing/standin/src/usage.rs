@@ -1,4 +1,4 @@
-//! The state that processes share: a locked file for each context, which stops counting when its holder dies.
+//! The state that processes share: a locked file for each process on a device, which stops counting when its holder dies.
 
 use std::cell::RefCell;
 use std::fs::{self, File};
@@ -126,15 +126,15 @@ pub fn lock(device: &Device) -> io::Result<File> {
 }
 
 /// This process's presence on one device.
-pub struct Context {
+pub struct Presence {
     file: File,
     pub bytes: u64,
     pub utilization: u32,
     pub memory: Memory,
 }
 
-impl Context {
-    pub fn create(device: &Device) -> io::Result<Self> {
+impl Presence {
+    pub fn create(device: &Device, bytes: u64) -> io::Result<Self> {
         let file = File::create_new(contexts(device).join(format!(
             "{:016x}.{}",
             fastrand::u64(..),
@@ -142,10 +142,9 @@ impl Context {
         )))?;
         file.set_permissions(fs::Permissions::from_mode(0o644))?;
         file.lock()?;
-        let context =
-            Self { file, bytes: device.node.context_bytes(), utilization: 0, memory: Memory::default() };
-        context.publish()?;
-        Ok(context)
+        let presence = Self { file, bytes, utilization: 0, memory: Memory::default() };
+        presence.publish()?;
+        Ok(presence)
     }
 
     pub fn publish(&self) -> io::Result<()> {

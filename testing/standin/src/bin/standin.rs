@@ -1,7 +1,7 @@
 //! Sets up a folder as a stand-in GPU node.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -23,6 +23,9 @@ struct Options {
     /// Export only these NVML symbols, like an old or cut-down driver
     #[arg(long, value_name = "SYMBOL,...", value_delimiter = ',')]
     only: Vec<String>,
+    /// Also install a fake CUDA runtime, libcudart.so.13
+    #[arg(long)]
+    runtime: bool,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -46,8 +49,22 @@ fn main() -> anyhow::Result<()> {
 
     let built = std::env::current_exe()?.with_file_name("libgpuyard_standin.so");
     let hint = || format!("installing {}; build it with `cargo build -p gpuyard-standin`", built.display());
-    install(&built, &folder.join("libcuda.so.1"), &[]).with_context(hint)?;
-    install(&built, &folder.join("libnvidia-ml.so.1"), &options.only).with_context(hint)
+    install(&built, &folder.join("libcuda.so.1")).with_context(hint)?;
+    drop(fs::remove_file(folder.join("libcuda.so")));
+    symlink("libcuda.so.1", folder.join("libcuda.so"))?;
+    let nvml = folder.join("libnvidia-ml.so.1");
+    install(&built, &nvml).with_context(hint)?;
+    if !options.only.is_empty() {
+        let is_wanted = |name: &[u8]| options.only.iter().any(|symbol| symbol.as_bytes() == name);
+        hide_symbols(&nvml, |name| name.starts_with(b"nvml") && !is_wanted(name))?;
+    }
+    if options.runtime {
+        let runtime = folder.join("libcudart.so.13");
+        install(&built, &runtime).with_context(hint)?;
+        // A program that links both libraries must get the driver's calls from the driver.
+        hide_symbols(&runtime, is_driver_call)?;
+    }
+    Ok(())
 }
 
 /// UUIDs are random, so that two stand-in nodes on one machine never honour each other's claims.
@@ -78,18 +95,25 @@ fn describe(count: u32, memory: Bytes) -> Value {
     json!({"driver_version": "580.95.05", "cuda_version": 13000, "gpus": (0..count).map(gpu).collect::<Vec<_>>()})
 }
 
-/// Copies the library. An unwanted symbol is misspelt in the copy, so that looking it up really fails.
-fn install(built: &Path, target: &Path, only: &[String]) -> anyhow::Result<()> {
+fn install(built: &Path, target: &Path) -> anyhow::Result<()> {
     // Processes that have the old file mapped keep it.
     drop(fs::remove_file(target));
-    if only.is_empty() {
-        return Ok(fs::copy(built, target).map(drop)?);
-    }
-    let mut library = fs::read(built)?;
+    Ok(fs::copy(built, target).map(drop)?)
+}
+
+/// An unwanted symbol is misspelt in the file, so that looking it up really fails.
+fn hide_symbols(file: &Path, is_unwanted: impl Fn(&[u8]) -> bool) -> anyhow::Result<()> {
+    let mut library = fs::read(file)?;
     for text in library.split_mut(|byte| *byte == 0) {
-        if text.starts_with(b"nvml") && !only.iter().any(|symbol| symbol.as_bytes() == text) {
+        if is_unwanted(text) {
             text[0] = b'x';
         }
     }
-    Ok(fs::write(target, library)?)
+    Ok(fs::write(file, library)?)
+}
+
+fn is_driver_call(name: &[u8]) -> bool {
+    let is_identifier = || name.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_');
+    (matches!(name, [b'c', b'u', b'A'..=b'Z', _, _, _, ..]) || name.starts_with(b"standin"))
+        && is_identifier()
 }

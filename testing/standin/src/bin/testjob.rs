@@ -1,8 +1,9 @@
 //! A small CUDA job for tests. It loads whichever `libcuda.so.1` the system gives it.
-#![allow(unsafe_code, clippy::print_stdout)]
+#![allow(unsafe_code, clippy::print_stderr, clippy::print_stdout)]
 
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
 use std::time::Duration;
@@ -21,9 +22,21 @@ struct Options {
     /// Allocate this much on each GPU, beside its context
     #[arg(long)]
     alloc: Option<Bytes>,
+    /// Then allocate this fraction of what CUDA says is free on each GPU, and print "filled BYTES"
+    #[arg(long, value_name = "FRACTION")]
+    fill: Option<f64>,
+    /// Allocate this much more on each GPU after a while, and print "later BYTES"
+    #[arg(long, value_name = "SIZE")]
+    later: Option<Bytes>,
+    /// How long after the first allocation that is [default: half of --hold]
+    #[arg(long, value_name = "DURATION", requires = "later")]
+    later_after: Option<Millis>,
     /// Seem this busy, in percent (stand-in driver only)
-    #[arg(long)]
+    #[arg(long, visible_alias = "util")]
     busy: Option<u32>,
+    /// Before holding, do work that takes this long on a GPU with time to spare (stand-in driver only)
+    #[arg(long, value_name = "DURATION", conflicts_with = "train")]
+    work: Option<Millis>,
     /// Keep the memory this long
     #[arg(long, default_value = "0")]
     hold: Millis,
@@ -49,7 +62,7 @@ macro_rules! cuda {
         // SAFETY: each use gives the types that cuda.h declares, and pointers to live values.
         match unsafe { $library.get::<unsafe extern "C" fn($($kind),*) -> u32>(stringify!($name).as_bytes())?($($argument),*) } {
             0 => {}
-            2 => bail!("CUDA out of memory in {}", stringify!($name)),
+            2 => bail!("CUDA out of memory in {}: CUDA_ERROR_OUT_OF_MEMORY", stringify!($name)),
             code => bail!("{} failed with CUDA error {code}", stringify!($name)),
         }
     };
@@ -91,12 +104,43 @@ fn train(driver: &Library, file: &Path, leak: Option<Bytes>) -> anyhow::Result<(
     std::process::exit(3)
 }
 
+/// It goes in steps, so that its speed follows its neighbours as they come and go.
+fn work(driver: &Library, mut left: Duration) -> anyhow::Result<()> {
+    while !left.is_zero() {
+        let step = left.min(STEP);
+        cuda!(driver, standinWork(step.as_micros() as u32 => u32));
+        left -= step;
+    }
+    Ok(())
+}
+
+fn fill(driver: &Library, fraction: f64) -> anyhow::Result<()> {
+    let (mut free, mut total, mut pointer) = (0, 0, 0);
+    cuda!(driver, cuMemGetInfo_v2(&mut free => *mut usize, &mut total => *mut usize));
+    let bytes = (free as f64 * fraction) as usize;
+    if bytes > 0 {
+        cuda!(driver, cuMemAlloc_v2(&mut pointer => *mut u64, bytes => usize));
+    }
+    println!("filled {bytes}");
+    Ok(())
+}
+
+fn allocate_more(driver: &Library, contexts: &[usize], size: Bytes) -> anyhow::Result<()> {
+    for context in contexts {
+        let mut pointer = 0;
+        cuda!(driver, cuCtxSetCurrent(*context => usize));
+        cuda!(driver, cuMemAlloc_v2(&mut pointer => *mut u64, size.0 as usize => usize));
+        println!("later {}", size.0);
+    }
+    Ok(())
+}
+
 fn main() -> anyhow::Result<()> {
     let options = Options::parse();
     sleep(options.delay.as_duration());
     // SAFETY: the CUDA driver library is made to be loaded at run time.
-    let driver = unsafe { Library::new("libcuda.so.1") }?;
-    let mut count = 0;
+    let driver = Arc::new(unsafe { Library::new("libcuda.so.1") }?);
+    let (mut count, mut contexts) = (0, Vec::new());
     cuda!(driver, cuInit(0 => u32));
     cuda!(driver, cuDeviceGetCount(&mut count => *mut i32));
     for ordinal in 0..count {
@@ -110,8 +154,12 @@ fn main() -> anyhow::Result<()> {
         }
         cuda!(driver, cuDevicePrimaryCtxRetain(&mut context => *mut usize, device => i32));
         cuda!(driver, cuCtxSetCurrent(context => usize));
+        contexts.push(context);
         if let Some(size) = options.alloc {
             cuda!(driver, cuMemAlloc_v2(&mut pointer => *mut u64, size.0 as usize => usize));
+        }
+        if let Some(fraction) = options.fill {
+            fill(&driver, fraction)?;
         }
         if let Some(percent) = options.busy {
             cuda!(driver, standinSetUtilization(percent => u32));
@@ -120,8 +168,23 @@ fn main() -> anyhow::Result<()> {
         let uuid = format!("{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]);
         println!("on {uuid}");
     }
+    // This has its own thread, so that it comes on time whether the job trains, works or waits.
+    let later = options.later.map(|size| {
+        let driver = Arc::clone(&driver);
+        let wait = options.later_after.map_or(options.hold.as_duration() / 2, Millis::as_duration);
+        std::thread::spawn(move || {
+            sleep(wait);
+            if let Err(error) = allocate_more(&driver, &contexts, size) {
+                eprintln!("Error: {error}");
+                std::process::exit(1);
+            }
+        })
+    });
     if let Some(file) = &options.train {
         return train(&driver, file, options.leak);
+    }
+    if let Some(amount) = options.work {
+        work(&driver, amount.as_duration())?;
     }
     sleep(options.hold.as_duration());
     while options
@@ -131,5 +194,6 @@ fn main() -> anyhow::Result<()> {
     {
         sleep(Duration::from_millis(10));
     }
+    ensure!(later.is_none_or(|thread| thread.join().is_ok()), "the later allocation panicked");
     std::process::exit(options.exit)
 }
