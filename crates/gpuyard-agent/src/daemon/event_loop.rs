@@ -314,8 +314,10 @@ impl Daemon {
         let Some(reading) = self.machine.take_reading(&self.site) else { return };
         // Jobs that wait to be admitted are judged on this reading.
         self.dispatch(self.machine.read_self_test(&self.site).into_iter().chain([reading]));
-        // The last tick's count may be from before the driver's reader had started its threads.
-        if self.machine.capacity().is_short_of_processes() && self.engine.scheduler().order().next().is_some()
+        self.recount_processes_if_short(); }
+
+/// The last tick's count may be from before the driver's reader had started its threads.
+fn recount_processes_if_short(&mut self) { if self.machine.capacity().is_short_of_processes() && self.engine.scheduler().order().next().is_some()
         {
             self.read_host();
         }
@@ -443,7 +445,7 @@ impl Daemon {
                     }
                 };
             self.dispatch(event);
-            self.database.offer(None);
+            self.database.offer(None); self.recount_processes_if_short();
             self.server.bill(caller.as_ref(), began);
         }
     }

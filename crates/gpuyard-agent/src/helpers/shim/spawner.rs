@@ -34,7 +34,8 @@ use crate::sys::{cgroup, os, subprocess};
 const ANSWER_WITHIN: Duration = Duration::from_millis(200);
 /// After a failure the daemon does without a spawner, so that it seldom waits for one in vain.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
-const EXIT_WHEN_IDLE_FOR: Duration = Duration::from_secs(600);
+/// It pays only when jobs follow each other closely, so an idle daemon does without it.
+const EXIT_WHEN_IDLE_FOR: Duration = Duration::from_secs(20);
 /// Holds `job-` and any id. A shim can't have a longer command line than the spawner had.
 const TITLE_ROOM: usize = 32;
 /// The shim's standard input, its launch, and under the service its handover.
@@ -50,23 +51,27 @@ pub struct Spawner {
 impl Spawner {
     /// Starts the shim of a submitted job, with `stdin` as its standard input.
     pub fn spawn(&mut self, launch: &Launch, stdin: File, handover: Option<Handover>) -> Result<()> {
-        if self.failed_at.is_none_or(|then| then.elapsed() >= RETRY_AFTER) {
-            match self.fork(launch, &stdin, handover.as_ref()) {
+        let is_service = handover.is_some();
+        if let Some(process) = self.process.take().filter(|process| !process.has_exited()) {
+            match self.fork(process, launch, &stdin, handover.as_ref()) {
                 Ok(()) => return Ok(()),
-                Err(error) => {
-                    tracing::warn!("the spawner has failed, so jobs start without it for a while: {error}");
-                    self.failed_at = Some(Instant::now());
-                }
+                Err(error) => self.note_failure(&error),
             }
         }
-        launch.spawn(stdin.into(), handover).map(drop)
+        launch.spawn(stdin.into(), handover)?;
+        // This job has no need to wait while a spawner is loaded for the next.
+        if self.failed_at.is_none_or(|then| then.elapsed() >= RETRY_AFTER) {
+            self.process = Process::start(is_service).inspect_err(|error| self.note_failure(error)).ok();
+        }
+        Ok(())
     }
 
-    fn fork(&mut self, launch: &Launch, stdin: &File, handover: Option<&Handover>) -> io::Result<()> {
-        let process = match self.process.take() {
-            Some(process) if !process.has_exited() => process,
-            _ => Process::start(handover.is_some())?,
-        };
+    fn note_failure(&mut self, error: &io::Error) {
+        tracing::warn!("the spawner has failed, so jobs start without it for a while: {error}");
+        self.failed_at = Some(Instant::now());
+    }
+
+    fn fork(&mut self, process: Process, launch: &Launch, stdin: &File, handover: Option<&Handover>) -> io::Result<()> {
         let launch_file = subprocess::message_file(launch, true)?;
         let handover_file = handover.map(|handover| subprocess::message_file(handover, true)).transpose()?;
         let mut files = vec![stdin.as_fd(), launch_file.as_fd()];
