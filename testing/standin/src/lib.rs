@@ -6,6 +6,7 @@
 
 mod checkpoint;
 mod cuda;
+mod limits;
 mod memory;
 mod node;
 mod nvml;

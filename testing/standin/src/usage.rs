@@ -20,12 +20,15 @@ pub struct Use {
     pub graphics: bool,
 }
 
-fn contexts(device: &Device) -> PathBuf {
+/// What a device's files are called in the node's folder.
+pub fn name_of(device: &Device) -> String {
     // GPUs that report one UUID still have a memory each.
     let is_twin = device.node.gpus[..device.address.gpu].iter().any(|other| other.uuid == device.uuid());
-    let name =
-        if is_twin { format!("{}-{}", device.uuid(), device.address.gpu) } else { device.uuid().to_owned() };
-    folder().join("contexts").join(name)
+    if is_twin { format!("{}-{}", device.uuid(), device.address.gpu) } else { device.uuid().to_owned() }
+}
+
+fn contexts(device: &Device) -> PathBuf {
+    folder().join("contexts").join(name_of(device))
 }
 
 /// Everything on a device, with pids as the driver reports them.
@@ -33,7 +36,15 @@ pub fn on(device: &Device) -> Vec<Use> {
     let residents = device.gpu.processes.iter().filter(|_| device.instance.is_none());
     let mut uses: Vec<_> = residents
         .map(|it| Use { pid: it.pid, bytes: it.bytes, utilization: it.utilization, graphics: it.graphics })
+        .chain(of_real_processes(device))
         .collect();
+    uses.sort_by_key(|it| it.pid);
+    uses
+}
+
+/// As [`on`], without the processes that only `node.json` has.
+pub fn of_real_processes(device: &Device) -> Vec<Use> {
+    let mut uses = Vec::new();
     for entry in fs::read_dir(contexts(device)).into_iter().flatten().flatten() {
         let Ok(file) = File::open(entry.path()) else { continue };
         let mut record = [0; 16];
@@ -51,7 +62,6 @@ pub fn on(device: &Device) -> Vec<Use> {
             + device.node.pid_offset;
         uses.push(Use { pid, bytes: record as u64, utilization: (record >> 64) as u32, graphics: false });
     }
-    uses.sort_by_key(|it| it.pid);
     uses
 }
 

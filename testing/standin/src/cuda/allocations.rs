@@ -7,7 +7,7 @@ use super::errors::{INVALID_VALUE, OUT_OF_MEMORY, UNKNOWN};
 use super::{Handle, Process, create, put, require, with_process};
 use crate::memory::HostMemory;
 use crate::node::Node;
-use crate::{Code, Out, export, usage};
+use crate::{Code, Out, export, limits, usage};
 
 /// Device addresses are made up, and lie below the host's mappings.
 const DEVICE_ADDRESSES: Range<u64> = 1 << 40..1 << 46;
@@ -134,9 +134,10 @@ export! {
             let node = Node::load().ok_or(UNKNOWN)?;
             let device = process.device(&node, process.current()?.1)?;
             let ((size, _), room) = device.size().zip(usage::free(&device, &usage::on(&device))).ok_or(UNKNOWN)?;
+            let (limit, left) = limits::shown(&device).unwrap_or((size, room));
             // Either pointer may be null.
-            free.set(room as usize);
-            total.set(size as usize);
+            free.set(room.min(left) as usize);
+            total.set(size.min(limit) as usize);
             Ok(())
         })
     }

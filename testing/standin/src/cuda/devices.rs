@@ -50,6 +50,21 @@ pub fn uuid_of(device: &Device) -> Option<[u8; 16]> {
     u128::from_str_radix(&digits, 16).ok().map(u128::to_be_bytes)
 }
 
+fn attribute(device: &Device, which: c_int) -> Result<c_int, Code> {
+    const UNIFIED_ADDRESSING: c_int = 41;
+    const CAPABILITY_MAJOR: c_int = 75;
+    const CAPABILITY_MINOR: c_int = 76;
+    const MANAGED_MEMORY: c_int = 83;
+    const VIRTUAL_MEMORY: c_int = 102;
+    const MEMORY_POOLS: c_int = 115;
+    match which {
+        CAPABILITY_MAJOR => Ok(device.gpu.compute_capability.ok_or(UNKNOWN)?[0]),
+        CAPABILITY_MINOR => Ok(device.gpu.compute_capability.ok_or(UNKNOWN)?[1]),
+        UNIFIED_ADDRESSING | MANAGED_MEMORY | VIRTUAL_MEMORY | MEMORY_POOLS => Ok(1),
+        _ => Err(INVALID_VALUE),
+    }
+}
+
 export! {
     fn cuInit(_flags: u32) {
         const NVML_MISMATCH: Code = 18;
@@ -77,12 +92,14 @@ export! {
         with_device(ordinal as usize, |_, device| name.set_text(&device.name(), room as usize).ok_or(INVALID_VALUE))
     }
 
-    fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal: c_int) {
-        const CAPABILITY_MAJOR: c_int = 75;
+    fn cuDeviceGetAttribute(value: Out<c_int>, which: c_int, ordinal: c_int) {
+        with_device(ordinal as usize, |_, device| value.set(attribute(&device, which)?).ok_or(INVALID_VALUE))
+    }
+
+    fn cuDeviceComputeCapability(major: Out<c_int>, minor: Out<c_int>, ordinal: c_int) {
         with_device(ordinal as usize, |_, device| {
-            let capability = device.gpu.compute_capability.ok_or(UNKNOWN)?;
-            let part = capability.get((attribute - CAPABILITY_MAJOR) as usize).ok_or(INVALID_VALUE)?;
-            value.set(*part).ok_or(INVALID_VALUE)
+            let [first, second] = device.gpu.compute_capability.ok_or(UNKNOWN)?;
+            major.set(first).and(minor.set(second)).ok_or(INVALID_VALUE)
         })
     }
 

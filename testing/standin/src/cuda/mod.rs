@@ -6,14 +6,16 @@ mod contexts;
 mod copies;
 mod devices;
 pub mod errors;
+mod events;
 mod lookup;
 mod pools;
 mod streams;
+mod unsupported;
 mod virtual_memory;
 mod work;
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
 use std::sync::{Condvar, Mutex};
 
@@ -23,7 +25,7 @@ use errors::{INVALID_DEVICE, INVALID_VALUE, NOT_INITIALIZED, OUT_OF_MEMORY, UNKN
 use crate::checkpoint::{Image, State};
 use crate::node::{Address, Device, Node};
 use crate::usage::{self, Presence};
-use crate::{Code, Out};
+use crate::{Code, Out, limits};
 
 /// A context, stream, pool, array or piece of physical memory, as callers name it.
 type Handle = usize;
@@ -42,6 +44,7 @@ pub struct Process {
     /// How often each device's primary context is retained.
     retains: BTreeMap<usize, u32>,
     streams: BTreeMap<Handle, streams::Stream>,
+    events: BTreeSet<Handle>,
     pools: BTreeMap<Handle, pools::Pool>,
     arrays: BTreeMap<Handle, arrays::Array>,
     physical: BTreeMap<Handle, virtual_memory::Physical>,
@@ -171,9 +174,6 @@ fn with_device(
 
 pub fn make_room(device: &Device, bytes: u64) -> Result<std::fs::File, Code> {
     let lock = usage::lock(device).map_err(|_| UNKNOWN)?;
-    if usage::free(device, &usage::on(device)).is_some_and(|free| free < bytes) {
-        Err(OUT_OF_MEMORY)
-    } else {
-        Ok(lock)
-    }
+    let rooms = [usage::free(device, &usage::on(device)), limits::room(device)];
+    if rooms.into_iter().flatten().any(|room| room < bytes) { Err(OUT_OF_MEMORY) } else { Ok(lock) }
 }

@@ -56,6 +56,10 @@ fn synchronize(handle: Handle) -> Result<(), Code> {
     })
 }
 
+fn get_context(handle: Handle, out: &Out<Handle>) -> Result<(), Code> {
+    with_process(|process| put(out, process.stream(handle)?.context))
+}
+
 fn get_device(handle: Handle, out: &Out<c_int>) -> Result<(), Code> {
     with_process(|process| put(out, process.ordinal_of(process.stream(handle)?.context)? as c_int))
 }
@@ -101,6 +105,15 @@ export! {
 
     fn cuStreamSynchronize_ptsz(stream: Handle) {
         synchronize(per_thread(stream))
+    }
+
+    fn cuStreamGetCtx(stream: Handle, out: Out<Handle>) {
+        get_context(stream, &out)
+    }
+
+    fn cuStreamGetCtx_v2(stream: Handle, out: Out<Handle>, green_context: Out<Handle>) {
+        green_context.set(0);
+        get_context(stream, &out)
     }
 
     fn cuStreamGetDevice(stream: Handle, out: Out<c_int>) {

@@ -4,6 +4,7 @@ mod contents;
 mod events;
 mod gpm;
 mod identity;
+mod limits;
 mod mig;
 mod sensors;
 mod topology;
