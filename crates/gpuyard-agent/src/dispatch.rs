@@ -21,6 +21,7 @@ pub fn run_helper() -> Option<ExitCode> {
         Role::OutputCopier => crate::helpers::shim::output_copier::run(),
         Role::Mover => crate::helpers::mover::run(),
         Role::Canary => crate::helpers::mover::run_canary(),
+        Role::GuardTest => crate::helpers::guard::self_test::run_helper(),
         Role::Notifier => crate::helpers::notifier::run(),
         Role::BacklogNotifier => crate::helpers::notifier::run_backlog(),
         Role::Packer => crate::helpers::packer::run(),

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use gpuyard_core::guard::Counted;
 use gpuyard_core::inventory::{DeviceKey, XidTallies};
 use gpuyard_core::job::{JobId, MoveTally};
 use gpuyard_core::ledger::Booking;
@@ -58,6 +59,8 @@ pub struct RunningJobs {
     #[serde(default)]
     pub drained: BTreeSet<DeviceKey>,
     pub out_of_memory: BTreeMap<DeviceKey, u32>,
+    #[serde(default)]
+    pub counted: BTreeMap<DeviceKey, Counted>,
     /// What a monitor that has only just started can't have seen: each device's idle time and its Xids.
     pub idle: BTreeMap<DeviceKey, Millis>,
     pub xids: XidTallies,

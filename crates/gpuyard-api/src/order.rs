@@ -40,6 +40,12 @@ pub struct Order {
     pub ram_limit: Option<Bytes>,
     #[serde(default)]
     pub allowance: Option<Allowance>,
+    /// Its ledger has been made.
+    #[serde(default)]
+    pub guard: Option<GuardOrder>,
+    /// On any of its GPUs.
+    #[serde(default)]
+    pub smallest_booking: Option<Bytes>,
     pub wants_cgroup: bool,
     /// The cgroup that the service has made, and puts the shim in.
     #[serde(default)]
@@ -62,6 +68,12 @@ pub struct Order {
     /// The `LD_LIBRARY_PATH` with which the daemon reads the driver.
     #[serde(default)]
     pub library_path: Option<LibraryPath>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct GuardOrder {
+    /// The guard is used only if its self-test has passed.
+    pub needs_test: bool,
 }
 
 /// A job's `--mem`.

@@ -24,8 +24,10 @@ pub const OLDEST_VERSION: u32 = 4;
 const OUTPUT_VERSION: u32 = 5;
 /// From this version, replies carry their request's id, refusals have a code, and a client can subscribe.
 pub const ID_VERSION: u32 = 6;
+/// From this version, a job can have `--mem auto`, and its guard can ask for more.
+const GROWTH_VERSION: u32 = 7;
 /// The newest version that is spoken. It is raised when an older program would misread a request or a reply.
-pub const NEWEST_VERSION: u32 = 6;
+pub const NEWEST_VERSION: u32 = 7;
 /// Room for the largest sweep, at 300 bytes a job.
 pub const LARGEST_REQUEST: Bytes = Bytes::mib(32);
 pub const LONGEST_NAME: usize = 256;
@@ -80,6 +82,13 @@ pub enum Request {
     CancelGroup(String),
     /// From a shim: the disk has refused its job's output. It gets no reply.
     LackOfSpace,
+    /// From a guard, which writes this by hand: an allocation would take its job over its limit on the GPU at this position
+    /// in its ledger. Answered once the ledger has the daemon's decision.
+    Grow {
+        token: String,
+        gpu: usize,
+        bytes: Bytes,
+    },
     /// Answered when that is verified, or has failed.
     Move {
         job: JobId,
@@ -123,6 +132,8 @@ impl Request {
     /// The oldest version in which it means the same.
     pub fn version(&self) -> u32 {
         match self {
+            Self::Submit(submission) if submission.request.auto.is_some() => GROWTH_VERSION,
+            Self::Grow { .. } => GROWTH_VERSION,
             Self::Submit(submission)
                 if !submission.options.after_groups.is_empty() || !submission.options.output.is_empty() =>
             {

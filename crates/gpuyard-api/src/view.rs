@@ -56,6 +56,20 @@ pub struct JobView {
     /// Its last few, oldest first. One that is under way has no outcome.
     #[serde(default)]
     pub moves: Vec<MoveRecord>,
+    /// What it has on each GPU now. For a job that waits or has ended, the share that it will get or last had.
+    #[serde(default)]
+    pub booked_bytes: Option<Bytes>,
+    #[serde(default)]
+    pub books_whole_gpus: bool,
+    /// With `--mem auto`, what it books and why.
+    #[serde(default)]
+    pub sizing: Option<String>,
+    /// The guard holds, or held, its current or last attempt.
+    #[serde(default)]
+    pub guarded: bool,
+    /// Why not.
+    #[serde(default)]
+    pub unguarded_reason: Option<String>,
     pub gpu_memory_used_bytes: Option<Bytes>,
     pub gpu_utilization_percent: Option<f32>,
     /// Its first few processes, as of the last sample.
@@ -90,6 +104,8 @@ pub struct JobView {
 pub struct RequestView {
     pub gpus: Option<u32>,
     pub mem_bytes: Option<Bytes>,
+    #[serde(default)]
+    pub mem_auto: bool,
     pub models: Vec<String>,
     #[serde(default)]
     pub pin: Vec<Selector>,

@@ -6,6 +6,7 @@ pub mod background;
 pub mod charges;
 pub mod engine;
 pub mod group;
+pub mod guard;
 pub mod identity;
 pub mod inventory;
 pub mod job;

@@ -79,6 +79,15 @@ pub fn has_framework(pid: u32) -> Option<bool> {
     }
 }
 
+/// The file of NVIDIA's runtime that it has loaded. Some wheels give that a longer name.
+pub fn cuda_runtime(pid: u32) -> Option<std::path::PathBuf> {
+    let maps = try_text(format!("/proc/{pid}/maps")).ok()?;
+    let mut files = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    files
+        .find(|file| file.rsplit('/').next().is_some_and(|name| name.starts_with("libcudart")))
+        .map(Into::into)
+}
+
 /// Its real uid.
 pub fn owner(pid: u32) -> Option<u32> {
     status(pid, "Uid:")?.split_whitespace().next()?.parse().ok()

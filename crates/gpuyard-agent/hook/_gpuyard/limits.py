@@ -69,10 +69,22 @@ def limit_pytorch(torch: Any) -> None:
         editing.surround(torch.accelerator.set_device_index, ChoosingDevice)
 
 
+def has_gone_around_guard() -> bool:
+    """JAX has loaded the driver by the time that it reads its fraction."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        drivers = [line for line in maps if b"/libcuda.so" in line]
+        return bool(drivers) and not any(b"/gpuyard-guard-" in line for line in drivers)
+    return False
+
+
 def without_our_fraction() -> contextlib.nullcontext[None]:
     ours = f"{JAX_OLD_NAME}={os.environ.get(JAX_OLD_NAME)}" in os.environ.get("GPUYARD_MEM_SETTINGS", "").split()
     if ours and os.environ.get("XLA_CLIENT_MEM_FRACTION"):
         del os.environ[JAX_OLD_NAME]
+    elif ours and "GPUYARD_MEM_CARD_BYTES" in os.environ and has_gone_around_guard():
+        # Our fraction was of the booking, but this process sees the whole card.
+        share = int(os.environ["GPUYARD_MEM_POOL_BYTES"]) / int(os.environ["GPUYARD_MEM_CARD_BYTES"])
+        os.environ[JAX_OLD_NAME] = f"{max(int(share * 1e4), 1) / 1e4:.4f}"
     return contextlib.nullcontext()
 
 

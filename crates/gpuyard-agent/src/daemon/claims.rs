@@ -15,7 +15,7 @@ use gpuyard_core::process::ProcessId;
 use gpuyard_probe::process::ProcessIdExt;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
-use super::attempts::Attempts;
+use super::attempts::{Attempts, guards};
 use super::poller::Source;
 use super::shared::Shared;
 use crate::formats::claims::{Folder, Published, SUFFIX};
@@ -94,7 +94,14 @@ impl Claims {
             self.folder.as_ref().map(|folder| folder.read(is_own, &mut self.user_names)).unwrap_or_default();
         let processes =
             shared.engine.started_jobs().filter_map(|job| Some((job.id, attempts.processes(job)?)));
-        Survey { has_lock, claims: self.with_vanished(present), attempts: processes.collect() }
+        let counts =
+            shared.engine.started_jobs().filter_map(|job| Some((job.id, guards::counts(shared, job)?)));
+        Survey {
+            has_lock,
+            claims: self.with_vanished(present),
+            attempts: processes.collect(),
+            counts: counts.collect(),
+        }
     }
 
     /// Adds to `present` the claims that have just vanished while their jobs run on.

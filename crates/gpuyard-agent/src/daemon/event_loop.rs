@@ -5,11 +5,11 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use gpuyard_api::protocol::Request;
-use gpuyard_core::engine::{self, AttemptAction, Command, Effect, Engine, Event, Level, Reply};
+use gpuyard_core::engine::{self, AttemptAction, AttemptNews, Command, Effect, Engine, Event, Level, Reply};
 use gpuyard_core::job::{Job, MoveMethod};
 use gpuyard_probe::host;
 
-use super::attempts::Attempts;
+use super::attempts::{Attempts, guards};
 use super::claims::Claims;
 use super::database::Database;
 use super::housekeeper::Housekeeper;
@@ -299,6 +299,14 @@ impl Daemon {
                 self.claims.amend(&self.attempts, job);
                 Vec::new()
             }
+            (AttemptAction::Inspect, Some(job)) => {
+                let inspected =
+                    self.attempts.perform(shared, &token, Some(job), AttemptAction::Inspect, || {
+                        self.machine.library_path()
+                    });
+                // The counts are read second, so that they are final if the job has ended.
+                guards::counts(shared, job).map(AttemptNews::Counted).into_iter().chain(inspected).collect()
+            }
             (action, job) => {
                 if let AttemptAction::Release { .. } = action {
                     self.claims.withdraw(&token);
@@ -314,10 +322,12 @@ impl Daemon {
         let Some(reading) = self.machine.take_reading(&self.site) else { return };
         // Jobs that wait to be admitted are judged on this reading.
         self.dispatch(self.machine.read_self_test(&self.site).into_iter().chain([reading]));
-        self.recount_processes_if_short(); }
+        self.recount_processes_if_short();
+    }
 
-/// The last tick's count may be from before the driver's reader had started its threads.
-fn recount_processes_if_short(&mut self) { if self.machine.capacity().is_short_of_processes() && self.engine.scheduler().order().next().is_some()
+    /// The last tick's count may be from before the driver's reader had started its threads.
+    fn recount_processes_if_short(&mut self) {
+        if self.machine.capacity().is_short_of_processes() && self.engine.scheduler().order().next().is_some()
         {
             self.read_host();
         }
@@ -445,7 +455,8 @@ fn recount_processes_if_short(&mut self) { if self.machine.capacity().is_short_o
                     }
                 };
             self.dispatch(event);
-            self.database.offer(None); self.recount_processes_if_short();
+            self.database.offer(None);
+            self.recount_processes_if_short();
             self.server.bill(caller.as_ref(), began);
         }
     }

@@ -219,6 +219,7 @@ impl Sampler {
             moves: engine.move_tallies(),
             drained: engine.drained(),
             out_of_memory: engine.out_of_memory_counts().clone(),
+            counted: engine.counted().clone(),
             idle: sampled
                 .iter()
                 .filter_map(|gpu| Some((DeviceKey(gpu.uuid.clone()?), Millis(gpu.idle_ms?))))

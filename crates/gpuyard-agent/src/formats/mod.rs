@@ -3,6 +3,7 @@
 pub(crate) mod attempt;
 pub mod claims;
 pub mod config;
+pub(crate) mod guard_ledger;
 pub mod history;
 pub mod home;
 pub mod logs;

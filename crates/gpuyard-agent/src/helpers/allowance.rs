@@ -13,6 +13,8 @@ const FRACTION: &str = "GPUYARD_MEM_FRACTION";
 const POOL: &str = "GPUYARD_MEM_POOL_BYTES";
 /// The frameworks' variables that gpuyard set, as `NAME=value` between spaces. It is there only under a limit.
 const OURS: &str = "GPUYARD_MEM_SETTINGS";
+/// The size of its largest GPU. It is there only if the guard shows the job its booking in its place.
+const CARD: &str = "GPUYARD_MEM_CARD_BYTES";
 const SWITCH: &str = "GPUYARD_MEM_LIMIT";
 /// Every JAX reads the older name, and fails if both are set.
 const JAX: [&str; 2] = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"];
@@ -30,10 +32,29 @@ fn pool(booked: Bytes, gpus: usize) -> Bytes {
     (booked - context_margin(gpus)).max(Bytes(booked.0 / 4))
 }
 
-/// Returns whether the job is kept to its booking.
+pub fn is_turned_off(submitters: impl Fn(&str) -> Option<Raw>) -> bool {
+    submitters(SWITCH).is_some_and(|value| value.as_os_str() == "0")
+}
+
+/// One of a job's variables, for a container that it starts. That has no guard, so its fractions are of the whole card.
+pub fn unguarded(name: &str, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
+    let value = variable(name)?;
+    let bytes = |name| variable(name)?.parse().ok().map(Bytes);
+    let is_ours =
+        || variable(OURS).is_some_and(|ours| ours.split(' ').any(|ours| ours == format!("{name}={value}")));
+    let part = match name {
+        FRACTION => bytes(BYTES),
+        _ if name == JAX[0] && is_ours() => bytes(POOL),
+        _ => None,
+    };
+    Some(part.zip(bytes(CARD)).map_or(value, |(part, card)| fraction(part, card)))
+}
+
+/// Returns whether the job's frameworks are kept to its booking.
 pub fn apply(
     allowance: Option<Allowance>,
     gpus: usize,
+    is_guarded: bool,
     job: &mut std::process::Command,
     submitters: impl Fn(&str) -> Option<Raw>,
 ) -> bool {
@@ -43,12 +64,19 @@ pub fn apply(
         submitters(name)
             .is_some_and(|value| outer.split(' ').any(|ours| ours == format!("{name}={}", value.lossy())))
     };
-    for name in VARIABLES.into_iter().filter(|name| name.starts_with("GPUYARD_") || is_inherited(name)) {
+    for name in
+        VARIABLES.into_iter().chain([CARD]).filter(|name| name.starts_with("GPUYARD_") || is_inherited(name))
+    {
         job.env_remove(name);
     }
-    let Some(Allowance { bytes, of, whole }) = allowance else { return false };
+    let Some(Allowance { bytes, mut of, whole }) = allowance else { return false };
+    // Frameworks take a fraction of the size that they see.
+    if is_guarded && !whole {
+        job.env(CARD, of.0.to_string());
+        of = bytes;
+    }
     job.env(BYTES, bytes.0.to_string()).env(FRACTION, fraction(bytes, of));
-    if whole || submitters(SWITCH).is_some_and(|value| value.as_os_str() == "0") {
+    if whole || is_turned_off(&submitters) {
         return false;
     }
     let pool = pool(bytes, gpus);

@@ -3,6 +3,7 @@
 pub(crate) mod allowance;
 pub mod container;
 pub mod driver;
+pub mod guard;
 pub mod hook;
 pub(crate) mod logout;
 pub mod mover;

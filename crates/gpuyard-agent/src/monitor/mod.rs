@@ -95,6 +95,7 @@ impl Monitor {
             driver_problem: input.driver_problem.clone(),
             accounts: Some(&accounts),
             out_of_memory: running.map(|running| &running.out_of_memory),
+            counted: running.map(|running| &running.counted),
         });
 
         let is_drained = |index| {

@@ -15,7 +15,7 @@ use rustix::fs::Mode;
 use crate::sys::error::{Doing, Result};
 
 /// The mask that gpuyard gave a job, and those that its submitter had.
-pub(crate) const GIVEN_MASK: &str = "GPUYARD_VISIBLE_DEVICES";
+pub(crate) const GIVEN_MASK: &str = gpuyard_guard::GIVEN_MASK_VARIABLE;
 pub(crate) const OUTER_MASK: &str = "GPUYARD_OUTER_VISIBLE_DEVICES";
 
 /// `argv`, to be run in the current folder.

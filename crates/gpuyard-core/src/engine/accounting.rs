@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Engine;
 use crate::audit::AuditEntry;
 use crate::charges::{Charges, Meter};
+use crate::guard::Counted;
 use crate::inventory::{DeviceKey, DeviceLabel};
 use crate::job::{Charge, JobId};
 use crate::metrics::usage::Consumer;
@@ -31,6 +32,7 @@ pub(super) struct Accounting {
     pub recent: RecentUse,
     /// How many attempts have run out of memory on each device.
     pub out_of_memory: BTreeMap<DeviceKey, u32>,
+    pub counted: BTreeMap<DeviceKey, Counted>,
     meter: Meter,
     sampled_at: Option<Moment>,
     counted_at: Option<Moment>,
@@ -199,6 +201,11 @@ impl Engine {
         self.accounting.recent.of(user)
     }
 
+    pub fn counted(&self) -> &BTreeMap<DeviceKey, Counted> {
+        &self.accounting.counted
+    }
+
+    /// The unguarded jobs that have run out of each GPU's memory.
     pub fn out_of_memory_counts(&self) -> &BTreeMap<DeviceKey, u32> {
         &self.accounting.out_of_memory
     }

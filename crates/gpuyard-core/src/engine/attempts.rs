@@ -25,6 +25,7 @@ impl Engine {
             }
             AttemptNews::Launched => self.take_launch(id),
             AttemptNews::StartFailed { cause, fault } => self.fail_to_start(id, cause, fault),
+            AttemptNews::Counted(counts) => self.take_counts(id, counts, false),
             AttemptNews::Inspected(inspection) => self.take_inspection(id, inspection),
             AttemptNews::OrphansRemain => self.supervise_orphans(id),
             AttemptNews::OrphansGone { exit, log_bytes, risk } => {

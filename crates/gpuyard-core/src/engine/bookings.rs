@@ -8,6 +8,7 @@ use crate::job::{JobId, JobState, MoveMethod};
 use crate::ledger::Holder;
 use crate::moves::Purpose;
 use crate::policy::enforcement::{self, Overuse, describe_offence};
+use crate::policy::sizing;
 use crate::shortfall::Shortfall;
 use crate::text::list;
 use crate::units::Millis;
@@ -82,7 +83,10 @@ impl Engine {
         {
             self.report_act(id, action, reason);
         } else {
-            self.stop_for(id, &format!("{reason}; give it a larger --mem"));
+            let is_for_guess = self.jobs.get(id).is_some_and(|job| sizing::was_guessed_too_low(job));
+            let advice = if is_for_guess { "" } else { "; give it a larger --mem" };
+            self.stop_for(id, &format!("{reason}{advice}"));
+            self.watches.entry(id).and_modify(|watch| watch.is_stopped_for_guess = is_for_guess);
         }
     }
 

@@ -31,6 +31,10 @@ impl Engine {
             Command::Drain { gpus, undo } => self.await_reading(request, MoveRequest::Drain { gpus, undo }),
             Command::Rebalance => self.await_reading(request, MoveRequest::Rebalance),
             Command::Plan => self.await_reading(request, MoveRequest::Plan),
+            Command::Grow { token, gpu, bytes } => {
+                self.request_growth(request, token, gpu, bytes);
+                Ok(())
+            }
             Command::Close(within) => self.close(request, within),
         };
         if let Err(rejection) = result {

@@ -171,6 +171,7 @@ impl Engine {
     /// What follows the commit, whether there was one or not.
     fn end_turn(&mut self) {
         self.advance_moves();
+        self.tell_guards();
         self.answer_move_requests();
         for (request, answer) in std::mem::take(&mut self.pending.answers) {
             self.reply(request, Reply::Done(answer));

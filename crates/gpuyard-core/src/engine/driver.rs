@@ -45,6 +45,11 @@ fn layout(inventory: &Inventory) -> impl Iterator<Item = (DeviceLabel, &Option<S
 }
 
 impl Driver {
+    /// When the last good reading was asked for, unless there has been a fault since.
+    pub(super) fn asked_at(&self) -> Option<Moment> {
+        self.answer.filter(|_| self.fault.is_none()).map(|answer| answer.asked)
+    }
+
     pub(super) fn record(&mut self, asked: Moment, result: Result<Inventory, String>, now: Now) {
         self.answer = Some(Answer { asked, came: now.steady });
         let news = self.news.get_or_insert_default();

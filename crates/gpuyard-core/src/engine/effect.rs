@@ -6,6 +6,8 @@ use std::rc::Rc;
 use super::{Annotation, RequestId, Setting};
 use crate::audit::AuditEntry;
 use crate::group::GroupName;
+use crate::guard::Limit;
+use crate::policy::sizing::Run;
 
 use crate::job::{Job, JobId, JobState, MoveMethod, MoveRecord, NotifyEvent};
 use crate::live::MoveKind;
@@ -79,6 +81,8 @@ pub enum AttemptAction {
     /// Bring its claim into line with its grant.
     AmendClaim,
     SetCpuWeight(u32),
+    /// For each GPU of its guard's ledger, in order.
+    SetLimits(Vec<Limit>),
     /// Kill what is left in its cgroup.
     PurgeCgroup,
 
@@ -147,6 +151,8 @@ pub struct Books {
     pub new_groups: Vec<(GroupName, JobId)>,
     /// Those of which a job is being rerun, each with the last such job.
     pub reopened_groups: BTreeMap<GroupName, JobId>,
+    /// Each with its owner and the digest of its command.
+    pub runs: Vec<(u32, u64, Run)>,
 }
 
 /// A command gets any number of the first three, and then one of the last two.

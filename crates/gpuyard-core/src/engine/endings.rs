@@ -18,6 +18,8 @@ impl Engine {
         let Some(job) = self.jobs.get(id).cloned() else { return };
         let Some(grace) = self.watches.get(&id).map(|watch| watch.grace(&job)) else { return };
         outcome.ended = self.time_of_end(&job, &outcome);
+        let is_counted = outcome.exit_code != 0 && self.last_allocation_failed(id);
+        outcome.out_of_memory |= is_counted;
         if outcome.cause == Cause::Moved && job.is_out_of_time(outcome.ended) {
             outcome.cause = Cause::TimeLimit;
         }
@@ -35,7 +37,9 @@ impl Engine {
         }
         self.charge(id, outcome.ended, Some(0.0));
 
-        let out_of_memory = outcome.out_of_memory.then(|| self.note_out_of_memory(&job));
+        self.learn_from_end(id, &outcome);
+
+        let out_of_memory = outcome.out_of_memory.then(|| self.note_out_of_memory(&job, is_counted));
         let failure = outcome::describe_failure(&outcome, out_of_memory);
         if let Some(stage) = outcome::stage_after_stop(&job, &outcome) {
             return self.take_stop_for_move(&job, stage, &outcome, &failure, grace);
@@ -46,7 +50,11 @@ impl Engine {
             move_end.result = Err("the job reached its time limit".to_owned());
         }
         let harm = self.watches.get(&id).and_then(|watch| watch.recent_harm(&job, self.now));
-        let next = outcome::after_exit(&job, &outcome, failure, move_end.loss, harm);
+        let is_for_guess = self.watches.get(&id).is_some_and(|watch| watch.is_stopped_for_guess);
+        let next = match job.cancelling().filter(|_| is_for_guess && outcome.cause == Cause::Cancelled) {
+            Some(offence) => outcome::after_low_guess(offence.to_owned()),
+            None => outcome::after_exit(&job, &outcome, failure, move_end.loss, harm),
+        };
         self.end_attempt(id, move_end.result, next);
     }
 
@@ -66,13 +74,21 @@ impl Engine {
         ended.min(now).max(job.started.unwrap_or_default())
     }
 
-    /// The job's output doesn't say which of its GPUs it was, so each counts it. Returns a sentence about it.
-    fn note_out_of_memory(&mut self, job: &Job) -> String {
+    /// Returns a sentence about it. `is_counted` says that its guard saw the failure.
+    fn note_out_of_memory(&mut self, job: &Job, is_counted: bool) -> String {
+        if let Some(refusal) =
+            self.watches.get(&job.id).and_then(|watch| watch.refusal.as_ref()).filter(|_| is_counted)
+        {
+            return format!("it ran out of memory: {refusal}");
+        }
         let grant = job.attempt().map(|attempt| attempt.grant.clone()).unwrap_or_default();
-        for device in grant.devices() {
+        // Its output doesn't say which of its GPUs it was, so each counts it.
+        for device in grant.devices().filter(|_| !is_counted) {
             *self.accounting.out_of_memory.entry(device.clone()).or_default() += 1;
         }
-        let mut sentence = "it says that the GPU ran out of memory".to_owned();
+        let mut sentence =
+            if is_counted { "the GPU ran out of memory" } else { "it says that the GPU ran out of memory" }
+                .to_owned();
         if let Some(booking) = grant.bookings.first().filter(|booking| !booking.whole) {
             sentence += &format!(", having booked {}", booking.bytes);
         }
@@ -144,7 +160,10 @@ impl Engine {
         job.time_spent = Millis::ZERO;
         let attempt = job.restarts;
         self.transition(id, Transition::Requeue);
-        if needs_more_memory && let Some(mem) = self.enlarge_booking(id) {
+        if needs_more_memory && let Some(guess) = self.jobs.edit(id).and_then(|job| job.guess.as_mut()) {
+            guess.has_been_too_low = true;
+            self.size_by_guess(id);
+        } else if needs_more_memory && let Some(mem) = self.enlarge_booking(id) {
             failure += &format!("; the next books {mem}");
         }
         self.jobs.warn_if_few(id, format!("attempt {attempt} failed: {failure}"));

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use super::Settings;
+use crate::guard::Counts;
 use crate::identity::Identity;
 use crate::inventory::{DeviceKey, Inventory};
 use crate::job::{Change, Dependencies, Job, JobId, MoveCommand, Options, Origin};
@@ -12,6 +13,7 @@ use crate::live::{Report, SelfTest};
 use crate::metrics::usage::Consumer;
 use crate::outcome::Outcome;
 use crate::policy::outcome::Risk;
+use crate::policy::sizing::{Estimate, Signature};
 use crate::process::{JobCgroup, ProcessId};
 use crate::raw::Raw;
 use crate::request::Request;
@@ -129,6 +131,13 @@ pub enum Command {
     Rebalance,
     /// What `Rebalance` would do.
     Plan,
+    /// From a guard: an allocation of this size would take its job over its limit on the GPU at this position in its
+    /// ledger. It is done once the ledger has the answer.
+    Grow {
+        token: String,
+        gpu: usize,
+        bytes: Bytes,
+    },
 }
 
 /// One job, or a sweep that is accepted whole or not at all.
@@ -146,11 +155,15 @@ pub struct NewJobs {
 }
 
 /// How one job of a sweep differs from the others.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Variant {
     pub name: Option<String>,
     pub output: Vec<Raw>,
     pub affinity: u64,
+    /// `None` for a process that is adopted.
+    pub signature: Option<Signature>,
+    /// What its command has needed before. It is looked up only if the job may get `--mem auto`.
+    pub history: Option<Estimate>,
 }
 
 /// Why a job can never start.
@@ -201,6 +214,8 @@ pub struct Survey {
     /// Other daemons' jobs.
     pub claims: Vec<Tenant>,
     pub attempts: BTreeMap<JobId, Processes>,
+    /// For those that may be guarded.
+    pub counts: BTreeMap<JobId, Counts>,
 }
 
 /// Where an attempt's processes are.
@@ -238,6 +253,8 @@ pub enum AttemptNews {
         cause: String,
         fault: StartFault,
     },
+    /// It comes before `Inspected`, for an attempt that may be guarded.
+    Counted(Counts),
     Inspected(Inspection),
     /// Some of its processes are left, and it has no shim.
     OrphansRemain,

@@ -79,6 +79,7 @@ impl Engine {
             self.scheduler.note_parent(parent.id);
         }
         self.groups.join(&job);
+        self.join_family(&job);
         if job.owner.as_ref().is_some_and(|owner| self.users.count_in(owner)) {
             self.update_shares();
         }
@@ -187,6 +188,7 @@ impl Engine {
             self.users.count_out(uid);
         }
         self.moves.forget(id);
+        self.leave_family(id);
         self.intake.forget(id);
     }
 
@@ -198,6 +200,7 @@ impl Engine {
             return self.finish(id, Ending::cancelled(reason, self.now.wall()));
         };
         attempt.cancelling.get_or_insert_with(|| reason.to_owned());
+        self.watches.entry(id).and_modify(|watch| watch.is_stopped_for_guess = false);
         match self.watches.get(&id).map(|watch| watch.link) {
             Some(Link::Connected) => self.order_shim(id),
             _ => self.check_attempt(id),

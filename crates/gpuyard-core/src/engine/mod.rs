@@ -18,6 +18,9 @@ mod endings;
 mod event;
 mod explain;
 mod groups;
+mod growth;
+mod guard;
+mod guesses;
 mod invariants;
 mod lifecycle;
 mod moves;
@@ -38,6 +41,8 @@ pub use self::effect::*;
 pub use self::event::*;
 pub use self::explain::Problems;
 use self::groups::Groups;
+use self::growth::GrowthRequests;
+use self::guesses::Families;
 use self::lifecycle::Intake;
 use self::moves::Moves;
 use self::placement::Placement;
@@ -66,6 +71,8 @@ pub struct Engine {
     driver: Driver,
     placement: Placement,
     moves: Moves,
+    growth: GrowthRequests,
+    families: Families,
     users: Users,
     groups: Groups,
     accounting: Accounting,
@@ -98,6 +105,8 @@ impl Engine {
             driver: Driver::default(),
             placement: Placement::default(),
             moves: Moves::default(),
+            growth: GrowthRequests::new(),
+            families: Families::new(),
             groups: Groups::default(),
             accounting: Accounting::default(),
             pending: PendingCommit::default(),
@@ -123,7 +132,10 @@ impl Engine {
             Event::Sample { jobs, processes } => self.take_sample(jobs, &processes),
 
             Event::Command { request, caller, command } => self.obey(request, caller, command),
-            Event::Withdraw(request) => self.moves.withdraw(request),
+            Event::Withdraw(request) => {
+                self.moves.withdraw(request);
+                self.growth.remove(&request);
+            }
             Event::ClientAttached(job) => self.client_attached(job),
             Event::ClientLeft(job) => self.client_left(job),
             Event::ClientUnseen(job) => self.client_unseen(job),
@@ -199,6 +211,7 @@ impl Engine {
 
     fn tick(&mut self) {
         self.end_postponements();
+        self.end_patience_with_growth();
         self.poll_attempts();
         self.enforce_deadlines();
         self.update_shares();

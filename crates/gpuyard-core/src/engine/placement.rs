@@ -126,8 +126,8 @@ impl Engine {
         self.placement.stall.take_if(|(_, until)| self.now.has_reached(*until));
 
         let may_start = self.placement.stall.is_none() && !self.placement.is_stopping;
-        let wants_round =
-            (has_new_reading || self.placement.locked_out_since.is_some()) && self.wants_round();
+        let wants_round = (has_new_reading || self.placement.locked_out_since.is_some())
+            && (self.wants_round() || !self.growth.is_empty());
         let is_undecided = has_new_reading || self.scheduler.has_news() || self.scheduler.awaits_reading();
         let gives_gpus = wants_round || (is_undecided && self.scheduler.has_gpu_jobs_ready());
         let needs_lock = may_start && is_current && gives_gpus;
@@ -165,6 +165,10 @@ impl Engine {
         self.placement.claims = survey.claims;
         if may_give_gpus || pass.has_new_reading {
             self.settle_accounts();
+            for (id, counts) in survey.counts {
+                self.take_counts(id, counts, true);
+            }
+            self.finish_shrinking();
         }
         self.finish_pass(pass, may_give_gpus);
     }
@@ -179,6 +183,7 @@ impl Engine {
             self.verify_moves();
         }
         if pass.wants_round && may_give_gpus {
+            self.serve_waiting_growth();
             self.make_round();
         } else if !pass.wants_round && pass.has_new_reading && pass.is_current {
             self.uphold_bookings();
@@ -199,11 +204,17 @@ impl Engine {
             }
         }
 
+        if may_give_gpus {
+            self.serve_new_growth();
+        }
+
         let awaits_gpus = pass.may_start && (pass.wants_round || self.scheduler.awaits_reading());
         if may_give_gpus || !awaits_gpus {
             self.placement.locked_out_since = None;
         }
-        let is_urgent = !self.placement.leaving.is_empty() || (awaits_gpus && !pass.is_current);
+        let is_urgent = !self.placement.leaving.is_empty()
+            || (awaits_gpus && !pass.is_current)
+            || self.growth_awaits_reading();
         if is_urgent
             || (!self.driver.has_answered_within(OLDEST_READING, self.now) && self.has_use_for_gpus())
         {

@@ -34,7 +34,10 @@ impl Engine {
             && usage.totals.gpu_memory_peak_bytes > Some(Bytes::ZERO);
         watch.has_told_of_gpu_use |= tells_of_gpu_use;
         self.jobs.set_totals(id, &usage.totals);
-        watch.usage = Some(Box::new(usage));
+        self.scout(id, &usage);
+        if let Some(watch) = self.watches.get_mut(&id) {
+            watch.usage = Some(Box::new(usage));
+        }
         if tells_of_gpu_use {
             self.act(id, AttemptAction::Order(ShimOrder::UsedGpu));
         }

@@ -1,5 +1,6 @@
 //! The part of the config that the engine decides by.
 
+use crate::guard::GuardMode;
 use crate::ledger::Tolerance;
 use crate::policy::enforcement::Overuse;
 use crate::policy::limits::Team;
@@ -22,6 +23,9 @@ pub struct Settings {
     pub exclude: Vec<Selector>,
     pub bind_cpus: bool,
     pub boost: bool,
+    pub guard: GuardMode,
+    /// Jobs without `--mem` get `--mem auto`.
+    pub sizes_by_default: bool,
 
     pub rebalancing: moves::Settings,
     pub max_moves: usize,

@@ -62,6 +62,7 @@ impl Engine {
         let mut watch = Watch::new(Link::Prepared);
         watch.processes.roots = Some(Vec::from_iter(job.adopted().map(|process| process.pid)));
         self.watches.insert(id, watch);
+        self.decide_on_guard(id, &grant);
         self.emit(Effect::ReopenLog(id));
         let near_cpus = if self.settings.bind_cpus { self.scheduler.cpus_near(id) } else { None };
         if let Some(job) = self.jobs.get(id).cloned() {

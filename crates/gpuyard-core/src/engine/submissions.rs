@@ -10,9 +10,9 @@ use super::{Effect, Engine, NewJobs, Reply, RequestId, Variant, groups};
 use crate::identity::Identity;
 use crate::job::{Dependencies, Ending, Job, JobId, Origin};
 use crate::policy::admission::{self, Gate, SLOW_DRIVER};
-use crate::policy::{adoption, outcome};
+use crate::policy::{adoption, outcome, sizing};
 use crate::rejection::{ErrorCode, Rejection};
-use crate::request::Needs;
+use crate::request::{Auto, Needs, Request};
 use crate::scheduler::{Grant, Submission};
 use crate::visibility::Viewpoint;
 
@@ -42,6 +42,15 @@ impl Engine {
         admission::check_queue_room(self.jobs.len(), counts.values().sum(), self.settings.max_jobs)
     }
 
+    /// Whether a request gets `--mem auto`, and by whose choice. Outside the service the config is the user's own.
+    pub fn auto_for(&self, request: &Request, is_adoption: bool) -> Option<Auto> {
+        let is_left_to_us = request.mem.is_none() && !is_adoption;
+        let has_default = self.settings.sizes_by_default && request.gpus != Some(0);
+        let by_default =
+            has_default.then_some(if self.instance.is_service { Auto::ByAdmin } else { Auto::ByUser });
+        request.auto.or(by_default).filter(|_| is_left_to_us)
+    }
+
     pub(super) fn submit(
         &mut self,
         request: RequestId,
@@ -52,6 +61,10 @@ impl Engine {
         let grace = new.options.grace.unwrap_or(self.settings.grace);
         let mut model = Job::new(first, new.origin, new.request, new.options, grace, self.now.wall());
         model.owner = owner;
+        model.request.auto = self.auto_for(&model.request, model.adopted().is_some());
+        if model.request.auto.is_some() {
+            model.guess = Some(Box::default());
+        }
         self.check_room(&BTreeMap::from([(model.uid(), new.variants.len())]))?;
         self.link_to_parent(&mut model);
         let adoption = match model.origin {
@@ -82,6 +95,11 @@ impl Engine {
         }
         let last = self.intake.last_id;
         self.pending.note_submission(request, first, last);
+        if let Some(sizing) =
+            self.jobs.get(first).filter(|_| first == last).and_then(|job| sizing::describe(job))
+        {
+            self.reply(request, Reply::Notice(format!("job {first} books {sizing}")));
+        }
 
         if let Some(blocker) = new.blocker {
             for id in (first.0..=last.0).map(JobId) {
@@ -104,7 +122,7 @@ impl Engine {
         Ok(())
     }
 
-    fn add_job(&mut self, model: &Job, Variant { name, output, affinity }: Variant) {
+    fn add_job(&mut self, model: &Job, Variant { name, output, affinity, signature, history }: Variant) {
         self.intake.last_id.0 += 1;
         let mut job = model.clone();
         job.id = self.intake.last_id;
@@ -112,8 +130,20 @@ impl Engine {
         job.affinity = affinity;
         job.options.name = name;
         job.options.output = output;
+        job.command_digest = signature.as_ref().map(|signature| signature.command);
+        let has_history = history.is_some();
+        if let Some((guess, signature)) = job.guess.as_mut().zip(signature) {
+            guess.family = signature.family(job.options.group.as_deref());
+            guess.words = signature.words;
+            guess.history = history;
+        }
+        let id = job.id;
         self.jobs.insert(job, None);
-        self.enter(self.intake.last_id);
+        self.enter(id);
+        if has_history {
+            self.size_by_guess(id);
+        }
+        self.size_by_siblings(id);
     }
 
     pub(super) fn new_uuid(&mut self) -> Uuid {
@@ -292,7 +322,7 @@ impl Engine {
 
     /// The same for a larger `--mem`.
     pub(super) fn rebook(&mut self, id: JobId, needs: Needs) {
-        if let Some(job) = self.jobs.edit(id) {
+        if let Some(job) = self.jobs.edit(id).filter(|job| job.guess.is_none()) {
             job.request.mem = needs.mem;
         }
         self.set_needs(id, needs);

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use super::Processes;
+use super::guard::GuardWatch;
+use super::guesses::Scouting;
 use crate::job::Job;
 use crate::metrics::usage::Consumer;
 use crate::policy::enforcement::{HostWork, OFFENDERS_GRACE, StopDeadline};
@@ -32,6 +34,13 @@ pub(super) struct Watch {
     pub harm: Option<(Moment, String)>,
     /// When it failed, until a later reading has been examined.
     pub failed_at: Option<Moment>,
+    pub guard: GuardWatch,
+    /// The sentence about the last allocation that its guard refused.
+    pub refusal: Option<String>,
+    pub waited_for_room: Option<Moment>,
+    pub scouting: Scouting,
+    /// It is being stopped only because `--mem auto` guessed too low, and is to run again.
+    pub is_stopped_for_guess: bool,
 }
 
 /// How the engine will learn of an attempt's end.
@@ -67,6 +76,11 @@ impl Watch {
             is_offender: false,
             harm: None,
             failed_at: None,
+            guard: GuardWatch::default(),
+            refusal: None,
+            waited_for_room: None,
+            scouting: Scouting::default(),
+            is_stopped_for_guess: false,
         }
     }
 

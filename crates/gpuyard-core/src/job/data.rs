@@ -11,9 +11,12 @@ use super::{
     ActiveMove, Attempt, Ending, JobId, JobState, MoveMethod, MoveRecord, Options, Placed, State, Suspension,
 };
 use crate::group::GroupName;
+use crate::guard::GuardStatus;
 use crate::identity::Identity;
+use crate::ledger::Booking;
 use crate::live::Image;
 use crate::metrics::usage::Totals;
+use crate::policy::sizing::Guess;
 use crate::process::ProcessId;
 use crate::raw::Raw;
 use crate::request::{Needs, Request};
@@ -39,6 +42,10 @@ pub struct Job {
     pub grace: Millis,
     /// Its name's key, for the affinity policy.
     pub affinity: u64,
+    /// Under which its runs are remembered. A job that was stored without one, or was adopted, has none.
+    pub command_digest: Option<u64>,
+    /// With `--mem auto`.
+    pub guess: Option<Box<Guess>>,
     /// It is stored once for all the jobs that share it.
     pub dependencies: Option<Rc<Dependencies>>,
     /// The job that submitted it.
@@ -61,6 +68,8 @@ pub struct Job {
     pub totals: Box<Totals>,
     /// That attempt ran out of GPU memory, so its peak says too little.
     pub out_of_memory: bool,
+    /// Whether that attempt was guarded, once that is known. One without GPUs has none.
+    pub guard: Option<GuardStatus>,
     /// The last few that are over, each with its ticket.
     pub moves: Vec<(u64, MoveRecord)>,
     pub warnings: Vec<String>,
@@ -120,6 +129,8 @@ impl Job {
             needs: None,
             grace,
             affinity: 0,
+            command_digest: None,
+            guess: None,
             dependencies: None,
             parent: None,
             submitted: at,
@@ -132,6 +143,7 @@ impl Job {
             time_spent: Millis::ZERO,
             totals: Box::default(),
             out_of_memory: false,
+            guard: None,
             moves: Vec::new(),
             warnings: Vec::new(),
             log_bytes: None,
@@ -147,6 +159,8 @@ impl Job {
             uuid: self.uuid,
             owner: self.owner,
             affinity: self.affinity,
+            command_digest: self.command_digest,
+            guess: self.guess,
             dependencies: self.dependencies,
             parent: self.parent,
             moves: self.moves,
@@ -337,6 +351,35 @@ impl Job {
             shift(Some(&mut active_move.record.began_ms));
             shift(active_move.source.until.as_mut());
             shift(active_move.target.as_mut().and_then(|target| target.until.as_mut()));
+        }
+    }
+
+    /// Changes its attempt's bookings, and those of both ends of a move.
+    pub(crate) fn rebook(&mut self, change: impl Fn(&mut Booking)) {
+        if let Some(attempt) = self.attempt_mut() {
+            for booking in &mut attempt.grant.bookings {
+                change(booking);
+            }
+        }
+        if let Some(ActiveMove { source, target, .. }) = self.active_move_mut() {
+            for booking in target.iter_mut().chain([source]).flat_map(|grant| &mut grant.bookings) {
+                change(booking);
+            }
+        }
+    }
+
+    /// What it has on each GPU, or will get. `None` for a job that waits for whole GPUs, or has none.
+    pub fn booked(&self) -> Option<Bytes> {
+        match self.attempt() {
+            Some(attempt) => attempt.grant.bookings.iter().map(|booking| booking.bytes).max(),
+            None => self.needs.as_ref().map_or(self.request.mem, |needs| needs.mem),
+        }
+    }
+
+    pub fn books_whole_gpus(&self) -> bool {
+        match self.attempt() {
+            Some(attempt) => attempt.grant.bookings.iter().any(|booking| booking.whole),
+            None => self.needs.as_ref().is_some_and(|needs| needs.gpus > 0 && needs.mem.is_none()),
         }
     }
 

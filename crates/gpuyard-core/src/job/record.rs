@@ -7,9 +7,11 @@ use super::{
     ActiveMove, Attempt, Checkpoint, Ending, Job, JobId, JobResult, JobState, MoveRecord, Options, Origin,
     Placed, State, Suspension,
 };
+use crate::guard::GuardStatus;
 use crate::identity::Identity;
 use crate::live::Image;
 use crate::metrics::usage::Totals;
+use crate::policy::sizing::Guess;
 use crate::process::ProcessId;
 use crate::request::{Needs, Request};
 use crate::units::{Bytes, Millis};
@@ -68,6 +70,12 @@ pub(crate) struct Record {
     packed_log_bytes: Option<Bytes>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     unwritten_bytes: Option<Bytes>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    command_digest: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    guess: Option<Box<Guess>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    guard: Option<GuardStatus>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -154,6 +162,9 @@ impl From<Record> for Job {
             log_bytes: record.log_bytes,
             packed_log_bytes: record.packed_log_bytes,
             unwritten_bytes: record.unwritten_bytes,
+            command_digest: record.command_digest,
+            guess: record.guess,
+            guard: record.guard,
         }
     }
 }
@@ -205,6 +216,9 @@ impl From<Job> for Record {
             parent: job.parent,
             packed_log_bytes: job.packed_log_bytes,
             unwritten_bytes: job.unwritten_bytes,
+            command_digest: job.command_digest,
+            guess: job.guess,
+            guard: job.guard,
         }
     }
 }

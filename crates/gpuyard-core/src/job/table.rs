@@ -6,6 +6,7 @@ use std::rc::Rc;
 use super::state::IllegalTransition;
 use super::{Job, JobId, JobState, Transition};
 use crate::metrics::usage::Totals;
+use crate::units::Bytes;
 
 const MOST_WARNINGS: usize = 32;
 /// The rest are kept for what a job of many retries must still be told, such as a loss of output.
@@ -68,6 +69,10 @@ impl Jobs {
         self.unsaved.keys().copied()
     }
 
+    pub(crate) fn is_unsaved(&self, id: JobId) -> bool {
+        self.unsaved.contains_key(&id)
+    }
+
     pub(crate) fn has_unsaved(&self) -> bool {
         !self.unsaved.is_empty()
     }
@@ -108,7 +113,17 @@ impl Jobs {
     /// These change with every sample, so they are saved only with the job's next other change.
     pub(crate) fn set_totals(&mut self, id: JobId, totals: &Totals) {
         if let Some(job) = self.jobs.get_mut(&id) {
-            (*Rc::make_mut(job).totals).clone_from(totals);
+            let own = &mut Rc::make_mut(job).totals;
+            let peak = own.gpu_memory_peak_bytes.max(totals.gpu_memory_peak_bytes);
+            **own = Totals { gpu_memory_peak_bytes: peak, ..totals.clone() };
+        }
+    }
+
+    /// The same for a peak that the guard has seen between samples.
+    pub(crate) fn raise_peak(&mut self, id: JobId, peak: Bytes) {
+        if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.totals.gpu_memory_peak_bytes < Some(peak))
+        {
+            Rc::make_mut(job).totals.gpu_memory_peak_bytes = Some(peak);
         }
     }
 

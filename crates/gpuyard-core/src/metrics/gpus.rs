@@ -1,7 +1,7 @@
 //! Each GPU's figures.
 
-use super::{GpuMetrics, IDLE_PERCENT, Meter, NodeMemoryStats, Sample};
-use crate::inventory::Device;
+use super::{GpuMetrics, IDLE_PERCENT, Meter, NodeMemoryStats, Sample, rate};
+use crate::inventory::{Device, DeviceKey};
 use crate::units::{Bytes, Millis};
 
 /// A GPU in MIG mode tells its total only to root.
@@ -43,13 +43,35 @@ impl Meter {
             let account = sample.accounts.and_then(|accounts| accounts.get(position));
             let booked =
                 account.map(|account| account.holders.iter().filter_map(|holder| holder.booked).sum());
-            let metrics = self.gpu(sample, device, booked, &sizes);
+            let mut metrics = self.gpu(sample, device, booked, &sizes);
+            if let Some(memory) = &mut metrics.memory {
+                self.add_counts(memory, sample, &device.key(), time);
+            }
             match gpus.last_mut() {
                 Some(parent) if device.is_mig_instance() => parent.mig_instances.push(metrics),
                 _ => gpus.push(metrics),
             }
         }
         gpus
+    }
+
+    /// Readings show only what has changed between them, and guards see what came and went.
+    fn add_counts(&mut self, memory: &mut NodeMemoryStats, sample: &Sample, key: &DeviceKey, time: Millis) {
+        let Some(now) = sample.counted.and_then(|counted| counted.get(key)) else { return };
+        let failures = u32::try_from(now.turnover.failures).unwrap_or(u32::MAX);
+        memory.allocation_failures = Some(memory.allocation_failures.unwrap_or(0).saturating_add(failures));
+        self.levels.raise_peak(&key.0, now.peak);
+        memory.peak_memory_mb = memory.peak_memory_mb.max(now.peak.0 >> 20);
+
+        let Some(earlier) = &self.counted else { return };
+        let before = earlier.get(key).copied().unwrap_or_default().turnover;
+        // Use outside guarded jobs still shows in the net change.
+        let at_least =
+            |net: Option<f32>, counted: Bytes| Some(net?.max(rate(counted.0, time.as_duration())?));
+        memory.allocation_rate_mbps =
+            at_least(memory.allocation_rate_mbps, now.turnover.allocated - before.allocated);
+        memory.deallocation_rate_mbps =
+            at_least(memory.deallocation_rate_mbps, now.turnover.freed - before.freed);
     }
 
     fn gpu(

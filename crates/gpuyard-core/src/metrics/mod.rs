@@ -15,6 +15,7 @@ pub use self::counters::{Cpu, Energy, HostCounters, HostMemory, PerDevice, TaskC
 use self::levels::Levels;
 pub use self::levels::pressure;
 pub use self::types::{GpuMetrics, Metrics, NodeMemoryStats, SystemMetrics};
+use crate::guard::Counted;
 use crate::inventory::{DeviceKey, Inventory, possible};
 use crate::ledger::Account;
 use crate::units::{Bytes, Millis};
@@ -38,6 +39,8 @@ pub struct Sample<'a> {
     pub accounts: Option<&'a [Account]>,
     /// How many jobs have run out of each device's memory, where that is known.
     pub out_of_memory: Option<&'a BTreeMap<DeviceKey, u32>>,
+    /// What guards have counted on each device, where that is known.
+    pub counted: Option<&'a BTreeMap<DeviceKey, Counted>>,
 }
 
 #[derive(Debug, Default)]
@@ -48,6 +51,8 @@ pub struct Meter {
     levels: Levels,
     /// How long each device that is held and idle had been so at the last sample.
     idle: BTreeMap<DeviceKey, Millis>,
+    /// As of the last sample, if it had any.
+    counted: Option<BTreeMap<DeviceKey, Counted>>,
 }
 
 fn rate(bytes: u64, time: Duration) -> Option<f32> {
@@ -92,6 +97,7 @@ impl Meter {
         let (time, host) = (sample.at.saturating_sub(at), &sample.host);
         let memory = host.memory.map(|memory| self.host_memory(&sample, memory, before.memory, time));
         let gpus = self.gpus(&sample, time.into());
+        self.counted = sample.counted.cloned();
         let current = gpus.iter().filter(|gpu| !gpu.stale);
 
         // A container's traffic shows on its veth and on the real port, so the larger sum counts it once.

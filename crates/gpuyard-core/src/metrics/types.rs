@@ -50,11 +50,11 @@ pub struct NodeMemoryStats {
     /// use, the part of this machine's GPU processes that its free memory is too small for.
     pub fragmentation: Option<f32>,
     /// Processes that the kernel has killed for lack of memory, since boot or since the cgroup was made. For a GPU,
-    /// the jobs that have run out of its memory, which only a daemon knows.
+    /// guarded jobs' failed allocations, and the other jobs that have run out of its memory. Only a daemon knows those.
     pub allocation_failures: Option<u32>,
-    /// Megabytes a second. For a GPU or a cgroup, only the net growth can be seen.
+    /// Megabytes a second. For a cgroup, and for a GPU outside guarded jobs, only the net growth can be seen.
     pub allocation_rate_mbps: Option<f32>,
-    /// Megabytes a second. For a GPU or a cgroup, only the net fall can be seen.
+    /// Megabytes a second. For a cgroup, and for a GPU outside guarded jobs, only the net fall can be seen.
     pub deallocation_rate_mbps: Option<f32>,
     /// Since 1970.
     pub timestamp_ms: u64,

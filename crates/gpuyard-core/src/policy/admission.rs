@@ -5,8 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use super::access;
 use super::limits::Team;
+use super::{access, sizing};
 use crate::identity::Identity;
 use crate::inventory::{DeviceKey, Inventory};
 use crate::job::{Job, MoveMethod};
@@ -47,7 +47,10 @@ impl Gate<'_> {
         if let Some((caller, owner)) = caller.zip(job.uid()) {
             self.apply_limits(job, caller, owner)?;
         }
-        let needs = job.request.admit(self.host, self.inventory, job.grace).map_err(unsatisfiable)?;
+        let mut needs = job.request.admit(self.host, self.inventory, job.grace).map_err(unsatisfiable)?;
+        if let Some(guess) = &job.guess {
+            needs = needs.map(|needs| sizing::by_guess(self, guess.estimate(), &needs));
+        }
         if let Some(needs) = &needs {
             if needs.gpus > 0 && !self.withheld.is_empty() {
                 self.check_pool(needs)?;

@@ -1,5 +1,6 @@
 //! What becomes of a job when an attempt ends.
 
+use super::sizing;
 use crate::job::{ActiveMove, Ending, Job, JobId, JobResult, MoveMethod, Stage, Suspension};
 use crate::outcome::{Cause, Outcome, Stop};
 use crate::signal;
@@ -151,6 +152,13 @@ pub fn after_exit(
         (Some(loss), Cause::Exited) => failure = format!("{loss} ({failure})"),
         _ => {}
     }
+    if outcome.deserves_retry()
+        && outcome.out_of_memory
+        && job.cancelling().is_none()
+        && sizing::was_guessed_too_low(job)
+    {
+        return after_low_guess(failure);
+    }
     if let Some(harm) = harm.filter(|_| outcome.deserves_retry() && outcome.ram_shortage.is_none()) {
         failure = format!("{failure}; {harm}");
         if may_retry_freely(job) {
@@ -214,6 +222,11 @@ pub fn after_reboot(job: &Job, loss: Option<String>, now: Millis) -> Next {
         },
         None => after_loss(job, loss.unwrap_or_else(|| REBOOT.to_owned()), false, now),
     }
+}
+
+pub fn after_low_guess(failure: String) -> Next {
+    let failure = format!("{failure}; --mem auto guessed too low, so this uses no retry");
+    Next::Retry { failure, is_free: true, needs_more_memory: true }
 }
 
 /// For an attempt that never ran, and now can't.

@@ -6,8 +6,10 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::needs::{Model, Needs, Portion};
+pub(crate) use self::needs::is_zero;
+pub use self::needs::{MOST_BUSY_PERCENT, Model, Needs, Portion};
 use crate::inventory::{Device, DeviceKey, Health, Inventory};
+
 use crate::selector::{self, Selector};
 use crate::text::list;
 use crate::units::{Bytes, MilliCpus, Millis};
@@ -20,6 +22,9 @@ pub struct Request {
     pub gpus: Option<u32>,
     /// Memory on each GPU. Without it the GPUs are whole.
     pub mem: Option<Bytes>,
+    /// `mem` is left to gpuyard.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub auto: Option<Auto>,
     /// Parts of model names; any one will do.
     pub models: Vec<String>,
     pub cpus: Option<MilliCpus>,
@@ -31,6 +36,15 @@ pub struct Request {
     pub pin: Vec<Selector>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub exclude: Vec<Selector>,
+}
+
+/// Who chose `--mem auto`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Auto {
+    /// That is consent to running the job again if the guess is too low.
+    ByUser,
+    ByAdmin,
 }
 
 /// The machine apart from its GPUs.
@@ -88,7 +102,8 @@ impl Request {
             return Err(Refusal::Ram { asked: cpu_only.ram, has: host.ram });
         }
         if self.gpus == Some(0) {
-            let describes_gpus = self.mem.is_some() || !self.models.is_empty() || !self.pin.is_empty();
+            let describes_gpus =
+                self.mem.is_some() || self.auto.is_some() || !self.models.is_empty() || !self.pin.is_empty();
             return if describes_gpus { Err(Refusal::Contradiction) } else { Ok(Some(cpu_only)) };
         }
         let Some(inventory) = inventory else { return Ok(None) };

@@ -25,6 +25,17 @@ pub struct Needs {
     pub books_compute: bool,
     /// `models` are whole names.
     pub exact_models: bool,
+    /// How much of each GPU's time it is known to want.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub busy_percent: u32,
+}
+
+/// Jobs that are known to want more of a GPU's time than this between them are not put together. It is above 100, so
+/// that a GPU is at least 80% busy before a job has to wait for time.
+pub const MOST_BUSY_PERCENT: u32 = 160;
+
+pub(crate) fn is_zero(number: &u32) -> bool {
+    *number == 0
 }
 
 /// What decides whether a device suits a request.

@@ -231,8 +231,10 @@ impl Cluster {
         let (pools, counts) = (&self.pools, in_the_way(needs, now));
         let roomier = if needs.duration.is_some() { &self.reserved[..] } else { &[] };
         let view = |node: usize| {
-            (needs.allowed.is_some() || roomier.contains(&node))
-                .then(|| pools[node].room(counts, |gpu| gpu.portion(needs).is_some()))
+            (needs.allowed.is_some() || needs.busy_percent > 0 || roomier.contains(&node)).then(|| {
+                pools[node]
+                    .room(counts, |gpu| gpu.portion(needs).is_some() && gpu.has_time_for(needs, counts))
+            })
         };
         let accept = |offer: &Offer| {
             let pool = may_use(offer.node).then(|| &pools[offer.node])?;

@@ -6,7 +6,7 @@ use crate::ledger::{Account, Booking, Holder, Owner};
 use crate::metrics::pressure;
 use crate::placement::Slot;
 use crate::placement::spread::Load;
-use crate::request::{Needs, Portion};
+use crate::request::{MOST_BUSY_PERCENT, Needs, Portion};
 use crate::units::{Bytes, Millis};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,6 +33,7 @@ pub struct DeviceShare {
     pub whole: bool,
     /// How many devices its job has.
     pub width: u32,
+    pub busy_percent: u32,
 }
 
 /// Which occupants a question takes into account.
@@ -143,6 +144,11 @@ impl DeviceState {
                 Portion::Whole => !self.others.bar_whole && self.counted(counts).next().is_none(),
                 Portion::Share(bytes) => !self.others.bar_shares && bytes <= self.room(counts),
             }
+    }
+
+    pub fn has_time_for(&self, needs: &Needs, counts: impl Counts) -> bool {
+        let others = || self.counted(counts).map(|other| other.share.busy_percent).sum::<u32>();
+        needs.busy_percent == 0 || others() + needs.busy_percent <= MOST_BUSY_PERCENT
     }
 
     /// How much would have to be moved for `portion` to fit. A job counts once for each of its GPUs, since a wide one is

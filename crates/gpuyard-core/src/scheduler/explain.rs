@@ -107,8 +107,10 @@ impl DeviceState {
             .or(needs.awaits_repair(device, &self.account.key).then_some(Portion::Whole))?;
         let obstacle = if let Some(problem) = self.account.problem() {
             Some(Obstacle::Closed(problem))
-        } else if self.fits(portion, ahead) {
+        } else if self.fits(portion, ahead) && self.has_time_for(needs, ahead) {
             None
+        } else if self.fits(portion, is_running) && !self.has_time_for(needs, is_running) {
+            Some(Obstacle::Closed("kept busy by its jobs".to_owned()))
         } else if self.fits(portion, is_running) {
             self.counted(ahead)
                 .find(|other| !is_running(other.rank, other.presence))

@@ -19,6 +19,9 @@ pub struct Grant {
     pub ram_baseline: Bytes,
     /// When it will be gone at the latest.
     pub until: Option<Millis>,
+    /// How much of each GPU's time it is known to want.
+    #[serde(default, skip_serializing_if = "crate::request::is_zero")]
+    pub busy_percent: u32,
 }
 
 impl Grant {

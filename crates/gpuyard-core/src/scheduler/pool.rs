@@ -139,7 +139,12 @@ impl Pool {
             };
             let overrun = gpu.others.overruns.iter().find(|(owner, _)| *owner == Owner::Job(rank.job));
             let bytes = overrun.map_or(booking.bytes, |(_, used)| booking.bytes.max(*used));
-            let share = DeviceShare { bytes, whole: booking.whole, width: grant.bookings.len() as u32 };
+            let share = DeviceShare {
+                bytes,
+                whole: booking.whole,
+                width: grant.bookings.len() as u32,
+                busy_percent: grant.busy_percent,
+            };
             gpu.occupants.push(Occupant { rank, presence, share });
         }
     }
@@ -187,7 +192,7 @@ impl Pool {
         let Some(last) = (needs.gpus as usize).checked_sub(1) else { return Some(Vec::new()) };
         let take = |(slot, gpu): (usize, &DeviceState)| {
             gpu.portion(needs)
-                .filter(|portion| gpu.fits(*portion, counts))
+                .filter(|portion| gpu.fits(*portion, counts) && gpu.has_time_for(needs, counts))
                 .map(|portion| Take { slot, portion })
         };
         let mut taken: Vec<_> = self.gpus.iter().enumerate().filter_map(take).collect();
@@ -201,7 +206,13 @@ impl Pool {
     }
 
     pub fn grant(&self, needs: &Needs, taken: &[Take]) -> Grant {
-        let mut grant = Grant { node: self.node, cpus: needs.cpus, ram: needs.ram, ..Grant::default() };
+        let mut grant = Grant {
+            node: self.node,
+            cpus: needs.cpus,
+            ram: needs.ram,
+            busy_percent: needs.busy_percent,
+            ..Grant::default()
+        };
         for (gpu, portion) in taken.iter().map(|take| (&self.gpus[take.slot], take.portion)) {
             if let (Portion::Share(bytes), Some(true)) =
                 (portion, gpu.account.device.memory.map(|m| m.unified))

@@ -111,6 +111,27 @@ impl Scheduler {
         (each < 1000).then(|| Bytes::mib((self.largest_gpu.0 >> 20) * each / 1000))
     }
 
+    /// The largest `--mem` that a running job could have beside the others under its quotas, and the quota that says so.
+    pub(super) fn largest_share_now(&self, job: JobId) -> Option<(Bytes, Quota)> {
+        let entry = self.entries.get(&job)?;
+        let gpus = u64::from(entry.needs.as_ref()?.gpus.max(1));
+        let left = |quota: &Quota| {
+            let running = self
+                .sharers(quota)
+                .flat_map(|owner| self.running_of(owner))
+                .filter(|other| other.rank.job != job);
+            let outside =
+                self.sharers(quota).flat_map(|owner| self.owners.outside_of(owner)).map(|(_, held)| held);
+            let kept = self.kept_ahead(entry, quota).map(|needs| self.milli_gpus(needs));
+            let taken: u64 =
+                running.map(|other| self.milli_gpus_held(other)).chain(outside).chain(kept).sum();
+            quota.limit.most().saturating_sub(taken) / gpus
+        };
+        let quotas = self.quotas_of(entry.owner).iter().filter(|quota| quota.most_gpus().is_some());
+        let (each, quota) = quotas.map(|quota| (left(quota), quota)).min_by_key(|(each, _)| *each)?;
+        (each < 1000).then(|| (Bytes::mib((self.largest_gpu.0 >> 20) * each / 1000), quota.clone()))
+    }
+
     fn draw(&self, needs: &Needs, limit: Limit) -> u64 {
         match limit {
             Limit::Jobs(_) => 1,

@@ -52,6 +52,8 @@ pub fn settings(limits: UserLimits) -> Settings {
         exclude: Vec::new(),
         bind_cpus: true,
         boost: true,
+        guard: Default::default(),
+        sizes_by_default: false,
         rebalancing: Default::default(),
         max_moves: 2,
         offers_live_moves: true,
@@ -172,7 +174,7 @@ impl Rig {
     }
 
     pub fn submit(&mut self, origin: Origin, request: Request, options: Options) -> Result<JobId, Rejection> {
-        let variants = vec![Variant { name: None, output: Vec::new(), affinity: 0 }];
+        let variants = vec![Variant::default()];
         let jobs = NewJobs {
             origin,
             request,

@@ -84,7 +84,12 @@ impl Daemon {
                 let has_lock = lock && !dice.strikes(Fault::LockIsTaken);
                 let attempts =
                     self.engine.started_jobs().map(|job| (job.id, processes(world, job))).collect();
-                return vec![Event::Surveyed(Survey { has_lock, claims: Vec::new(), attempts })];
+                return vec![Event::Surveyed(Survey {
+                    has_lock,
+                    claims: Vec::new(),
+                    attempts,
+                    counts: Default::default(),
+                })];
             }
             Effect::Attempt { token, action } => {
                 let news = self.act(world, &token, action);

@@ -224,7 +224,7 @@ impl Users {
             origin,
             request,
             options,
-            variants: (0..count).map(|_| Variant { name: None, output: Vec::new(), affinity: 0 }).collect(),
+            variants: (0..count).map(|_| Variant::default()).collect(),
             dependencies: Dependencies::new(Vec::from_iter(awaited), Vec::new()),
             blocker: awaited.filter(has_failed).map(|job| Blocker { job, reason: never_succeeded(job) }),
             continues_group: false,
@@ -270,7 +270,7 @@ impl Users {
                 ..Request::default()
             },
             options: Options { grace: Some(Millis(400)), ..Options::default() },
-            variants: vec![Variant { name: None, output: Vec::new(), affinity: 0 }],
+            variants: vec![Variant::default()],
             dependencies: None,
             blocker: None,
             continues_group: false,

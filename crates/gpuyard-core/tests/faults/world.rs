@@ -85,6 +85,8 @@ fn draw_settings(dice: &mut Dice) -> Settings {
         exclude: Vec::new(),
         bind_cpus: true,
         boost: true,
+        guard: Default::default(),
+        sizes_by_default: false,
         rebalancing: moves::Settings { patience: Millis(300), cooldown: Millis(500), ..Default::default() },
         max_moves: 2,
         offers_live_moves: true,

@@ -10,6 +10,7 @@ mod events;
 mod features;
 mod install;
 mod raw;
+pub mod runtime;
 mod sensors;
 pub(crate) mod tegra;
 mod topology;

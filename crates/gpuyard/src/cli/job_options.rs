@@ -7,7 +7,7 @@ use std::str::FromStr;
 use gpuyard_agent::sys::invocation::{self, command_here};
 use gpuyard_api::invocation::Command;
 use gpuyard_core::job::{MoveMethod, NotifyEvent, Options, Subscription};
-use gpuyard_core::request::Request;
+use gpuyard_core::request::{Auto, Request};
 use gpuyard_core::selector::Selector;
 use gpuyard_core::signal::Signal;
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
@@ -19,9 +19,9 @@ pub struct JobOptions {
     /// How many GPUs [default: 1, or 0 on a machine with none]
     #[arg(long, value_name = "N", value_parser = count, allow_negative_numbers = true)]
     gpus: Option<u32>,
-    /// Share each GPU, booking this much of its memory, such as 20G [default: whole GPUs]
-    #[arg(long, value_name = "SIZE", value_parser = positive::<Bytes>, allow_hyphen_values = true)]
-    mem: Option<Bytes>,
+    /// Share each GPU, booking this much of its memory: a size such as 20G, or auto to learn it [default: whole GPUs]
+    #[arg(long, value_name = "SIZE", value_parser = mem, allow_hyphen_values = true)]
+    mem: Option<Mem>,
     /// Only GPUs with this in their name, such as a100, or with any of a100,h100
     #[arg(long, value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new())]
     model: Vec<String>,
@@ -137,6 +137,16 @@ fn mention_late_option(command: &[OsString]) {
     }
 }
 
+#[derive(Clone, Copy)]
+enum Mem {
+    Size(Bytes),
+    Auto,
+}
+
+fn mem(text: &str) -> Result<Mem, String> {
+    if text.trim().eq_ignore_ascii_case("auto") { Ok(Mem::Auto) } else { positive(text).map(Mem::Size) }
+}
+
 impl JobOptions {
     pub fn resolve(self, command: Vec<OsString>) -> gpuyard_agent::Result<(Request, Options, Command)> {
         mention_late_option(&command);
@@ -163,8 +173,23 @@ impl JobOptions {
             notify,
             notify_group,
         } = self;
-        let request =
-            Request { gpus, mem, models, cpus, ram, time, viewpoint: invocation::viewpoint(), pin, exclude };
+        let (mem, auto) = match mem {
+            Some(Mem::Size(size)) => (Some(size), None),
+            Some(Mem::Auto) => (None, Some(Auto::ByUser)),
+            None => (None, None),
+        };
+        let request = Request {
+            gpus,
+            mem,
+            auto,
+            models,
+            cpus,
+            ram,
+            time,
+            viewpoint: invocation::viewpoint(),
+            pin,
+            exclude,
+        };
         Ok((
             request,
             Options {

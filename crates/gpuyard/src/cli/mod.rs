@@ -33,6 +33,7 @@ mod report;
 mod resume;
 mod run;
 mod selection;
+mod sharing;
 mod shell;
 mod show;
 mod simulate;

@@ -178,7 +178,11 @@ fn folded(name: &str, members: &[&JobView], rest: Option<&Omitted>, has_phases: 
 }
 
 fn row(job: &JobView, above: Option<&JobView>, has_phases: bool) -> Vec<Cell> {
-    let booked = job.request.mem_bytes.map_or("whole".to_owned(), |mem| mem.to_string());
+    let booked = job
+        .booked_bytes
+        .filter(|_| !job.books_whole_gpus)
+        .or(job.request.mem_bytes)
+        .map_or("whole".to_owned(), |mem| mem.to_string());
     let memory = job.gpu_memory_used_bytes.map_or(booked.clone(), |used| format!("{used}/{booked}"));
     let waits_alike = job.state == JobState::Queued && above.is_some_and(|above| above.reason == job.reason);
     let detail = match (&job.reason, job.warnings.last()) {

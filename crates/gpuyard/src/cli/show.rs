@@ -101,6 +101,15 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
         ("request", Some(cell(flags(&job.request, job.priority)))),
         ("GPU", table::gpus(job).map(|gpus| cell(format!("{gpus}  {uuids}")))),
         ("placement", job.placement.as_ref().map(cell)),
+        ("booking", booking(job).map(cell)),
+        (
+            "guard",
+            if job.guarded {
+                Some(cell("on"))
+            } else {
+                job.unguarded_reason.as_ref().map(|reason| cell(format!("off, since {reason}")))
+            },
+        ),
         (
             "GPU memory",
             now_and_over_all(
@@ -175,6 +184,15 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
     fields.into_iter().filter_map(|(name, value)| Some((name, value?)))
 }
 
+/// `None` if it is what the request says.
+fn booking(job: &JobView) -> Option<String> {
+    let grown = job
+        .booked_bytes
+        .zip(job.request.mem_bytes)
+        .filter(|(booked, asked)| booked > asked && !job.books_whole_gpus);
+    job.sizing.clone().or(grown.map(|(booked, asked)| format!("{booked}, having grown from {asked}")))
+}
+
 fn now_and_over_all(now: Option<impl Display>, kind: &str, over_all: Option<impl Display>) -> Option<Cell> {
     let parts = [now.map(|now| format!("{now} now")), over_all.map(|value| format!("{kind} {value}"))];
     parts.into_iter().flatten().reduce(|now, rest| format!("{now}, {rest}")).map(cell)
@@ -182,6 +200,7 @@ fn now_and_over_all(now: Option<impl Display>, kind: &str, over_all: Option<impl
 
 fn advice(mem: Bytes, request: &RequestView) -> Option<String> {
     match request.mem_bytes {
+        _ if request.mem_auto => None,
         Some(booked) if booked == mem => None,
         Some(booked) if booked < mem => Some(format!("--mem {mem} would leave room above its peak")),
         _ => Some(format!("--mem {mem} would be enough, going by its peak")),
@@ -193,7 +212,14 @@ fn flags(request: &RequestView, priority: i32) -> String {
     let joined = |items: String| (!items.is_empty()).then(|| items.replace(", ", ","));
     let flags = [
         ("gpus", Some(request.gpus.unwrap_or(1).to_string())),
-        ("mem", request.mem_bytes.map(|mem| mem.to_string())),
+        (
+            "mem",
+            if request.mem_auto {
+                Some("auto".to_owned())
+            } else {
+                request.mem_bytes.map(|mem| mem.to_string())
+            },
+        ),
         ("model", joined(request.models.join(","))),
         ("pin", joined(list(&request.pin, usize::MAX))),
         ("exclude", joined(list(&request.exclude, usize::MAX))),

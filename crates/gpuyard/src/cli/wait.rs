@@ -1,13 +1,13 @@
 use std::process::ExitCode;
 use std::time::Instant;
 
-use gpuyard_agent::client::Awaited;
+use gpuyard_agent::client::{Awaited, Client};
 use gpuyard_core::job::JobState;
 use gpuyard_core::units::Millis;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::selection::Selection;
-use super::{figures, output};
+use super::{figures, output, sharing};
 
 const HELP: &str = "\
 Examples:
@@ -44,12 +44,30 @@ impl Wait {
         if more && !failures.is_empty() {
             output::notice("more did not succeed; `gpuyard ps --all` lists them");
         }
+        if failures.is_empty()
+            && let Some(advice) = self.sharing_advice(&mut client)
+        {
+            output::notice(&advice);
+        }
         if let Some(group) =
             self.jobs.group.filter(|_| failures.iter().any(|job| job.state != JobState::Cancelled))
         {
             output::notice(&format!("`gpuyard rerun --group {group}` queues the failed ones again"));
         }
         Ok(if failures.is_empty() && !more { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+
+    /// For a group, or for the group of the first of several jobs. No failure to give it is worth reporting.
+    fn sharing_advice(&self, client: &mut Client) -> Option<String> {
+        let group = match (&self.jobs.group, &self.jobs.ids()[..]) {
+            (Some(group), _) => group.clone(),
+            (None, [first, _, ..]) => client.show(*first).ok()?.group?,
+            (None, _) => return None,
+        };
+        if !sharing::JOBS.contains(&client.members(&group, true).ok()?.len()) {
+            return None;
+        }
+        sharing::advice(&client.list(true, Some(&group)).ok()?, || client.gpus().ok())
     }
 }
 

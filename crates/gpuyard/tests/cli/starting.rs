@@ -18,19 +18,20 @@ fn children(rig: &Rig, name: &str) -> Vec<u32> {
 /// Runs a job, so that there is one.
 fn spawner(rig: &Rig) -> u32 {
     assert_eq!(rig.ends(rig.submit("true"))["state"], "succeeded");
-    until("it has its name", || !children(rig, "gpuyard-spawner").is_empty()); children(rig, "gpuyard-spawner")[0]
+    until("it has its name", || !children(rig, "gpuyard-spawner").is_empty());
+    children(rig, "gpuyard-spawner")[0]
 }
 
 #[test]
 fn a_forked_shim_is_the_daemons_child_under_its_own_name() {
-    let rig = Rig::new(1); let spawner = spawner(&rig);
+    let rig = Rig::new(1);
+    let spawner = spawner(&rig);
     let id = rig.submit_script("", format!("echo $PPID > shim; {UNTIL_GO}"));
     let shim = rig.pids("shim", 1)[0];
     assert!(children(&rig, "gpuyard-shim").contains(&shim));
     let command_line = fs::read_to_string(format!("/proc/{shim}/cmdline")).unwrap();
     assert_eq!(command_line.trim_end_matches('\0'), format!("gpuyard-shim\0job-{id}"));
 
-    
     let socket = fs::read_link(format!("/proc/{spawner}/fd/0")).unwrap();
     for file in fs::read_dir(format!("/proc/{shim}/fd")).unwrap() {
         assert_ne!(fs::read_link(file.unwrap().path()).ok().as_ref(), Some(&socket));

@@ -1,6 +1,7 @@
 //! Each attempt's files, shim, cgroup and processes.
 
 mod confinement;
+pub mod guards;
 mod movers;
 mod order;
 mod orphans;
@@ -66,7 +67,8 @@ impl Attempts {
         let mut tracked = Tracked::new(shared.home(), job, &attempt.token, cgroup);
         if job.adopted().is_none() {
             restore_folders(shared, job.uid());
-            let placing = order::Placing { grant, near_cpus, confinement, fenced, library_path };
+            let guard = guards::prepare(shared, job, grant);
+            let placing = order::Placing { grant, near_cpus, confinement, guard, fenced, library_path };
             tracked.link = Link::Prepared(Box::new(order::build(shared, job, attempt, placing)));
             if let Some(uid) = job.uid().filter(|_| shared.config().jobs.hook) {
                 _ = logout::make_rings_folder(&attempt.token, uid, shared.team().admin_group);
@@ -143,6 +145,7 @@ impl Attempts {
             AttemptAction::Inspect => return shims::inspect(shared, job, tracked),
             AttemptAction::Order(order) => shims::send(tracked, order),
             AttemptAction::SetCpuWeight(weight) => cgroup::weigh(tracked.confinement.as_ref()?, weight),
+            AttemptAction::SetLimits(limits) => guards::set_limits(job, &limits),
             AttemptAction::PurgeCgroup => cgroup::purge(tracked.confinement.as_ref()?),
             AttemptAction::TakeOver => shims::take_over(shared, job, tracked),
             AttemptAction::Search { thorough } => return Some(shims::search(shared, job, tracked, thorough)),

@@ -1,10 +1,12 @@
 //! Putting an attempt into the terms that its shim takes.
 
 use gpuyard_api::library_path::LibraryPath;
-use gpuyard_api::order::{Allowance, Confinement, HookMode, Order};
+use gpuyard_api::order::{Allowance, Confinement, GuardOrder, HookMode, Order};
 use gpuyard_core::inventory::{Device, Inventory};
 use gpuyard_core::job::{Attempt, Job};
+use gpuyard_core::ledger::Booking;
 use gpuyard_core::scheduler::Grant;
+use gpuyard_core::units::Bytes;
 use gpuyard_core::visibility::Viewpoint;
 
 use crate::daemon::shared::Shared;
@@ -14,13 +16,14 @@ pub struct Placing<'a> {
     pub grant: &'a Grant,
     pub near_cpus: Option<Vec<u32>>,
     pub confinement: Option<Confinement>,
+    pub guard: Option<GuardOrder>,
     /// The machine as it looks from inside its fence.
     pub fenced: Option<Inventory>,
     pub library_path: LibraryPath,
 }
 
 pub fn build(shared: Shared, job: &Job, attempt: &Attempt, placing: Placing) -> Order {
-    let Placing { grant, near_cpus, confinement, fenced, library_path } = placing;
+    let Placing { grant, near_cpus, confinement, guard, fenced, library_path } = placing;
     let inventory = shared.engine.driver().inventory();
     let devices: Vec<_> = grant.devices().filter_map(|key| inventory?.device(key)).collect();
     let config = &shared.config().jobs;
@@ -41,7 +44,9 @@ pub fn build(shared: Shared, job: &Job, attempt: &Attempt, placing: Placing) -> 
         near_cpus: near_cpus.map(|cpus| (cpus, grant.cpus)),
         cpu_limit: job.request.cpus.filter(|cpus| cpus.0 > 0),
         ram_limit: job.request.ram.map(|_| grant.ram),
-        allowance: job.request.mem.and_then(|_| allowance(grant, &devices)),
+        allowance: job.request.mem.and_then(|mem| allowance(mem, grant, &devices)),
+        guard,
+        smallest_booking: grant.bookings.iter().map(|booking| booking.bytes).min(),
         wants_cgroup: config.cgroups && job.owner.is_none(),
         confinement,
         hook: match (config.hook, config.boost) {
@@ -62,9 +67,11 @@ pub fn build(shared: Shared, job: &Job, attempt: &Attempt, placing: Placing) -> 
     }
 }
 
-fn allowance(grant: &Grant, devices: &[&Device]) -> Option<Allowance> {
+/// A booking that has grown doesn't change what the job is told, or it would grow again at each restart.
+fn allowance(mem: Bytes, grant: &Grant, devices: &[&Device]) -> Option<Allowance> {
+    let told = |booking: &Booking| if booking.whole { booking.bytes } else { booking.bytes.min(mem) };
     Some(Allowance {
-        bytes: grant.bookings.iter().map(|booking| booking.bytes).min()?,
+        bytes: grant.bookings.iter().map(told).min()?,
         of: devices.iter().filter_map(|device| Some(device.memory?.total)).max()?,
         whole: grant.bookings.iter().all(|booking| booking.whole),
     })

@@ -5,6 +5,7 @@ use std::fs;
 use gpuyard_core::units::Millis;
 
 use crate::daemon::shared::Shared;
+use crate::formats::guard_ledger::GuardLedger;
 use crate::formats::home::ALLOCATION_PREFIX;
 use crate::formats::move_log;
 use crate::sys::cgroup;
@@ -34,6 +35,9 @@ pub fn sweep_attempts(shared: Shared) {
             }
         }
         drop(as_user);
+        for token in &stale {
+            GuardLedger::of(token, uid).remove();
+        }
         if uid.is_some() {
             cgroup::sweep(&stale);
         }

@@ -12,6 +12,7 @@ use gpuyard_core::group::starts_afresh;
 use gpuyard_core::identity::Identity;
 use gpuyard_core::job::{JobId, Origin};
 use gpuyard_core::placement::spread::affinity_key;
+use gpuyard_core::policy::sizing::Signature;
 use gpuyard_core::rejection::Rejection;
 use gpuyard_core::units::Bytes;
 
@@ -77,13 +78,21 @@ pub fn examine(
         None => None,
     };
 
+    let is_adoption = matches!(origin, Origin::Adopted(_));
+    let is_auto = shared.engine.auto_for(&request, is_adoption).is_some();
     let mut variants = Vec::new();
     let mut argvs = Vec::new();
     let first = Point(options.name.take(), command.argv, std::mem::take(&mut options.output));
     for Point(name, argv, output) in [first].into_iter().chain(more) {
         let affinity =
             affinity_key(name.clone().unwrap_or_else(|| Command::name_of_words(&argv)).into_bytes());
-        variants.push(Variant { name, output, affinity });
+        let signature = (!is_adoption && request.gpus != Some(0))
+            .then(|| Signature::of(&command.cwd, &argv, request.gpus.unwrap_or(1)));
+        let history = match signature.as_ref().filter(|_| is_auto) {
+            Some(signature) => shared.store().estimate(uid, signature.command)?,
+            None => None,
+        };
+        variants.push(Variant { name, output, affinity, signature, history });
         argvs.push(argv);
     }
     let continues_group =

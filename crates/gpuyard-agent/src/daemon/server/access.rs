@@ -3,6 +3,7 @@
 use gpuyard_api::protocol::{Mode, Reply, Request};
 use gpuyard_api::view::JobView;
 use gpuyard_core::identity::Identity;
+use gpuyard_core::job::job_of_token;
 use gpuyard_core::job::{Change, JobId, MoveCommand};
 use gpuyard_core::policy::access::{self, Right};
 use gpuyard_core::rejection::{ErrorCode, Rejection};
@@ -63,6 +64,10 @@ pub fn permit(shared: Shared, caller: Option<&Identity>, request: &Request) -> R
         Request::Attach(job) | Request::Started(job) | Request::Enter { job, .. } => {
             check_job(job, Right::Owner)
         }
+        Request::Grow { token, .. } => match job_of_token(token) {
+            Some(job) => check_job(&job, Right::Owner),
+            None => Err(Rejection::new(ErrorCode::Invalid, "that is no attempt's token")),
+        },
         Request::Move { job, .. } => check_job(job, Right::OwnerOrAdmin),
         Request::Cancel(jobs) | Request::Amend { jobs, .. } => {
             check_number(jobs)?;

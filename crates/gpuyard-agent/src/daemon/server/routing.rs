@@ -79,6 +79,7 @@ impl Router<'_> {
             Request::Move { job, command, ticket } => {
                 self.command(Command::Move { job: shared.find(job)?, command, ticket, again: self.again })
             }
+            Request::Grow { token, gpu, bytes } => self.command(Command::Grow { token, gpu, bytes }),
             Request::Drain { gpus, undo } => self.command(Command::Drain { gpus, undo }),
             Request::Close(within) => self.command(Command::Close(within)),
             Request::Rebalance => self.command(Command::Rebalance),

@@ -2,13 +2,15 @@
 
 use gpuyard_api::view::{JobView, RequestView};
 use gpuyard_core::engine::Engine;
+use gpuyard_core::guard::GuardStatus;
 use gpuyard_core::job::{Job, JobId, JobState};
 use gpuyard_core::ledger::Owner;
+use gpuyard_core::policy::sizing;
 use gpuyard_core::raw::Raw;
 use gpuyard_core::rejection::Rejection;
 use gpuyard_core::units::Bytes;
 
-use crate::daemon::attempts::Attempts;
+use crate::daemon::attempts::{Attempts, guards};
 use crate::daemon::shared::Shared;
 
 const MOST_DEPENDENCIES_SHOWN: usize = 1024;
@@ -36,6 +38,8 @@ pub fn view(
     };
     let reason =
         engine.describe(&job, wait.as_ref()).or_else(background_work).or_else(|| ending?.reason.clone());
+    // Its shim may have decided since the last reading.
+    let guard = job.guard.or_else(|| guards::counts(shared, &job)?.status);
     let past_moves = job.moves.iter().map(|(_, record)| record);
     Ok(JobView {
         id,
@@ -64,6 +68,11 @@ pub fn view(
         request: request_view(&job),
         restarts: job.restarts,
         moves: past_moves.chain(job.active_move().map(|active_move| &active_move.record)).cloned().collect(),
+        booked_bytes: job.booked().filter(|_| job.needs.as_ref().is_none_or(|needs| needs.gpus > 0)),
+        books_whole_gpus: job.books_whole_gpus(),
+        sizing: sizing::describe(&job),
+        guarded: guard == Some(GuardStatus::On),
+        unguarded_reason: guard.and_then(GuardStatus::obstacle).map(str::to_owned),
         gpu_memory_used_bytes: gpu_memory_used(engine, &job),
         gpu_utilization_percent: usage.and_then(|usage| usage.gpu_utilization_percent),
         pids: usage.map(|usage| usage.pids.clone()).unwrap_or_default(),
@@ -91,6 +100,7 @@ fn request_view(job: &Job) -> RequestView {
     RequestView {
         gpus: job.needs.as_ref().map(|needs| needs.gpus).or(request.gpus),
         mem_bytes: request.mem,
+        mem_auto: request.auto.is_some(),
         models: request.models.clone(),
         pin: request.pin.clone(),
         exclude: request.exclude.clone(),

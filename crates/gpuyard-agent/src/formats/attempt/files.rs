@@ -18,6 +18,7 @@ use gpuyard_core::process::{JobCgroup, ProcessId};
 use rustix::fs::{CWD, Mode};
 use serde::{Deserialize, Serialize};
 
+use crate::formats::guard_ledger::GuardLedger;
 use crate::formats::home::{open_plain, read_plain};
 use crate::sys::error::{Doing, Result};
 use crate::sys::identity::FsUidGuard;
@@ -94,11 +95,15 @@ impl Files {
     }
 
     pub fn remove(&self) {
-        let _as_user = FsUidGuard::of(self.owner);
+        let as_user = FsUidGuard::of(self.owner);
         _ = fs::remove_file(&self.record);
         _ = fs::remove_file(&self.control);
         _ = fs::remove_file(self.last_error());
         _ = fs::remove_file(self.record.with_extension(GUESTS));
+        drop(as_user);
+        if let Some(token) = self.record.file_name() {
+            GuardLedger::of(&token.to_string_lossy(), self.owner).remove();
+        }
     }
 
     /// The service makes the folder for every attempt, and its user may only empty it.

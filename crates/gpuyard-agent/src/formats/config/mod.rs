@@ -7,8 +7,10 @@ mod values;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use gpuyard_core::engine;
+use gpuyard_core::guard::GuardMode;
 use gpuyard_core::ledger::Tolerance;
 use gpuyard_core::moves;
 use gpuyard_core::placement::Policy;
@@ -154,11 +156,41 @@ pub struct Jobs {
     pub cgroups: bool,
     pub hook: bool,
     pub boost: bool,
+    #[serde(deserialize_with = "quantity")]
+    pub guard: GuardMode,
+    #[serde(deserialize_with = "quantity")]
+    pub default_mem: DefaultMem,
+}
+
+/// What a job without `--mem` books.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum DefaultMem {
+    #[default]
+    Whole,
+    Auto,
+}
+
+impl FromStr for DefaultMem {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "whole" => Ok(Self::Whole),
+            "auto" => Ok(Self::Auto),
+            _ => Err("it must be \"whole\" or \"auto\""),
+        }
+    }
 }
 
 impl Default for Jobs {
     fn default() -> Self {
-        Self { cgroups: true, hook: true, boost: true }
+        Self {
+            cgroups: true,
+            hook: true,
+            boost: true,
+            guard: GuardMode::Auto,
+            default_mem: DefaultMem::Whole,
+        }
     }
 }
 
@@ -258,6 +290,8 @@ impl Config {
             exclude: self.gpus.exclude.clone(),
             bind_cpus: self.placement.bind_cpus,
             boost: self.jobs.boost,
+            guard: self.jobs.guard,
+            sizes_by_default: self.jobs.default_mem == DefaultMem::Auto,
             rebalancing: self.moves.rebalancing(),
             max_moves: self.moves.max_in_flight,
             offers_live_moves: self.service.live_moves,

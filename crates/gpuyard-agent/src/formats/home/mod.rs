@@ -20,6 +20,7 @@ use crate::sys::error::{Doing, Error, Result};
 /// New jobs are refused a little before the disk is full, which leaves room to record the ones that run.
 pub const SPACE_TO_KEEP: Bytes = Bytes(256 << 10);
 pub(crate) const ALLOCATION_PREFIX: &str = "slurm-";
+pub(crate) const GUARD: &str = "guard";
 const SOCKET: &str = "gpuyard.sock";
 /// A socket address holds 108 bytes.
 const LONGEST_SOCKET_PATH: usize = 100;
@@ -123,6 +124,11 @@ impl Home {
 
     pub fn free_space(&self) -> Option<Bytes> {
         Some(Disk::of(&self.state)?.free)
+    }
+
+    /// The proxy driver and its self-test. Under the service each user has their own.
+    pub fn guard(&self) -> PathBuf {
+        self.state.join(GUARD)
     }
 
     pub fn socket(&self) -> PathBuf {

@@ -1,4 +1,4 @@
-//! The system service's home. All of it is root's, but for two folders of each user's, which root enters only as that user.
+//! The system service's home. All of it is root's, but for three folders of each user's, which root enters only as that user.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -154,7 +154,7 @@ impl Home {
     pub(crate) fn create_user_dirs(&self, uid: u32, admins: Option<u32>) -> Result<()> {
         let own = self.of_user(Some(uid));
         make_public(&own.state)?;
-        for folder in [own.attempts(), own.logs()] {
+        for folder in [own.attempts(), own.logs(), own.guard()] {
             _ = fs::create_dir(&folder);
             give_folder(&folder, uid, admins).doing_to("create", &folder)?;
         }

@@ -9,7 +9,7 @@ use gpuyard_core::text::digest;
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::Serialize;
 
-use super::{Arrival, Store, audit, groups, json, usage};
+use super::{Arrival, Store, audit, groups, json, runs, usage};
 
 use crate::sys::error::Result;
 
@@ -106,7 +106,7 @@ impl Store {
             for (group, job) in &books.reopened_groups {
                 groups::reopen(database, group, *job)?;
             }
-            usage::add(database, &books.usage)?;
+            runs::add(database, &books.runs)?; usage::add(database, &books.usage)?;
             audit::add(database, &books.audit)
         })
     }

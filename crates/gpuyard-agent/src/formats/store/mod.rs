@@ -6,6 +6,7 @@ mod commit;
 mod groups;
 mod notices;
 mod pruning;
+mod runs;
 mod schema;
 mod usage;
 

@@ -1,7 +1,7 @@
 //! The database's tables, as the steps that have made them.
 
 /// Step N takes the schema from version N to N + 1. Released steps never change.
-pub const MIGRATIONS: [&str; 4] = [
+pub const MIGRATIONS: [&str; 5] = [
     "
     CREATE TABLE contexts (id INTEGER PRIMARY KEY, context TEXT NOT NULL);
     CREATE TABLE jobs (
@@ -69,5 +69,17 @@ pub const MIGRATIONS: [&str; 4] = [
         FROM jobs WHERE group_name NOTNULL GROUP BY uid, group_name;
     CREATE TABLE notices (id INTEGER PRIMARY KEY, notice TEXT NOT NULL);
     CREATE TABLE clock (id INTEGER PRIMARY KEY, boot TEXT NOT NULL, uptime INTEGER NOT NULL, time INTEGER NOT NULL);
+",
+    "
+    CREATE TABLE runs (
+        id INTEGER PRIMARY KEY,
+        uid INTEGER NOT NULL,
+        command INTEGER NOT NULL,
+        job INTEGER NOT NULL,
+        peak INTEGER NOT NULL,
+        busy INTEGER NOT NULL,
+        is_complete INTEGER NOT NULL
+    );
+    CREATE INDEX commands_runs ON runs (uid, command);
 ",
 ];

@@ -71,7 +71,13 @@ impl Spawner {
         self.failed_at = Some(Instant::now());
     }
 
-    fn fork(&mut self, process: Process, launch: &Launch, stdin: &File, handover: Option<&Handover>) -> io::Result<()> {
+    fn fork(
+        &mut self,
+        process: Process,
+        launch: &Launch,
+        stdin: &File,
+        handover: Option<&Handover>,
+    ) -> io::Result<()> {
         let launch_file = subprocess::message_file(launch, true)?;
         let handover_file = handover.map(|handover| subprocess::message_file(handover, true)).transpose()?;
         let mut files = vec![stdin.as_fd(), launch_file.as_fd()];

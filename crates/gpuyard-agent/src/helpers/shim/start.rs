@@ -18,8 +18,10 @@ use gpuyard_core::units::MilliCpus;
 use super::hook_watch::HookWatch;
 use super::output::Output;
 use crate::formats::attempt::{Files, MARKER};
+use crate::formats::home::GUARD;
 use crate::helpers::allowance;
 use crate::helpers::container::{self, ContainerResources, RESOURCES_VARIABLE};
+use crate::helpers::guard::{Guard, RuntimeSearch};
 use crate::helpers::hook::{self, Hook};
 use crate::sys::error::{Error, is_shortage};
 use crate::sys::invocation::{BOUND_CPUS, GIVEN_MASK, OUTER_MASK, allowed_cpus, is_on_path};
@@ -44,6 +46,7 @@ pub struct Started {
     /// Its command starts a container.
     pub is_container: bool,
     pub hook_watch: HookWatch,
+    pub runtime_search: Option<RuntimeSearch>,
     _port: Option<UnixDatagram>,
 }
 
@@ -135,7 +138,11 @@ pub fn start(
         hook.apply(&mut job, |name| submitters(name).map(|value| value.as_os_str().to_owned()));
     }
     let wants_hook = order.hook != HookMode::Off && submitters(hook::SWITCH) != Some("0".into());
-    let has_memory_limit = allowance::apply(order.allowance, order.uuids.len(), &mut job, submitters);
+    let guard_folder = attempts.as_path().with_file_name(GUARD);
+    let guard = Guard::apply(order, &guard_folder, wrapped.is_some(), &mut job, submitters);
+    let has_memory_limit =
+        allowance::apply(order.allowance, order.uuids.len(), guard.is_on, &mut job, submitters)
+            && !guard.is_on;
     name_nccl_threads(&mut job, submitters);
     if context.is_some() {
         job.env_remove(LAST_ERROR);
@@ -202,6 +209,7 @@ pub fn start(
                 hook.map(|hook| hook.rings),
                 has_memory_limit,
             ),
+            runtime_search: guard.search,
             _port: port.map(|(_, hold)| hold),
         }),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !is_found(program, path) => {

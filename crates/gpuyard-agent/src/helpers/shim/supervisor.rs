@@ -156,6 +156,9 @@ impl<'a> Supervisor<'a> {
                 self.look_for_hook();
             }
             self.job.hook_watch.tend_rings();
+            self.job
+                .runtime_search
+                .take_if(|search| search.look_at <= Instant::now() && search.look(self.own.pid));
             if has_children && self.signalled.take_if(SignalTargets::have_finished).is_some() {
                 Signal::TERM.send_to(&self.processes());
             }
@@ -198,6 +201,7 @@ impl<'a> Supervisor<'a> {
             self.links.containers.look_at,
             self.job.hook_watch.look_at,
             self.job.hook_watch.tend_at,
+            self.job.runtime_search.as_ref().map(|search| search.look_at),
             self.links.output.as_ref().and_then(|output| output.next_wake()),
             self.links.claim.as_ref().map(|claim| claim.check_at),
         ];

@@ -54,6 +54,7 @@ pub fn check(retest: bool) -> Vec<Finding> {
         findings.push(Finding::new("processes", Level::Warning, text));
     }
     findings.extend(mask(&inventory));
+    findings.extend(super::guard::check(&inventory, retest));
     findings.extend(super::moves::check(&inventory, retest));
     findings
 }

@@ -1,6 +1,7 @@
 //! Checks of everything that gpuyard relies on. None of them starts a daemon.
 
 mod driver;
+mod guard;
 mod moves;
 mod setup;
 
@@ -25,7 +26,7 @@ pub struct Doctor {
     /// Print an array of findings
     #[arg(long)]
     json: bool,
-    /// Try a live move again, even if one has passed under this driver
+    /// Try a live move again, even if one has passed under this driver, and have the next job test the guard again
     #[arg(long)]
     retest: bool,
 }

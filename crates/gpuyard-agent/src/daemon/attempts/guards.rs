@@ -1,0 +1,103 @@
+//! Making, reading and writing the ledger of each attempt's guard.
+
+use std::time::Duration;
+
+use gpuyard_api::order::GuardOrder;
+use gpuyard_core::guard::{Counts, GpuCounts, GuardMode, GuardStatus, Limit, Turnover};
+use gpuyard_core::inventory::Inventory;
+use gpuyard_core::job::Job;
+use gpuyard_core::ledger::Booking;
+use gpuyard_core::policy::sizing::unmeasured_context;
+use gpuyard_core::scheduler::Grant;
+use gpuyard_core::time::Moment;
+use gpuyard_core::units::Bytes;
+use gpuyard_guard::file::{self, GpuSnapshot, Terms};
+use gpuyard_guard::ledger::NO_LIMIT;
+
+use crate::daemon::shared::Shared;
+use crate::formats::guard_ledger::{GuardLedger, uuid_bytes};
+
+fn ledger_of(job: &Job) -> Option<GuardLedger> {
+    Some(GuardLedger::of(&job.attempt()?.token, job.uid()))
+}
+
+/// `None` if the attempt is not to be guarded, or can't be.
+pub fn prepare(shared: Shared, job: &Job, grant: &Grant) -> Option<GuardOrder> {
+    let inventory = shared.engine.driver().inventory()?;
+    if job.guard.is_some() || grant.bookings.is_empty() {
+        return None;
+    }
+    let terms = |booking: &Booking| {
+        let device = inventory.device(&booking.device)?;
+        let size = match job.request.mem {
+            Some(mem) if !booking.whole => mem.min(booking.bytes),
+            _ => device.memory?.capacity(),
+        };
+        Some(Terms {
+            uuid: uuid_bytes(device.uuid.as_deref()?)?,
+            size: size.0,
+            is_guess: job.guess.is_some(),
+            context: unmeasured_context(booking.bytes).0,
+            limit: if booking.whole { NO_LIMIT } else { booking.bytes.0 },
+        })
+    };
+    let gpus = grant.bookings.iter().map(terms).collect::<Option<Vec<_>>>()?;
+    let ledger = ledger_of(job)?;
+    let made = ledger.create(&job.attempt()?.token, &shared.home().socket(), &gpus);
+    made.inspect_err(|error| {
+        tracing::warn!("job {} can't be guarded: {}: {error}", job.id, ledger.path.display())
+    })
+    .ok()?;
+    Some(GuardOrder { needs_test: shared.config().jobs.guard == GuardMode::Auto })
+}
+
+/// `None` for an attempt that is known to have no guard.
+pub fn counts(shared: Shared, job: &Job) -> Option<Counts> {
+    let may_be_guarded = matches!(job.guard, None | Some(GuardStatus::On | GuardStatus::Bypassed));
+    if !may_be_guarded || job.attempt()?.grant.bookings.is_empty() {
+        return None;
+    }
+    let Some(snapshot) = ledger_of(job)?.open().and_then(|file| file::read(&file)) else {
+        return Some(Counts { status: Some(GuardStatus::Unavailable), ..Counts::default() });
+    };
+    let inventory = shared.engine.driver().inventory();
+    // Without all its GPUs, positions would mean nothing.
+    let gpus = snapshot.gpus.iter().map(|gpu| gpu_counts(inventory?, gpu)).collect::<Option<_>>();
+    Some(Counts {
+        status: GuardStatus::from_number(snapshot.status),
+        is_loaded: snapshot.processes > 0,
+        has_asked_size: snapshot.has_asked_size,
+        gpus: gpus.unwrap_or_default(),
+    })
+}
+
+fn gpu_counts(inventory: &Inventory, gpu: &GpuSnapshot) -> Option<GpuCounts> {
+    let device = inventory
+        .devices
+        .iter()
+        .find(|device| device.uuid.as_deref().and_then(uuid_bytes) == Some(gpu.uuid))?;
+    let moment = |nanoseconds| Moment(Duration::from_nanos(nanoseconds));
+    Some(GpuCounts {
+        device: device.key(),
+        counted: Bytes(gpu.counted),
+        steady_since: gpu.steady_since.map(moment),
+        peak: Bytes(gpu.peak),
+        turnover: Turnover {
+            allocated: Bytes(gpu.allocated),
+            freed: Bytes(gpu.freed),
+            failures: gpu.failures,
+        },
+        failed_at: gpu.failed_at.map(moment),
+        refusals: gpu.refusals,
+        refused_total: Bytes(gpu.refused_total),
+        has_mask_clash: gpu.has_mask_clash,
+    })
+}
+
+pub fn set_limits(job: &Job, limits: &[Limit]) {
+    let Some(file) = ledger_of(job).and_then(|ledger| ledger.open()) else { return };
+    for (position, Limit { bytes, measure }) in limits.iter().enumerate() {
+        let measure = measure.map(|measure| (measure.correction, measure.at.0.as_nanos() as u64));
+        _ = file::set_limit(&file, position, bytes.map_or(NO_LIMIT, |bytes| bytes.0), measure);
+    }
+}

@@ -1,0 +1,49 @@
+//! What each command has needed, for `--mem auto`. These outlast the jobs that they come from.
+
+use gpuyard_core::job::JobId;
+use gpuyard_core::policy::sizing::{Estimate, RUNS_KEPT, Run};
+use gpuyard_core::units::Bytes;
+use rusqlite::{Connection, Row, params};
+
+use super::Store;
+use crate::sys::error::Result;
+
+/// Of all commands together. That is about 10M.
+const MOST_RUNS: i64 = 200_000;
+
+pub(super) fn add(database: &Connection, runs: &[(u32, u64, Run)]) -> rusqlite::Result<()> {
+    for (uid, command, run) in runs {
+        let command = command.cast_signed();
+        let insert =
+            "INSERT INTO runs (uid, command, job, peak, busy, is_complete) VALUES (?, ?, ?, ?, ?, ?)";
+        let peak = run.peak.0.min(i64::MAX as u64);
+        let id = database.prepare_cached(insert)?.insert(params![
+            uid,
+            command,
+            run.job.0,
+            peak,
+            run.busy_percent,
+            run.is_complete
+        ])?;
+        let forget_older = "DELETE FROM runs WHERE id IN
+            (SELECT id FROM runs WHERE uid = ? AND command = ? ORDER BY id DESC LIMIT -1 OFFSET ?)";
+        database.prepare_cached(forget_older)?.execute(params![uid, command, RUNS_KEPT])?;
+        database.prepare_cached("DELETE FROM runs WHERE id <= ?")?.execute([id - MOST_RUNS])?;
+    }
+    Ok(())
+}
+
+impl Store {
+    pub fn estimate(&self, uid: u32, command: u64) -> Result<Option<Estimate>> {
+        let run = |row: &Row| {
+            Ok(Run {
+                job: JobId(row.get(0)?),
+                peak: Bytes(row.get(1)?),
+                busy_percent: row.get(2)?,
+                is_complete: row.get(3)?,
+            })
+        };
+        let query = "SELECT job, peak, busy, is_complete FROM runs WHERE uid = ? AND command = ?";
+        Ok(Estimate::of(self.query(query, params![uid, command.cast_signed()], run)?))
+    }
+}

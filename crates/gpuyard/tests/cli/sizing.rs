@@ -1,0 +1,128 @@
+//! `--mem auto` with real processes. The rules by which it learns are tested in the core.
+
+use serde_json::json;
+
+use crate::guard::{GIB, guarded, holding, number};
+use crate::rig::{Rig, assert_has, text, until};
+
+const SIZED: &str = "testjob --alloc $(cat size) --hold 1500ms";
+
+/// Has the command remembered as needing a little over 4G.
+fn learn(rig: &Rig) {
+    rig.write("size", "4G");
+    assert_eq!(rig.ends(rig.submit_script("", SIZED))["state"], "succeeded");
+}
+
+#[test]
+fn a_command_gets_a_whole_gpu_until_it_has_run_and_says_so() {
+    for rig in [guarded(1), Rig::new(1)] {
+        let submit = || text(&rig.output("submit --mem auto -- testjob --alloc 10G --hold 2500ms").stderr);
+        assert_has(submit(), "job 1 books a whole GPU, since no run like it has been measured yet");
+        assert_eq!(rig.ends(1)["books_whole_gpus"], true);
+        rig.ok("daemon stop");
+        submit();
+        let job = rig.reaches(2, "running");
+        assert_eq!(number(&job, "/booked_bytes"), 12 * GIB + (512 << 20));
+        assert_eq!(job["sizing"], "12.5G, since 1 run of this command (job 1) needed at most 10.7G");
+        assert_has(text(&rig.output("submit --mem auto -- testjob --alloc 11G").stderr), "a whole GPU");
+    }
+}
+
+#[test]
+fn a_wrong_guess_grows_if_it_can() {
+    let rig = guarded(1);
+    learn(&rig);
+    rig.write("size", "20G");
+    let job = rig.ends(rig.submit_script("--mem auto", SIZED));
+    assert_eq!(
+        (&job["state"], &job["restarts"], &job["warnings"]),
+        (&json!("succeeded"), &json!(0), &json!([]))
+    );
+    assert_has(job["sizing"].as_str().unwrap(), "20.8G, having grown from 5.5G");
+}
+
+#[test]
+fn a_wrong_guess_waits_for_room_which_no_queued_job_takes_first() {
+    let rig = guarded(1);
+    learn(&rig);
+    let neighbour = rig.hold("--mem 70G");
+    rig.write("size", "20G");
+    let id = rig.submit_script("--mem auto", SIZED);
+    rig.hold("--mem 70G");
+    until("it has taken what was free", || number(&rig.job(id), "/booked_bytes") > 6 * GIB);
+    rig.ok(&format!("cancel {neighbour}"));
+    let job = rig.ends(id);
+    assert_eq!((&job["state"], &job["restarts"]), (&json!("succeeded"), &json!(0)));
+}
+
+#[test]
+fn a_job_that_runs_out_on_a_guess_runs_again_on_a_whole_gpu_but_a_run_does_not() {
+    let rig = guarded(1);
+    learn(&rig);
+    let neighbour = rig.hold("--mem 70G");
+    rig.write("size", "20G");
+    let id = rig.submit_script("--mem auto", SIZED);
+    let run = rig.command("run --mem auto -- sh -c").arg(SIZED).spawn();
+    rig.waits_for(id, "needs 1 whole GPU");
+    rig.ok(&format!("cancel {neighbour}"));
+    let job = rig.ends(id);
+    assert_eq!((&job["state"], &job["restarts"]), (&json!("succeeded"), &json!(1)));
+    assert_has(job["warnings"].to_string(), "guessed too low, so this uses no retry");
+    run.unwrap().wait().unwrap();
+    assert_eq!(rig.job(id + 1)["restarts"], 0);
+}
+
+#[test]
+fn a_program_that_takes_part_of_what_it_sees_takes_as_much_beside_a_neighbour() {
+    let rig = guarded(1);
+    let fill = || {
+        let id = rig.submit("--mem auto -- testjob --fill 0.25");
+        assert_eq!(rig.ends(id)["state"], "succeeded");
+        rig.log(id).lines().find(|line| line.starts_with("filled")).unwrap().to_owned()
+    };
+    let alone = fill();
+    holding(&rig, "--mem 41G", "--alloc 40G");
+    assert_eq!([fill(), fill()], [alone.clone(), alone]);
+}
+
+#[test]
+fn a_sweeps_jobs_follow_its_scouts_onto_their_gpus_before_those_end() {
+    let rig = guarded(2);
+    rig.ok("submit --mem auto --group g --each seed=1,2,3,4,5,6,7,8 -- env SEED={seed} testjob --alloc 10G --busy 20 --until go");
+    for id in 1..=8 {
+        rig.reaches(id, "running");
+    }
+    assert_has(
+        rig.job(8)["sizing"].as_str().unwrap(),
+        "12.5G, since 2 runs like it in its group (jobs 1, 2)",
+    );
+    assert_eq!(number(&rig.job(1), "/booked_bytes"), 12 * GIB + (512 << 20));
+    rig.write("go", "");
+    rig.ok("wait --group g");
+}
+
+#[test]
+fn jobs_that_each_fill_a_gpu_are_not_stacked() {
+    let rig = guarded(1);
+    let submit = || rig.submit("--mem auto -- testjob --alloc 1G --busy 100 --hold 3s");
+    rig.ends(submit());
+    rig.reaches(submit(), "running");
+    rig.waits_for(submit(), "GPU 0 is kept busy by its jobs");
+}
+
+#[test]
+fn the_config_can_make_it_the_default_and_a_size_still_stands() {
+    let rig = Rig::new(1);
+    rig.configure("[jobs]\ndefault_mem = \"auto\"");
+    let requests =
+        ["", "--mem 1G", "--gpus 0"].map(|options| rig.job(rig.hold(options))["request"]["mem_auto"].clone());
+    assert_eq!(requests, [true, false, false].map(|is_auto| json!(is_auto)));
+    assert_has(rig.fails("submit --gpus 0 --mem auto -- true", 1), "can't go with --gpus 0");
+}
+
+#[test]
+fn a_sweep_on_whole_gpus_is_told_what_sharing_would_have_saved() {
+    let rig = Rig::new(1);
+    rig.ok("submit --group g --each seed=1,2,3,4,5 -- env SEED={seed} testjob --alloc 4G --busy 10 --hold 2500ms");
+    assert_has(text(&rig.output("wait --group g").stderr), "with --mem auto they would have taken about");
+}
