@@ -56,20 +56,33 @@ fn a_wrong_guess_waits_for_room_which_no_queued_job_takes_first() {
 }
 
 #[test]
-fn a_job_that_runs_out_on_a_guess_runs_again_on_a_whole_gpu_but_a_run_does_not() {
+fn a_job_that_runs_out_on_a_guess_runs_again_on_a_whole_gpu() {
     let rig = guarded(1);
     learn(&rig);
     let neighbour = rig.hold("--mem 70G");
     rig.write("size", "20G");
     let id = rig.submit_script("--mem auto", SIZED);
-    let run = rig.command("run --mem auto -- sh -c").arg(SIZED).spawn();
+
     rig.waits_for(id, "needs 1 whole GPU");
     rig.ok(&format!("cancel {neighbour}"));
     let job = rig.ends(id);
     assert_eq!((&job["state"], &job["restarts"]), (&json!("succeeded"), &json!(1)));
     assert_has(job["warnings"].to_string(), "guessed too low, so this uses no retry");
-    run.unwrap().wait().unwrap();
-    assert_eq!(rig.job(id + 1)["restarts"], 0);
+}
+
+#[test]
+fn a_run_is_never_repeated() {
+    let rig = guarded(1);
+    learn(&rig);
+    rig.hold("--mem 70G");
+    rig.write("size", "20G");
+    assert_eq!(rig.command("run --mem auto -- sh -c").arg(SIZED).output().unwrap().status.code(), Some(1));
+    let job = rig.ends(3);
+    assert_eq!((&job["state"], &job["restarts"]), (&json!("failed"), &json!(0)));
+    assert_has(
+        text(&rig.command("submit --mem auto -- sh -c").arg(SIZED).output().unwrap().stderr),
+        "needed at most 20.7G",
+    );
 }
 
 #[test]

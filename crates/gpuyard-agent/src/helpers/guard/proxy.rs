@@ -8,6 +8,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use gpuyard_core::text::digest;
+use gpuyard_core::units::Millis;
 use gpuyard_guard::names::{DRIVER, DRIVER_FOLDERS, PROXY};
 use gpuyard_guard::{LIBRARY, LIBRARY_DIGEST};
 use rustix::fs::StatVfsMountFlags;
@@ -16,6 +17,7 @@ use super::libraries;
 use crate::formats::home::create_folder;
 
 const FOLDER_PREFIX: &str = "gpuyard-guard-";
+const KEPT_FOR: Millis = Millis::days(90);
 
 /// The proxy as one library path would have it.
 pub struct Proxy {
@@ -26,15 +28,27 @@ pub struct Proxy {
     pub others: Vec<PathBuf>,
 }
 
+fn is_proxy_folder(folder: &Path) -> bool {
+    folder.file_name().is_some_and(|name| name.as_bytes().starts_with(FOLDER_PREFIX.as_bytes()))
+}
+
 /// The folders of an `LD_LIBRARY_PATH`, but for a proxy that an outer job was given.
 pub fn own_folders(path: &OsStr) -> Vec<PathBuf> {
-    let is_ours = |folder: &PathBuf| {
-        folder.file_name().is_some_and(|name| name.as_bytes().starts_with(FOLDER_PREFIX.as_bytes()))
-    };
     if path.is_empty() {
         Vec::new()
     } else {
-        std::env::split_paths(path).filter(|folder| !is_ours(folder)).collect()
+        std::env::split_paths(path).filter(|folder| !is_proxy_folder(folder)).collect()
+    }
+}
+
+/// Each upgrade leaves one. If a job that still has it starts another program, that runs unguarded.
+fn remove_old_proxies(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let age =
+            entry.metadata().and_then(|found| found.modified()).ok().and_then(|then| then.elapsed().ok());
+        if is_proxy_folder(&entry.path()) && age > Some(KEPT_FOR.as_duration()) {
+            _ = fs::remove_dir_all(entry.path());
+        }
     }
 }
 
@@ -58,6 +72,10 @@ impl Proxy {
             return Err(io::Error::other("a library path can't hold its name"));
         }
         if !self.folder.exists() {
+            if let Some(parent) = self.folder.parent() {
+                create_folder(parent)?;
+                remove_old_proxies(parent);
+            }
             let draft = self.folder.with_extension(format!("{:x}", crate::sys::os::random()));
             let written = self.write(&draft).and_then(|()| fs::rename(&draft, &self.folder));
             _ = fs::remove_dir_all(&draft);
@@ -74,7 +92,7 @@ impl Proxy {
     }
 
     fn write(&self, folder: &Path) -> io::Result<()> {
-        create_folder(folder).map_err(io::Error::other)?;
+        create_folder(folder)?;
         let mut library = fs::File::create_new(folder.join(PROXY))?;
         io::Write::write_all(&mut library, LIBRARY)?;
         // After a power cut an empty library would fail every job.
