@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,14 @@ use crate::units::Bytes;
 
 /// The first with every call that the guard wraps, so that no program can mistake a wrapper for a feature.
 const OLDEST_CUDA: u32 = 12_000;
+
+/// A program that has run out of memory can take this long to exit.
+const EXITS_WITHIN: Duration = Duration::from_secs(60);
+
+/// Whether a job that has just failed did so for lack of GPU memory. `failed_at` is when its last allocation failed.
+pub fn explains_failure(failed_at: Option<Moment>, now: Moment) -> bool {
+    failed_at.is_some_and(|then| now < then + EXITS_WITHIN)
+}
 
 /// Which jobs get the guard.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -27,7 +27,6 @@ pub struct Snapshot {
 
 /// See [`Gpu`] for the fields.
 pub struct GpuSnapshot {
-    pub uuid: [u8; 16],
     /// What its living processes have, or are about to.
     pub counted: u64,
     /// Since when that has been so. `None` while a call is under way, or a dead process's memory may be on its way out.
@@ -119,7 +118,6 @@ pub fn read(file: &File) -> Option<Snapshot> {
             }
         }
         GpuSnapshot {
-            uuid: gpu.uuid,
             counted,
             steady_since,
             peak: gpu.peak.load(SeqCst),

@@ -38,7 +38,7 @@ fn read(folder: &Path, index: u32) -> Device {
     let used = processes.iter().filter_map(|process| process.memory).sum();
     Device {
         index,
-        uuid: Some(format!("SIMULATED-{index}")),
+        uuid: Some(format!("SIMULATED-{index:032}")),
         name: Some("Simulated GPU".to_owned()),
         memory: Some(Memory::own(MEMORY, None, MEMORY - used)),
         utilization_percent: Some(
@@ -64,6 +64,7 @@ impl Source for Simulated {
             devices,
             driver_version: Some("simulated".to_owned()),
             host_pids: true,
+            cuda_version: Some(13_000),
             ..Inventory::default()
         })
     }

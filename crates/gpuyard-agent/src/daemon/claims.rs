@@ -94,8 +94,7 @@ impl Claims {
             self.folder.as_ref().map(|folder| folder.read(is_own, &mut self.user_names)).unwrap_or_default();
         let processes =
             shared.engine.started_jobs().filter_map(|job| Some((job.id, attempts.processes(job)?)));
-        let counts =
-            shared.engine.started_jobs().filter_map(|job| Some((job.id, guards::counts(shared, job)?)));
+        let counts = shared.engine.started_jobs().filter_map(|job| Some((job.id, guards::counts(job)?)));
         Survey {
             has_lock,
             claims: self.with_vanished(present),

@@ -305,7 +305,7 @@ impl Daemon {
                         self.machine.library_path()
                     });
                 // The counts are read second, so that they are final if the job has ended.
-                guards::counts(shared, job).map(AttemptNews::Counted).into_iter().chain(inspected).collect()
+                guards::counts(job).map(AttemptNews::Counted).into_iter().chain(inspected).collect()
             }
             (action, job) => {
                 if let AttemptAction::Release { .. } = action {

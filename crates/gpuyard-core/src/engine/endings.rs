@@ -18,8 +18,7 @@ impl Engine {
         let Some(job) = self.jobs.get(id).cloned() else { return };
         let Some(grace) = self.watches.get(&id).map(|watch| watch.grace(&job)) else { return };
         outcome.ended = self.time_of_end(&job, &outcome);
-        let is_counted = outcome.exit_code != 0 && self.last_allocation_failed(id);
-        outcome.out_of_memory |= is_counted;
+        let is_counted = outcome.out_of_memory && self.last_allocation_failed(id);
         if outcome.cause == Cause::Moved && job.is_out_of_time(outcome.ended) {
             outcome.cause = Cause::TimeLimit;
         }

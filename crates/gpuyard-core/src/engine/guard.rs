@@ -1,7 +1,6 @@
 //! Following what each attempt's guard has counted, and telling it its limits.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use super::{AttemptAction, Engine};
 use crate::guard::{self, Counts, GpuCounts, GuardStatus, Limit, Measure};
@@ -10,9 +9,6 @@ use crate::job::{Job, JobId};
 use crate::ledger::{Account, Holder, Owner};
 use crate::scheduler::Grant;
 use crate::units::Bytes;
-
-/// A program that has run out of memory can take this long to exit.
-const EXITS_WITHIN: Duration = Duration::from_secs(60);
 
 /// What the engine knows of one attempt's guard.
 #[derive(Debug, Default)]
@@ -67,15 +63,6 @@ impl Engine {
         let earlier = watch.guard.counts.take();
         self.update_guard_status(id, &counts, is_beside_reading);
         for (position, gpu) in counts.gpus.iter().enumerate().filter(|_| counts.is_loaded) {
-            // A job could name any GPU.
-            if !self
-                .jobs
-                .get(id)
-                .and_then(|job| job.attempt())
-                .is_some_and(|attempt| attempt.grant.has(&gpu.device))
-            {
-                continue;
-            }
             if is_beside_reading {
                 self.measure(id, gpu);
             }
@@ -86,7 +73,7 @@ impl Engine {
                 None => GpuCounts { refusals: 0, ..gpu.clone() },
             };
             self.count_turnover(id, &before, gpu);
-            self.warn_of_guard(id, &before, gpu);
+            self.warn_of_guard(id, position, &before, gpu);
         }
         if let Some(watch) = self.watches.get_mut(&id) {
             watch.guard.counts = Some(counts);
@@ -126,15 +113,15 @@ impl Engine {
     }
 
     fn count_turnover(&mut self, id: JobId, before: &GpuCounts, gpu: &GpuCounts) {
-        let Some((account, holder)) = self.holder_on(id, &gpu.device) else { return };
-        let Some(memory) = account.device.memory else { return };
         let overhead = self.watches.get(&id).and_then(|watch| watch.guard.overhead).unwrap_or_default();
-        let peak = (gpu.peak + overhead).min(memory.capacity());
-        let others = holder.used.map(|own| memory.used() - own).unwrap_or_default();
+        let memory = self.driver.inventory().and_then(|inventory| inventory.device(&gpu.device)?.memory);
+        let peak = (gpu.peak + overhead).min(memory.map_or(Bytes(u64::MAX), |memory| memory.capacity()));
+        let own = self.holder_on(id, &gpu.device).map_or(Some(Bytes::ZERO), |(_, holder)| holder.used);
 
         let counted = self.accounting.counted.entry(gpu.device.clone()).or_default();
         counted.turnover.add_growth(before.turnover, gpu.turnover);
-        if gpu.peak > before.peak {
+        if let Some(memory) = memory.filter(|_| gpu.peak > before.peak) {
+            let others = own.map(|own| memory.used() - own).unwrap_or_default();
             counted.peak = counted.peak.max((others + peak).min(memory.capacity()));
         }
         if gpu.peak > Bytes::ZERO {
@@ -142,9 +129,10 @@ impl Engine {
         }
     }
 
-    fn warn_of_guard(&mut self, id: JobId, before: &GpuCounts, gpu: &GpuCounts) {
-        let Some((account, holder)) = self.holder_on(id, &gpu.device) else { return };
-        let (label, booked) = (account.device.label(), holder.booked.unwrap_or_default());
+    fn warn_of_guard(&mut self, id: JobId, position: usize, before: &GpuCounts, gpu: &GpuCounts) {
+        let Some(job) = self.jobs.get(id) else { return };
+        let Some(label) = job.devices.get(position).map(|placed| placed.label) else { return };
+        let booked = share_on(job, &gpu.device).unwrap_or_default();
         if gpu.has_mask_clash {
             let warning = format!(
                 "it set CUDA_VISIBLE_DEVICES to two different numbers that both led to GPU {label}; \
@@ -169,7 +157,7 @@ impl Engine {
     /// Whether the last allocation of an attempt that has just failed was refused, by the guard or by the driver.
     pub(super) fn last_allocation_failed(&self, id: JobId) -> bool {
         let mut gpus = self.watches.get(&id).into_iter().flat_map(|watch| watch.guard.gpus());
-        gpus.any(|gpu| gpu.failed_at.is_some_and(|then| self.now.since(then) < EXITS_WITHIN))
+        gpus.any(|gpu| gpu.failed_at.is_some())
     }
 
     /// After the commit. A guard is never told of a booking that a crash could take back.

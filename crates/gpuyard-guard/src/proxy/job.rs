@@ -85,18 +85,13 @@ impl Job {
             return known.as_ref();
         }
         let gpu = self.gpu(device);
-        let join = || {
-            let (position, gpu) = gpu?;
-            Some(Account {
-                job: self,
-                device,
-                position,
-                gpu,
-                slot: self.take_slot(position, gpu)?,
-                has_asked_for_measure: false.into(),
-            })
-        };
-        account.get_or_init(join).as_ref()
+        account.get_or_init(|| self.join(device, gpu?.0)).as_ref()
+    }
+
+    pub fn join(&'static self, device: Device, position: usize) -> Option<Account> {
+        let gpu = self.ledger.gpus().get(position)?;
+        let slot = self.take_slot(position, gpu)?;
+        Some(Account { job: self, device, position, gpu, slot, has_asked_for_measure: false.into() })
     }
 
     fn take_slot(&self, position: usize, gpu: &Gpu) -> Option<&'static Slot> {

@@ -11,6 +11,7 @@ mod driver;
 mod job;
 mod mask;
 mod pools;
+pub mod simulated;
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_uint, c_void};

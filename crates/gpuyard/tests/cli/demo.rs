@@ -1,6 +1,6 @@
 use std::process::Stdio;
 
-use crate::rig::{Process, Rig, assert_has, signal, succeed, until};
+use crate::rig::{Process, Rig, assert_has, signal, until};
 
 fn demo(rig: &Rig) -> std::process::Command {
     std::fs::create_dir(rig.path("tmp")).unwrap();
@@ -22,7 +22,9 @@ fn assert_nothing_is_left(rig: &Rig) {
 #[test]
 fn the_demo_packs_waits_and_moves_on_simulated_gpus_and_cleans_up() {
     let rig = Rig::new(1);
-    let story = succeed(&mut demo(&rig));
+    let output = demo(&rig).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let story = crate::rig::text(&output.stdout);
     for scene in [
         "Simulated GPU",
         "job 1 (20G), job 5 (20G)",
@@ -31,6 +33,10 @@ fn the_demo_packs_waits_and_moves_on_simulated_gpus_and_cleans_up() {
         "saved at step",
     ] {
         assert_has(&story, scene);
+    }
+    assert_has(&story, "CUDA_ERROR_OUT_OF_MEMORY for 50G");
+    for notice in ["refused 50G in all", "books a whole GPU, since", "books 11.5G, since 1 run"] {
+        assert_has(crate::rig::text(&output.stderr), notice);
     }
     assert!(!story.contains("Stand-in"));
     assert_nothing_is_left(&rig);

@@ -18,7 +18,7 @@ pub fn guarded(gpus: u32) -> Rig {
 
 /// Returns once the job has made its first allocation.
 pub fn holding(rig: &Rig, options: &str, flags: &str) -> u64 {
-    let id = rig.submit(&format!("{options} -- testjob {flags} --until go"));
+    let id = rig.submit(&format!("{options} -- testjob {flags} --until ./go"));
     until("it has allocated", || rig.log(id).contains("on "));
     id
 }
@@ -128,7 +128,7 @@ fn a_job_sees_its_size_and_its_fractions_are_of_that() {
 #[test]
 fn a_peak_between_two_readings_counts() {
     let rig = guarded(1);
-    let id = rig.submit_script("", "testjob --alloc 30G; exec testjob --alloc 1G --until go");
+    let id = rig.submit_script("", "testjob --alloc 30G; exec testjob --alloc 1G --until ./go");
     until("its context is measured", || {
         rig.job(id)["totals"]["gpu_memory_peak_bytes"] == 30 * GIB + (700 << 20)
     });
@@ -217,7 +217,8 @@ fn by_default_it_waits_for_a_runtime_to_pass_the_test() {
 #[test]
 fn a_program_that_goes_around_it_is_shown_as_unguarded() {
     let rig = guarded(1);
-    let script = format!("LD_LIBRARY_PATH={} exec testjob --alloc 1G --until go", rig.path("node").display());
+    let script =
+        format!("LD_LIBRARY_PATH={} exec testjob --alloc 1G --until ./go", rig.path("node").display());
     let id = rig.submit_script("--mem 4G", script);
     until("that is seen", || {
         rig.ok(&format!("show {id}")).contains("off, since the program loaded the driver by another path")

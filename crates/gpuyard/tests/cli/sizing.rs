@@ -63,6 +63,7 @@ fn a_job_that_runs_out_on_a_guess_runs_again_on_a_whole_gpu() {
     rig.write("size", "20G");
     let id = rig.submit_script("--mem auto", SIZED);
 
+    until("it has run out", || rig.job(id)["restarts"] == 1);
     rig.waits_for(id, "needs 1 whole GPU");
     rig.ok(&format!("cancel {neighbour}"));
     let job = rig.ends(id);
@@ -101,7 +102,7 @@ fn a_program_that_takes_part_of_what_it_sees_takes_as_much_beside_a_neighbour() 
 #[test]
 fn a_sweeps_jobs_follow_its_scouts_onto_their_gpus_before_those_end() {
     let rig = guarded(2);
-    rig.ok("submit --mem auto --group g --each seed=1,2,3,4,5,6,7,8 -- env SEED={seed} testjob --alloc 10G --busy 20 --until go");
+    rig.ok("submit --mem auto --group g --each seed=1,2,3,4,5,6,7,8 -- env SEED={seed} testjob --alloc 10G --busy 20 --until ./go");
     for id in 1..=8 {
         rig.reaches(id, "running");
     }
@@ -117,10 +118,17 @@ fn a_sweeps_jobs_follow_its_scouts_onto_their_gpus_before_those_end() {
 #[test]
 fn jobs_that_each_fill_a_gpu_are_not_stacked() {
     let rig = guarded(1);
-    let submit = || rig.submit("--mem auto -- testjob --alloc 1G --busy 100 --hold 3s");
-    rig.ends(submit());
-    rig.reaches(submit(), "running");
+    let submit = || rig.submit("--mem auto -- testjob --alloc 1G --busy 100 --until ./go");
+    let first = submit();
+    until("it is seen to be busy", || {
+        rig.job(first)["totals"]["gpu_utilization_mean_percent"].as_f64() > Some(90.0)
+    });
+    rig.write("go", "");
+    rig.ends(first);
+    std::fs::remove_file(rig.path("go")).unwrap();
+    let id = submit();
     rig.waits_for(submit(), "GPU 0 is kept busy by its jobs");
+    assert_eq!(rig.job(id)["state"], "running");
 }
 
 #[test]

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use gpuyard_api::order::GuardOrder;
 use gpuyard_core::guard::{Counts, GpuCounts, GuardMode, GuardStatus, Limit, Turnover};
-use gpuyard_core::inventory::Inventory;
-use gpuyard_core::job::Job;
+use gpuyard_core::inventory::DeviceKey;
+use gpuyard_core::job::{Job, Placed};
 use gpuyard_core::ledger::Booking;
 use gpuyard_core::policy::sizing::unmeasured_context;
 use gpuyard_core::scheduler::Grant;
@@ -52,7 +52,7 @@ pub fn prepare(shared: Shared, job: &Job, grant: &Grant) -> Option<GuardOrder> {
 }
 
 /// `None` for an attempt that is known to have no guard.
-pub fn counts(shared: Shared, job: &Job) -> Option<Counts> {
+pub fn counts(job: &Job) -> Option<Counts> {
     let may_be_guarded = matches!(job.guard, None | Some(GuardStatus::On | GuardStatus::Bypassed));
     if !may_be_guarded || job.attempt()?.grant.bookings.is_empty() {
         return None;
@@ -60,9 +60,13 @@ pub fn counts(shared: Shared, job: &Job) -> Option<Counts> {
     let Some(snapshot) = ledger_of(job)?.open().and_then(|file| file::read(&file)) else {
         return Some(Counts { status: Some(GuardStatus::Unavailable), ..Counts::default() });
     };
-    let inventory = shared.engine.driver().inventory();
-    // Without all its GPUs, positions would mean nothing.
-    let gpus = snapshot.gpus.iter().map(|gpu| gpu_counts(inventory?, gpu)).collect::<Option<_>>();
+    // The ledger has the job's GPUs in the job's order. Their names in it are not to be trusted.
+    let gpus = job
+        .devices
+        .iter()
+        .zip(&snapshot.gpus)
+        .map(|(placed, gpu)| gpu_counts(placed, gpu))
+        .collect::<Option<_>>();
     Some(Counts {
         status: GuardStatus::from_number(snapshot.status),
         is_loaded: snapshot.processes > 0,
@@ -71,14 +75,10 @@ pub fn counts(shared: Shared, job: &Job) -> Option<Counts> {
     })
 }
 
-fn gpu_counts(inventory: &Inventory, gpu: &GpuSnapshot) -> Option<GpuCounts> {
-    let device = inventory
-        .devices
-        .iter()
-        .find(|device| device.uuid.as_deref().and_then(uuid_bytes) == Some(gpu.uuid))?;
+fn gpu_counts(placed: &Placed, gpu: &GpuSnapshot) -> Option<GpuCounts> {
     let moment = |nanoseconds| Moment(Duration::from_nanos(nanoseconds));
     Some(GpuCounts {
-        device: device.key(),
+        device: DeviceKey(placed.uuid.clone()?),
         counted: Bytes(gpu.counted),
         steady_since: gpu.steady_since.map(moment),
         peak: Bytes(gpu.peak),

@@ -39,7 +39,7 @@ pub fn view(
     let reason =
         engine.describe(&job, wait.as_ref()).or_else(background_work).or_else(|| ending?.reason.clone());
     // Its shim may have decided since the last reading.
-    let guard = job.guard.or_else(|| guards::counts(shared, &job)?.status);
+    let guard = job.guard.or_else(|| guards::counts(&job)?.status);
     let past_moves = job.moves.iter().map(|(_, record)| record);
     Ok(JobView {
         id,

@@ -225,7 +225,8 @@ fn run_attempt(
     bounds.close(own, &mut outcome);
     hook::store(&order.token, None, state, order.job);
     let oom_detect = output.as_ref().map(Output::oom_detect);
-    outcome.out_of_memory = outcome.exit_code != 0 && oom_detect::say_out_of_memory(oom_detect, &files);
+    outcome.out_of_memory = outcome.exit_code != 0
+        && (oom_detect::guard_saw_it(&order) || oom_detect::say_out_of_memory(oom_detect, &files));
     if let Some(output) = output {
         output.close(&mut outcome);
     }

@@ -1,5 +1,7 @@
 //! A short story, told by running the real commands against a private daemon whose GPUs are simulated.
 
+mod allocator;
+
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
 use std::sync::Arc;
@@ -9,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use gpuyard_api::view::JobView;
 use gpuyard_core::job::JobState;
+use gpuyard_core::units::Bytes;
 use gpuyard_core::visibility::{CUDA_MASK, HIP_MASK, ROCR_MASK};
 use gpuyard_probe::simulated;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -29,10 +32,17 @@ It needs no GPU, touches none, and leaves nothing behind.";
 
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
-pub struct Demo {}
+pub struct Demo {
+    /// Be one of the demo's jobs
+    #[arg(long, hide = true)]
+    allocate: Option<Bytes>,
+}
 
 impl Demo {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
+        if let Some(size) = self.allocate {
+            return allocator::run(size);
+        }
         Stage::set()?.perform().map(|()| ExitCode::SUCCESS)
     }
 }
@@ -53,15 +63,19 @@ impl Stage {
             .prefix("gpuyard-demo-")
             .tempdir()
             .context("can't make a temporary folder; set TMPDIR")?;
+        let program = std::env::current_exe().context("can't find this program")?;
         let claims = serde_json::to_string(&folder.path().join("claims"))?;
         let config = format!(
-            "[gpus]\nclaims_dir = {claims}\n[queue]\nhold_under_pressure = false\n[jobs]\ncgroups = false\nhook = false\n"
+            "[gpus]\nclaims_dir = {claims}\n[queue]\nhold_under_pressure = false\n[jobs]\ncgroups = false\nhook = false\nguard = \"always\"\n"
         );
         std::fs::create_dir(folder.path().join("gpus"))
             .and_then(|()| std::fs::write(folder.path().join("config.toml"), config))
             .and_then(|()| std::fs::write(folder.path().join("train.sh"), include_str!("job.sh")))
+            .and_then(|()| std::os::unix::fs::symlink(&program, folder.path().join("pretend")))
+            // A job is guarded only if it could find a driver. Nothing loads this one.
+            .and_then(|()| std::os::unix::fs::symlink(&program, folder.path().join("libcuda.so.1")))
             .with_context(|| format!("can't write to {}", folder.path().display()))?;
-        Ok(Self { folder, program: std::env::current_exe().context("can't find this program")?, interrupted })
+        Ok(Self { folder, program, interrupted })
     }
 
     fn perform(&self) -> anyhow::Result<()> {
@@ -93,7 +107,22 @@ impl Stage {
         for job in jobs.iter().filter(|job| !job.moves.is_empty()) {
             self.show(&format!("logs {}", job.id))?;
         }
+        self.show_guard()?;
         self.say("That is all, and the demo's daemon is being removed. On real GPUs, try: gpuyard run --mem 20G -- python train.py")
+    }
+
+    fn show_guard(&self) -> anyhow::Result<()> {
+        self.say(
+            "4. A booking that holds: a job books 4G beside the small ones, and then asks for 50G of theirs.",
+        )?;
+        self.show_failure("run --name greedy --mem 4G -- ./pretend demo --allocate 50G")?;
+
+        self.say("5. No guessing: with --mem auto, a command has a whole GPU the first time, and then what it needed.")?;
+        self.show(&format!("cancel {}", SMALL_JOBS + 1))?;
+        for _ in 0..2 {
+            self.show("run --name sized --mem auto -- ./pretend demo --allocate 10G")?;
+        }
+        Ok(())
     }
 
     fn say(&self, text: &str) -> anyhow::Result<()> {
@@ -117,10 +146,14 @@ impl Stage {
 
     fn command(&self, words: &str) -> Command {
         let (mut command, folder) = (Command::new(&self.program), self.folder.path());
+        let theirs = std::env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
+        let folders = [folder.to_owned()].into_iter().chain(theirs.iter().flat_map(std::env::split_paths));
+        let library_path = std::env::join_paths(folders).unwrap_or_default();
         command.args(words.split(' ')).current_dir(folder).stdin(Stdio::null());
         command
             .env("GPUYARD_HOME", folder)
             .env(simulated::VARIABLE, folder.join("gpus"))
+            .env("LD_LIBRARY_PATH", library_path)
             .env("GPUYARD_DEMO_PID", std::process::id().to_string());
         for mask in &[CUDA_MASK, ROCR_MASK, HIP_MASK] {
             command.env_remove(mask);
@@ -129,12 +162,22 @@ impl Stage {
     }
 
     fn show(&self, words: &str) -> anyhow::Result<()> {
+        ensure!(self.run(words)?, "the demo can't go on, since that command failed");
+        Ok(())
+    }
+
+    fn show_failure(&self, words: &str) -> anyhow::Result<()> {
+        ensure!(!self.run(words)?, "the demo can't go on, since that job should have been refused");
+        Ok(())
+    }
+
+    /// Returns whether it succeeded.
+    fn run(&self, words: &str) -> anyhow::Result<bool> {
         self.rest(Duration::ZERO)?;
         output::line(format!("$ gpuyard {words}"))?;
         let status = self.command(words).status().context("can't run gpuyard")?;
         self.rest(Duration::ZERO)?;
-        ensure!(status.success(), "the demo can't go on, since that command failed");
-        Ok(())
+        Ok(status.success())
     }
 
     fn jobs(&self) -> anyhow::Result<Vec<JobView>> {
