@@ -22,7 +22,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from on_gpu import driver_costs, frameworks, jobs, readings
+from on_gpu import driver_costs, frameworks, guard, jobs, readings
 from on_gpu.trial import Mismatch, Trial, Unavailable
 
 Check = Callable[[Trial], None]
@@ -33,11 +33,22 @@ CHECKS: list[tuple[Check, int]] = [
     (readings.discovery, 30),
     (readings.sensors, 30),
     (readings.labels, 30),
+    (guard.guard_passes_its_self_test, 90),
+    (guard.guard_knows_the_drivers_addresses, 30),
+    (guard.guard_counts_each_allocation_once, 30),
+    (guard.guard_refuses_a_neighbours_memory, 30),
+    (guard.guard_leads_a_mask_to_the_jobs_gpu, 30),
+    (guard.guard_steps_aside_for_a_live_job, 90),
     (jobs.job_is_suspended_and_resumed, 90),
     (jobs.job_is_moved_live, 90),
     (jobs.service_fences_its_jobs, 60),
     (driver_costs.nvml_calls_are_timed, 60),
     (driver_costs.energy_is_read_in_other_ways, 40),
+    (guard.guard_holds_pytorchs_allocators, 90),
+    (guard.guard_runs_cublas_cudnn_and_nccl, 120),
+    (guard.guard_runs_graphs, 90),
+    (guard.guard_runs_triton, 120),
+    (guard.guard_runs_the_profiler, 60),
     (frameworks.pytorch_is_suspended_and_resumed, 120),
     (frameworks.pytorch_with_nccl_is_not_suspended, 90),
     (frameworks.pytorch_is_kept_to_its_booking, 90),
@@ -47,6 +58,10 @@ CHECKS: list[tuple[Check, int]] = [
     (jobs.job_runs_near_its_gpu, 30),
     (jobs.out_of_memory_is_reported, 30),
     (readings.exporter, 30),
+    # Few machines have these programs, and one that is slow to start must not take the others' time.
+    (guard.guard_fits_jax, 60),
+    (guard.guard_runs_llama_cpp, 60),
+    (guard.guard_fits_vllm, 240),
 ]
 # The rest of the ten minutes is for cleaning up after the last.
 BUDGET_SECONDS = 560

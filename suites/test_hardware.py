@@ -3,7 +3,7 @@
 import json
 import sys
 
-from rig import REPOSITORY, SCRIPTS
+from rig import BUILD, REPOSITORY, SCRIPTS
 
 CHECK = REPOSITORY / "checks/hardware.py"
 WITH_PYTORCH = [
@@ -13,6 +13,14 @@ WITH_PYTORCH = [
     "phases_are_timed_on_the_gpu",
     "hook_changes_nothing",
 ]
+GUARD_WITH_PYTORCH = [
+    "guard_holds_pytorchs_allocators",
+    "guard_runs_cublas_cudnn_and_nccl",
+    "guard_runs_graphs",
+    "guard_runs_triton",
+    "guard_runs_the_profiler",
+]
+WITH_OTHER_PROGRAMS = ["guard_fits_jax", "guard_runs_llama_cpp", "guard_fits_vllm"]
 
 
 def rehearse(user, *only, python=sys.executable, tampering="cat"):
@@ -34,7 +42,9 @@ def test_every_check_that_needs_no_pytorch_passes(idle_team):
     node = idle_team.node
     node.edit(gpus=[gpu | {"loaded_ms": 1} for gpu in node.description()["gpus"]])
     checks = rehearse(idle_team.root)
-    assert with_outcome(checks, "failed") == [] and with_outcome(checks, "skipped") == WITH_PYTORCH
+    assert with_outcome(checks, "failed") == []
+    skipped = ["guard_passes_its_self_test", *GUARD_WITH_PYTORCH, *WITH_PYTORCH, *WITH_OTHER_PROGRAMS]
+    assert with_outcome(checks, "skipped") == skipped
     assert checks["service_fences_its_jobs"]["figures"]["gpus_opened"] == [0, 1]
     calls = checks["nvml_calls_are_timed"]["figures"]["calls"]
     assert [calls[f"DeviceGet{name}"]["error"] for name in ("MemoryInfo_v2", "TemperatureV", "UUID")] == [0, 0, 0]
@@ -76,3 +86,32 @@ def test_the_cuda_cases_agree_on_the_cpu_as_far_as_they_run(user, torch_bin):
         "a_whole_step_is_captured_in_a_graph broke without the hook:",
         "no_synchronization_is_added broke without the hook:",
     ]
+
+
+def test_the_self_test_passes_unless_the_runtime_goes_around_the_guard(user):
+    user.execute(BUILD / "standin", user.node.driver, "--runtime").check_returncode()
+    (check,) = rehearse(user, "guard_passes_its_self_test").values()
+    assert check["outcome"] == "passed" and check["figures"]["runtime"].endswith("libcudart.so.13")
+    (user.node.driver / "runtime-bypasses").touch()
+    (check,) = rehearse(user, "guard_passes_its_self_test").values()
+    assert "did not see its booking" in check["failures"][0]
+
+
+def test_a_program_passes_under_the_guard_only_if_it_is_counted(user):
+    tool = user.node.folder / "bin/llama-bench"
+    user.environment["CHECK_GGUF"] = "model.gguf"
+    for command, failures in [("testjob --alloc 1G", []), ("true", ["llama_cpp: the guard counted no allocation"])]:
+        tool.write_text(f"#!/bin/sh\n{command}\n")
+        tool.chmod(0o755)
+        assert rehearse(user, "guard_runs_llama_cpp")["guard_runs_llama_cpp"]["failures"] == failures
+
+
+def test_the_guards_pytorch_checks_fail_on_the_cpu_only_for_lack_of_a_gpu(user, torch_bin):
+    user.environment |= {"CHECK_DEVICE": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    checks = rehearse(user, *GUARD_WITH_PYTORCH, python=torch_bin / "python")
+    allocators, libraries, graphs, triton, profiler = (checks[name] for name in GUARD_WITH_PYTORCH)
+    assert libraries["outcome"] == profiler["outcome"] == "passed" and libraries["figures"]["nccl"]["ranks"] == 2
+    assert triton["failures"] == ["torch.compile did not use Triton"]
+    assert (len(allocators["failures"]), len(graphs["failures"])) == (3, 2)
+    assert all("cuda" in failure.splitlines()[-1].lower() for failure in allocators["failures"] + graphs["failures"])
+    assert graphs["figures"]["native_without_the_guard"] == "failed"
