@@ -15,8 +15,8 @@ use gpuyard_core::time::Moment;
 
 use crate::dice::Fault;
 use crate::machine::{Process, Record, Shim, process_id};
-use crate::users;
 use crate::world::Surroundings;
+use crate::{guards, users};
 
 /// The daemon has died, and with it all that was only in its memory.
 pub struct Crashed;
@@ -84,12 +84,12 @@ impl Daemon {
                 let has_lock = lock && !dice.strikes(Fault::LockIsTaken);
                 let attempts =
                     self.engine.started_jobs().map(|job| (job.id, processes(world, job))).collect();
-                return vec![Event::Surveyed(Survey {
-                    has_lock,
-                    claims: Vec::new(),
-                    attempts,
-                    counts: Default::default(),
-                })];
+                let counts = self
+                    .engine
+                    .started_jobs()
+                    .filter_map(|job| Some((job.id, guards::counts(&world.machine, job)?)))
+                    .collect();
+                return vec![Event::Surveyed(Survey { has_lock, claims: Vec::new(), attempts, counts })];
             }
             Effect::Attempt { token, action } => {
                 let news = self.act(world, &token, action);
@@ -106,8 +106,29 @@ impl Daemon {
                     |job: &&Rc<Job>| disk.live.get(&job.id).is_none_or(|stored| !stored.state().is_placed());
                 let started: Vec<_> =
                     changes.jobs.iter().filter(|job| job.state().is_placed()).filter(has_waited).collect();
+                let has_grown = |job: &&Rc<Job>| {
+                    disk.live.get(&job.id).is_some_and(|stored| {
+                        stored.runs_undisturbed()
+                            && job.runs_undisturbed()
+                            && stored.restarts == job.restarts
+                            && stored.booked() < job.booked()
+                    })
+                };
+                let grown: Vec<_> = changes.jobs.iter().filter(has_grown).collect();
                 disk.commit(&changes, machine, dice);
-                for job in started {
+                machine.guards.check_limits(disk);
+                for job in &started {
+                    if job.guess.as_ref().is_some_and(|guess| guess.estimate().is_some()) {
+                        dice.note("sized by a guess");
+                    }
+                    if job.guess.as_ref().is_some_and(|guess| guess.has_been_too_low) {
+                        dice.note("guessed too low");
+                    }
+                }
+                if !grown.is_empty() {
+                    dice.note("booking grown");
+                }
+                for job in started.into_iter().chain(grown) {
                     if let Some(uid) = job.uid() {
                         disk.check_quota(job, &self.engine.settings().team.limits(uid).at_once);
                     }
@@ -158,6 +179,7 @@ impl Daemon {
                 if job.adopted().is_none() {
                     self.orders.insert(token.to_owned(), grant.devices().cloned().collect());
                     machine.records.insert(token.to_owned(), Record::Empty);
+                    machine.guards.prepare(token, &job, &grant);
                     news.extend(start_failure(world));
                 }
                 return news;
@@ -182,6 +204,7 @@ impl Daemon {
                     "attempt {token} lost its record while the disk named it"
                 );
                 machine.records.remove(token);
+                machine.guards.0.remove(token);
             }
             AttemptAction::WriteMoveOrder { ticket, .. } if dice.strikes(Fault::MoveOrderFails) => {
                 return vec![AttemptNews::MoveOrderFailed { ticket, problem: "the disk is full".to_owned() }];
@@ -197,6 +220,10 @@ impl Daemon {
                     );
                 }
                 return vec![AttemptNews::Mover { ticket, status }];
+            }
+            AttemptAction::SetLimits(limits) => {
+                machine.guards.set_limits(token, &limits);
+                machine.guards.check_limits(disk);
             }
             AttemptAction::DiscardMoveLog { ticket } => _ = movers.0.remove(&(token.to_owned(), ticket)),
             action => {

@@ -13,6 +13,7 @@ use gpuyard_core::time::{Moment, Now};
 use gpuyard_core::units::Bytes;
 
 use crate::dice::{Dice, Fault};
+use crate::guards::Guards;
 
 pub const CAPACITY: Bytes = Bytes::gib(80);
 
@@ -25,6 +26,7 @@ pub struct Machine {
     /// By token.
     pub records: BTreeMap<String, Record>,
     pub work: BTreeMap<JobId, Work>,
+    pub guards: Guards,
     /// The tokens of the shims that have exited since the daemon last looked.
     pub exited: Vec<String>,
     last_pid: u32,
@@ -174,6 +176,7 @@ impl Machine {
         Inventory {
             devices: self.gpus.iter().enumerate().map(device).collect(),
             host_pids: true,
+            cuda_version: Some(13_000),
             ..Inventory::default()
         }
     }
@@ -343,6 +346,7 @@ impl Machine {
     pub fn cut_power(&mut self, dice: &mut Dice) {
         self.boot += 1;
         self.processes.clear();
+        self.guards.0.clear();
         self.gpus.fill(Gpu::default());
         for (token, record) in &mut self.records {
             if dice.chance(0.3) {

@@ -12,6 +12,7 @@
 mod checks;
 mod daemon;
 mod dice;
+mod guards;
 mod machine;
 mod movers;
 mod users;
@@ -24,7 +25,7 @@ use dice::{Fault, Tally};
 use world::World;
 
 /// What a number of runs must have come to, or they have tested less than they claim.
-const MUST_HAPPEN: [&str; 16] = [
+const MUST_HAPPEN: [&str; 19] = [
     "succeeded",
     "failed",
     "cancelled",
@@ -41,6 +42,9 @@ const MUST_HAPPEN: [&str; 16] = [
     "resumed",
     "moved unasked",
     "waited for a quota",
+    "booking grown",
+    "sized by a guess",
+    "guessed too low",
 ];
 
 /// A failure on one thread ends the other's runs too.

@@ -10,13 +10,15 @@ use gpuyard_core::job::{
 };
 use gpuyard_core::policy::amendment::{self, Selection};
 use gpuyard_core::policy::outcome::never_succeeded;
+use gpuyard_core::policy::sizing::{Estimate, Run, Signature};
 use gpuyard_core::rejection::{ErrorCode, Rejection};
-use gpuyard_core::request::Request;
+use gpuyard_core::request::{Auto, Request};
 use gpuyard_core::time::Now;
 use gpuyard_core::units::{Bytes, Millis};
 
 use crate::checks::Disk;
 use crate::dice::Dice;
+use crate::guards;
 use crate::machine::{Machine, Process, Shim, Work, key, process_id};
 
 pub const USERS: [u32; 3] = [1, 2, 3];
@@ -46,6 +48,21 @@ pub fn name(uid: u32) -> String {
 fn find(engine: &Engine, disk: &Disk, id: JobId) -> Result<Rc<Job>, Rejection> {
     let job = engine.jobs().get(id).or(disk.jobs.get(&id));
     job.cloned().ok_or_else(|| Rejection::new(ErrorCode::NotFound, "no such job"))
+}
+
+/// Its command's history may be too low.
+fn variant(number: usize, dice: &mut Dice) -> Variant {
+    let run = Run {
+        job: JobId(0),
+        peak: Bytes::gib(dice.random.u64(5..45)),
+        busy_percent: dice.random.u32(..=100),
+        is_complete: true,
+    };
+    Variant {
+        signature: Some(Signature::of(&"/".into(), &[number.to_string().as_str().into()], 1)),
+        history: Estimate::of([run]).filter(|_| dice.chance(0.6)),
+        ..Variant::default()
+    }
 }
 
 impl Users {
@@ -117,7 +134,7 @@ impl Users {
         let has_room = engine.jobs().len() < MOST_LIVE_JOBS;
         let gpus = machine.gpus.len() as u32;
         let live = dice.pick(engine.jobs().live().map(|job| job.id));
-        let command = match dice.random.u8(..60) {
+        let command = match dice.random.u8(..72) {
             0..14 if has_room => return Some(self.submit(engine, disk, machine, dice)),
             14 => Command::Cancel(vec![live?]),
             15 | 16 => {
@@ -156,6 +173,7 @@ impl Users {
             32 | 33 => Command::Drain { gpus: vec![dice.random.u32(..gpus)], undo: dice.chance(0.7) },
             34 => Command::Close(Some(dice.millis(0..4000).into()).filter(|_| dice.chance(0.15))),
             35 => dice.pick([Command::Rebalance, Command::Plan])?,
+            60..72 => guards::allocate(machine, dice)?,
             36 | 37 => return self.work_outside(machine, now, dice),
             38 if has_room => return self.adopt(engine, machine, dice),
             39 => {
@@ -195,6 +213,9 @@ impl Users {
         let request = Request {
             gpus: Some(gpus),
             mem,
+            auto: dice
+                .pick([Auto::ByUser, Auto::ByAdmin])
+                .filter(|_| gpus > 0 && mem.is_none() && dice.chance(0.6)),
             time: dice.chance(0.2).then(|| dice.millis(200..3000).into()),
             ..Request::default()
         };
@@ -224,7 +245,7 @@ impl Users {
             origin,
             request,
             options,
-            variants: (0..count).map(|_| Variant::default()).collect(),
+            variants: (0..count).map(|number| variant(number, dice)).collect(),
             dependencies: Dependencies::new(Vec::from_iter(awaited), Vec::new()),
             blocker: awaited.filter(has_failed).map(|job| Blocker { job, reason: never_succeeded(job) }),
             continues_group: false,

@@ -256,6 +256,7 @@ impl World {
         let engine = &daemon.engine;
         around.machine.records.retain(|token, _| engine.jobs().with_attempt(token).is_some());
         around.movers.0.retain(|(token, ticket), _| engine.needs_move_log(token, *ticket));
+        around.machine.guards.0.retain(|token, _| engine.jobs().with_attempt(token).is_some());
         around.machine.exited.clear();
         Ok(daemon)
     }
