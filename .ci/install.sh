@@ -5,6 +5,7 @@ tools="${GPUYARD_CI_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/gpuyard-ci}"
 export PATH="$tools/python/bin:$PATH" TORCH_BIN="$tools/torch/bin" GUEST_TOOLS="$tools/guest"
 export KUBERNETES_BIN="$tools/kubernetes/bin" SMALL_MODEL="$tools/model" APPTAINER_BIN="$tools/apptainer/bin"
 export DEBIAN_ROOT="$tools/debian" LAUNCHERS_BIN="$tools/launchers/bin"
+export CUDA_CLIENTS_BIN="$tools/cuda/bin" CUDARC_CLIENT="$tools/cudarc/debug/cudarc-client"
 
 declare -A installed
 has_package_lists=false
@@ -17,6 +18,7 @@ declare -A suite_needs=(
     [containers]="engines apptainer"
     [differential]="torch"
     [displacement]="torch"
+    [guard]="compiler cuda_clients jemalloc"
     [hardware]="torch"
     [hook]="torch"
     [jax]="torch"
@@ -85,6 +87,7 @@ install_basics() { from_debian iproute2 openssl procps python3 util-linux; }
 install_packaging() { from_debian build-essential dpkg-dev; }
 install_browser() { from_debian chromium chromium-driver; }
 install_faketime() { from_debian libfaketime; }
+install_jemalloc() { from_debian libjemalloc2; }
 install_prometheus() { from_debian prometheus; }
 install_rivals() { from_debian prometheus-node-exporter task-spooler time; }
 install_slurm() { from_debian munge slurm-client slurmctld slurmd; }
@@ -102,6 +105,16 @@ install_python() {
         python3 -m venv "$tools/python"
     fi
     "$tools/python/bin/pip" install --quiet --requirement .ci/requirements.txt
+}
+
+install_cuda_clients() {
+    need compiler
+    if ! "$CUDA_CLIENTS_BIN/pip" --version >/dev/null 2>&1; then
+        rm -rf "${tools:?}/cuda"
+        python3 -m venv "$tools/cuda"
+    fi
+    "$CUDA_CLIENTS_BIN/pip" install --quiet --requirement .ci/cuda-requirements.txt
+    cargo build --quiet --locked --manifest-path suites/cuda_clients/cudarc/Cargo.toml --target-dir "$tools/cudarc"
 }
 
 install_deny() { [ -x "$tools/deny/bin/cargo-deny" ] || from_conda_forge deny cargo-deny; }
