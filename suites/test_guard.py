@@ -193,6 +193,16 @@ def test_a_pool_that_keeps_its_memory_gives_no_false_refusal(cuda):
     made(cuda.alloc(ROOM))
 
 
+def test_a_pools_rounding_does_not_take_a_neighbours_memory(node, user):
+    keep_gpus(node, 1)
+    guard_always(user)
+    neighbour, cuda = Job(user, "--mem", "70G").started(), Job(user, "--mem", "10G").started()
+    made(cuda.alloc(ROOM - 2 * MIB))
+    # A pool would reserve 32M for this.
+    cuda.alloc_async(MIB)
+    made(neighbour.alloc(70 * GIB - CONTEXT))
+
+
 # core#306
 def test_a_call_that_the_driver_fails_leaves_the_count_as_it_was(cuda):
     address = made(cuda.alloc(GIB))
