@@ -37,6 +37,7 @@ CHECKS: list[tuple[Check, int]] = [
     (guard.guard_knows_the_drivers_addresses, 30),
     (guard.guard_counts_each_allocation_once, 30),
     (guard.guard_refuses_a_neighbours_memory, 30),
+    (guard.guard_has_the_drivers_limit, 45),
     (guard.guard_leads_a_mask_to_the_jobs_gpu, 30),
     (guard.guard_steps_aside_for_a_live_job, 90),
     (jobs.job_is_suspended_and_resumed, 90),

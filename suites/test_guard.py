@@ -137,6 +137,15 @@ def test_the_end_of_a_context_gives_its_memory_back(job, end):
     made(cuda.alloc(ROOM))
 
 
+def test_a_context_must_fit_the_booking_too(job, cuda):
+    address, late = made(cuda.alloc(ROOM - CONTEXT + 2 * MIB)), job.process()
+    assert (late.init(), late.retain_primary()[0]) == (SUCCESS, OUT_OF_MEMORY)
+    made(cuda.retain_primary())
+    assert cuda.free(address) == SUCCESS
+    made(cuda.alloc(ROOM - CONTEXT))
+    made(late.retain_primary())
+
+
 # core#181: running out while graphs are captured.
 @pytest.mark.parametrize("per_thread", [False, True])
 def test_an_allocation_in_a_capture_passes_through(cuda, per_thread):

@@ -36,13 +36,17 @@ def kill_daemon(user):
 def race(number, user, careful_job, greedy_jobs):
     chance = random.Random(f"{SEED} {number}")
     seconds = chance.uniform(0.1, 1) * LONGEST_SECONDS
-    # Contexts are made first, since the guard doesn't wrap that: one made by a job that is full would overrun.
     careful = [careful_job.started() for _ in range(chance.randint(1, 2))]
     greedy = [job.started() for job in greedy_jobs for _ in range(chance.randint(1, 3))]
     for process in greedy:
         process.send("grab", chance.random(), GREEDY[0])
     for process in careful:
         process.send("behave", chance.random(), CAREFUL // len(careful) - CONTEXT, seconds)
+
+    # It comes when its job may be full, and then has no room for a context.
+    latecomer = chance.choice(greedy_jobs).process()
+    latecomer.init()
+    latecomer.send("retain_primary")
 
     # One of each lasts to the end.
     chance.shuffle(greedy)
@@ -57,6 +61,7 @@ def race(number, user, careful_job, greedy_jobs):
         failures.append(step())
     failures += [process.answer() for process in careful if process not in victims]
     failures += [process.kill() for process in greedy + careful if process not in victims]
+    latecomer.kill()
     assert not any(failures), f"race {number} of seed {SEED}: {failures}"
 
     fresh = [job.started() for job in [careful_job, *greedy_jobs]]

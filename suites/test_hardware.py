@@ -43,7 +43,8 @@ def test_every_check_that_needs_no_pytorch_passes(idle_team):
     node.edit(gpus=[gpu | {"loaded_ms": 1} for gpu in node.description()["gpus"]])
     checks = rehearse(idle_team.root)
     assert with_outcome(checks, "failed") == []
-    skipped = ["guard_passes_its_self_test", *GUARD_WITH_PYTORCH, *WITH_PYTORCH, *WITH_OTHER_PROGRAMS]
+    skipped = ["guard_passes_its_self_test", "guard_has_the_drivers_limit"]
+    skipped += [*GUARD_WITH_PYTORCH, *WITH_PYTORCH, *WITH_OTHER_PROGRAMS]
     assert with_outcome(checks, "skipped") == skipped
     assert checks["service_fences_its_jobs"]["figures"]["gpus_opened"] == [0, 1]
     calls = checks["nvml_calls_are_timed"]["figures"]["calls"]
@@ -95,6 +96,15 @@ def test_the_self_test_passes_unless_the_runtime_goes_around_the_guard(user):
     (user.node.driver / "runtime-bypasses").touch()
     (check,) = rehearse(user, "guard_passes_its_self_test").values()
     assert "did not see its booking" in check["failures"][0]
+
+
+def test_the_drivers_limit_passes_only_if_the_driver_takes_it(idle_team):
+    node, root, name = idle_team.node, idle_team.root, "guard_has_the_drivers_limit"
+    root.shell("umount --recursive --lazy /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup")
+    node.edit(driver_version="615.10")
+    assert with_outcome(rehearse(root, name), "passed") == [name]
+    node.edit(gpus=[gpu | {"errors": {"memory_limits": "NOT_SUPPORTED"}} for gpu in node.description()["gpus"]])
+    assert "the driver did not limit job 1" in rehearse(root, name)[name]["failures"][0]
 
 
 def test_a_program_passes_under_the_guard_only_if_it_is_counted(user):

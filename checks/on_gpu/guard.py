@@ -120,6 +120,26 @@ def guard_refuses_a_neighbours_memory(trial: Trial) -> None:
         expect_held(trial, "the job", found)
 
 
+def guard_has_the_drivers_limit(trial: Trial) -> None:
+    version = trial.ask("metrics")["driver_version"] or "0"
+    if int(version.split(".")[0]) < 615 or not os.path.exists("/sys/fs/cgroup/cgroup.controllers"):
+        raise Unavailable("it takes driver 615 and cgroup v2")
+    set_guard(trial)
+    jobs.start_service(trial)
+    options = ["--mem", f"{BOOKING // MIB}M", "--"]
+    limit = trial.gpuyard("run", *options, "sh", "-c", "echo $GPUYARD_MEM_DRIVER_BYTES").strip()
+    trial.note(limit=limit)
+    if not limit:
+        raise Mismatch(f"the driver took no limit: {(trial.home / 'daemon.log').read_text()[-1000:]}")
+    too_much = program("cuda_job.py", str(BOOKING * 3 // 2))
+    path = trial.environment.get("LD_LIBRARY_PATH", "")
+    around = trial.attempt("run", "--time", "10s", *options, "env", f"LD_LIBRARY_PATH={path}", *too_much)
+    trial.expect("OUT_OF_MEMORY" in around.stderr, f"a job that went around the guard was not refused: {around.stderr}")
+    job = trial.submit(*options, *too_much)
+    trial.goes_on(job)
+    trial.expect(trial.ask("show", job)["booked_bytes"] > BOOKING, "the booking did not grow")
+
+
 def guard_leads_a_mask_to_the_jobs_gpu(trial: Trial) -> None:
     gpus = trial.ask("gpus")
     if len(gpus) < 2:

@@ -107,7 +107,7 @@ def job_is_moved_live(trial: Trial) -> None:
         trial.goes_on(job)
 
 
-def service_fences_its_jobs(trial: Trial) -> None:
+def start_service(trial: Trial) -> None:
     if os.geteuid() != 0:
         raise Unavailable("it takes root")
     with (trial.home / "daemon.log").open("w") as log:
@@ -118,6 +118,10 @@ def service_fences_its_jobs(trial: Trial) -> None:
         return bool(json.loads(trial.attempt("daemon", "status", "--json").stdout or "{}").get("system"))
 
     eventually(answers, lambda: "the service doesn't answer", 15)
+
+
+def service_fences_its_jobs(trial: Trial) -> None:
+    start_service(trial)
 
     def gpus_opened(*options: str) -> int:
         return int(trial.gpuyard("run", *options, "--", "env", "-u", "CUDA_VISIBLE_DEVICES", *program("cuda_job.py")))

@@ -25,7 +25,7 @@ cuInit cuGetProcAddress_v2 cuDeviceTotalMem_v2 cuMemGetInfo_v2 cuMemAlloc_v2 cuM
 cuMemFreeAsync cuMemFreeAsync_ptsz cuArrayCreate_v2 cuArray3DCreate_v2 cuMipmappedArrayCreate cuArrayDestroy
 cuMipmappedArrayDestroy cuMemCreate cuMemRelease cuMemRetainAllocationHandle cuMemMap cuMemUnmap cuMemAllocAsync
 cuMemAllocAsync_ptsz cuMemAllocFromPoolAsync cuMemAllocFromPoolAsync_ptsz cuMemPoolCreate cuMemPoolDestroy
-cuMemPoolTrimTo cuCtxDestroy_v2 cuDevicePrimaryCtxReset_v2 cuDevicePrimaryCtxRelease_v2"""
+cuMemPoolTrimTo cuCtxDestroy_v2 cuDevicePrimaryCtxReset_v2 cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain"""
 
 
 def counts() -> dict[str, int]:

@@ -93,6 +93,20 @@ serve
 say survivor fugitive
 yard cancel "$job"
 say service_escaped fugitive
+
+# Driver 615 limits a guarded job's cgroup too. Setting the path goes around the guard.
+mkdir /dev/shm /etc/gpuyard; echo 'jobs.guard = "always"' > /etc/gpuyard/config.toml
+sed -i 's/"driver_version": *"[^"]*"/"driver_version": "615.10"/' /tmp/node/node.json
+kill $service; wait $service
+serve
+yard submit --pin 0 --mem 40G -- sleep 600 > /tmp/neighbour
+say around_guard finished --pin 0 --mem 10G -- env LD_LIBRARY_PATH=/tmp/node testjob --alloc 20G
+say within_limit finished --pin 0 --mem 10G -- env LD_LIBRARY_PATH=/tmp/node testjob --alloc 9G
+say grown finished --pin 0 --mem 10G -- testjob --alloc 20G
+say driver_limit yard run --pin 0 --mem 10G -- sh -c 'echo $GPUYARD_MEM_DRIVER_BYTES'
+sed -i 's/"driver_version": *"[^"]*"/"driver_version": "580.10"/' /tmp/node/node.json
+say refused_limit yard run --pin 0 --mem 10G -- sh -c 'echo "[$GPUYARD_MEM_DRIVER_BYTES]"; testjob --alloc 20G'
+yard cancel $(cat /tmp/neighbour)
 finished -- true > /dev/null
 gpuyard daemon stop
 say service_left_over find /sys/fs/cgroup/gpuyard-jobs -name "gpuyard-job-$job-*"

@@ -74,6 +74,8 @@ pub struct Order {
 pub struct GuardOrder {
     /// The guard is used only if its self-test has passed.
     pub needs_test: bool,
+    /// If it is used, the job starts only once the driver has been told to limit it too.
+    pub awaits_driver_limit: bool,
 }
 
 /// A job's `--mem`.

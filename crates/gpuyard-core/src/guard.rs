@@ -7,13 +7,15 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::inventory::{Device, DeviceKey, Inventory, Vendor};
-use crate::job::{Job, MoveMethod};
+use crate::job::{Job, JobId, MoveMethod};
+use crate::process::JobCgroup;
 use crate::text::one_of;
 use crate::time::Moment;
 use crate::units::Bytes;
 
 /// The first with every call that the guard wraps, so that no program can mistake a wrapper for a feature.
 const OLDEST_CUDA: u32 = 12_000;
+const FIRST_DRIVER_WITH_LIMITS: u32 = 615;
 
 /// A program that has run out of memory can take this long to exit.
 const EXITS_WITHIN: Duration = Duration::from_secs(60);
@@ -121,6 +123,30 @@ pub fn ruled_out(
     }
 }
 
+/// The cgroup in which the driver is to hold a job as well, if that is guarded. A guess is never held so: the driver
+/// would show it as the GPU's size, and would fail a program that can't ask for more.
+pub fn cgroup_to_limit<'a>(
+    job: &Job,
+    cgroup: Option<&'a JobCgroup>,
+    inventory: &Inventory,
+) -> Option<&'a str> {
+    let has_share =
+        job.request.mem.is_some() && job.attempt()?.grant.bookings.iter().any(|booking| !booking.whole);
+    let cgroup = cgroup.filter(|cgroup| cgroup.is_version_2 && has_share)?;
+    let major: u32 = inventory.driver_version.as_ref()?.split('.').next()?.parse().ok()?;
+    cgroup.folders.first().filter(|_| major >= FIRST_DRIVER_WITH_LIMITS).map(String::as_str)
+}
+
+/// The most that the driver lets a job's cgroup take of one GPU.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct DriverLimit {
+    pub job: JobId,
+    /// Its folder.
+    pub cgroup: String,
+    pub gpu: DeviceKey,
+    pub bytes: Bytes,
+}
+
 /// An attempt's ledger. The job writes it, so it can be anything, and must harm nobody else.
 #[derive(Debug, Clone, Default)]
 pub struct Counts {
@@ -181,6 +207,8 @@ pub struct Limit {
     /// `None` if the GPU is the job's alone.
     pub bytes: Option<Bytes>,
     pub measure: Option<Measure>,
+    /// The driver's own, if it has one.
+    pub in_driver: Option<Bytes>,
 }
 
 /// How far the driver's figure for a job was from the guard's count.

@@ -92,6 +92,18 @@ pub fn set_limit(file: &File, position: usize, limit: u64, measure: Option<(i64,
     file.write_all_at(&bytes, at as u64)
 }
 
+pub fn set_driver_limit(file: &File, position: usize, limit: u64) -> io::Result<()> {
+    let at = offset_of!(Ledger, gpus) + position * size_of::<Gpu>() + offset_of!(Gpu, driver_limit);
+    file.write_all_at(&limit.to_ne_bytes(), at as u64)
+}
+
+/// Waits some seconds at most for the daemon to have the driver limit the job. Gives the largest limit, if every GPU has one.
+pub fn await_driver_limit(file: &File) -> Option<u64> {
+    crate::proxy::daemon::ask_for(&*copy_of(file)?, 0, 0).ok()?;
+    let limits: Vec<u64> = copy_of(file)?.gpus().iter().map(|gpu| gpu.driver_limit).collect();
+    limits.iter().copied().max().filter(|_| !limits.contains(&0))
+}
+
 fn copy_of(file: &File) -> Option<Box<Ledger>> {
     let mut ledger = empty();
     file.read_exact_at(bytes_of(&mut ledger), 0).ok()?;

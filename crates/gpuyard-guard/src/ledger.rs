@@ -68,6 +68,8 @@ pub struct Gpu {
     pub refused_total: AtomicU64,
     /// [`BY_POSITION`] and [`BY_NUMBER`].
     pub reached: AtomicU64,
+    /// The driver's own limit on the job, or 0. The daemon writes it for the shim.
+    pub driver_limit: u64,
 }
 
 /// A process has come to this GPU by a mask that was read as positions.
@@ -81,6 +83,7 @@ pub struct Slot {
     /// One more than its GPU's position; 0 while it is free.
     pub gpu: AtomicU64,
     pub pid: AtomicU64,
+    /// When its context was made, or first seen. It is 0 while the process waits for room for that.
     pub joined_at: AtomicU64,
     pub bytes: AtomicU64,
     /// What calls that are under way are about to take.

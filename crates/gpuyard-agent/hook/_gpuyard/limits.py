@@ -82,8 +82,9 @@ def without_our_fraction() -> contextlib.nullcontext[None]:
     if ours and os.environ.get("XLA_CLIENT_MEM_FRACTION"):
         del os.environ[JAX_OLD_NAME]
     elif ours and "GPUYARD_MEM_CARD_BYTES" in os.environ and has_gone_around_guard():
-        # Our fraction was of the booking, but this process sees the whole card.
-        share = int(os.environ["GPUYARD_MEM_POOL_BYTES"]) / int(os.environ["GPUYARD_MEM_CARD_BYTES"])
+        # Our fraction was of the booking, but this process sees the whole card, or the driver's limit.
+        seen = os.environ.get("GPUYARD_MEM_DRIVER_BYTES", os.environ["GPUYARD_MEM_CARD_BYTES"])
+        share = int(os.environ["GPUYARD_MEM_POOL_BYTES"]) / int(seen)
         os.environ[JAX_OLD_NAME] = f"{max(int(share * 1e4), 1) / 1e4:.4f}"
     return contextlib.nullcontext()
 

@@ -151,7 +151,8 @@ impl Daemon {
                 Source::Connection(id) => self.serve_connection(id),
                 Source::Shim(job) => self.dispatch([Event::AttemptStirred(job)]),
                 Source::Driver => {
-                    self.machine.receive();
+                    let answers = self.machine.receive();
+                    self.dispatch(answers);
                     self.take_reading();
                 }
                 Source::Signals => {
@@ -244,6 +245,7 @@ impl Daemon {
             Effect::Log(Level::Warn, message) => tracing::warn!("{message}"),
             Effect::Log(Level::Error, message) => tracing::error!("{message}"),
             Effect::ReadDriver => self.machine.want_reading(),
+            Effect::LimitInDriver(limit) => self.machine.limit(limit),
             Effect::Survey { lock } => {
                 let survey = self.claims.survey(shared!(self), &self.attempts, lock);
                 if self.site.home().is_service {

@@ -15,6 +15,8 @@ const POOL: &str = "GPUYARD_MEM_POOL_BYTES";
 const OURS: &str = "GPUYARD_MEM_SETTINGS";
 /// The size of its largest GPU. It is there only if the guard shows the job its booking in its place.
 const CARD: &str = "GPUYARD_MEM_CARD_BYTES";
+/// The driver's own limit on its cgroup, which the processes there see as the GPU's size.
+const DRIVER_LIMIT: &str = "GPUYARD_MEM_DRIVER_BYTES";
 const SWITCH: &str = "GPUYARD_MEM_LIMIT";
 /// Every JAX reads the older name, and fails if both are set.
 const JAX: [&str; 2] = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"];
@@ -36,8 +38,13 @@ pub fn is_turned_off(submitters: impl Fn(&str) -> Option<Raw>) -> bool {
     submitters(SWITCH).is_some_and(|value| value.as_os_str() == "0")
 }
 
-/// One of a job's variables, for a container that it starts. That has no guard, so its fractions are of the whole card.
-pub fn unguarded(name: &str, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
+/// One of a job's variables, for a container that it starts. That has no guard, so its fractions are of the whole card,
+/// or of the driver's limit if it stays in the job's cgroup.
+pub fn unguarded(
+    name: &str,
+    is_in_cgroup: bool,
+    variable: impl Fn(&str) -> Option<String>,
+) -> Option<String> {
     let value = variable(name)?;
     let bytes = |name| variable(name)?.parse().ok().map(Bytes);
     let is_ours =
@@ -47,7 +54,8 @@ pub fn unguarded(name: &str, variable: impl Fn(&str) -> Option<String>) -> Optio
         _ if name == JAX[0] && is_ours() => bytes(POOL),
         _ => None,
     };
-    Some(part.zip(bytes(CARD)).map_or(value, |(part, card)| fraction(part, card)))
+    let seen = bytes(DRIVER_LIMIT).filter(|_| is_in_cgroup).or(bytes(CARD));
+    Some(part.zip(seen).map_or(value, |(part, seen)| fraction(part, seen)))
 }
 
 /// Returns whether the job's frameworks are kept to its booking.
@@ -55,6 +63,7 @@ pub fn apply(
     allowance: Option<Allowance>,
     gpus: usize,
     is_guarded: bool,
+    driver_limit: Option<Bytes>,
     job: &mut std::process::Command,
     submitters: impl Fn(&str) -> Option<Raw>,
 ) -> bool {
@@ -64,8 +73,10 @@ pub fn apply(
         submitters(name)
             .is_some_and(|value| outer.split(' ').any(|ours| ours == format!("{name}={}", value.lossy())))
     };
-    for name in
-        VARIABLES.into_iter().chain([CARD]).filter(|name| name.starts_with("GPUYARD_") || is_inherited(name))
+    for name in VARIABLES
+        .into_iter()
+        .chain([CARD, DRIVER_LIMIT])
+        .filter(|name| name.starts_with("GPUYARD_") || is_inherited(name))
     {
         job.env_remove(name);
     }
@@ -73,6 +84,7 @@ pub fn apply(
     // Frameworks take a fraction of the size that they see.
     if is_guarded && !whole {
         job.env(CARD, of.0.to_string());
+        job.envs(driver_limit.map(|limit| (DRIVER_LIMIT, limit.0.to_string())));
         of = bytes;
     }
     job.env(BYTES, bytes.0.to_string()).env(FRACTION, fraction(bytes, of));

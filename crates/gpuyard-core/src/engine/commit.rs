@@ -172,6 +172,7 @@ impl Engine {
     fn end_turn(&mut self) {
         self.advance_moves();
         self.tell_guards();
+        self.answer_decided_growth();
         self.answer_move_requests();
         for (request, answer) in std::mem::take(&mut self.pending.answers) {
             self.reply(request, Reply::Done(answer));

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::{Annotation, RequestId, Setting};
 use crate::audit::AuditEntry;
 use crate::group::GroupName;
-use crate::guard::Limit;
+use crate::guard::{DriverLimit, Limit};
 use crate::policy::sizing::Run;
 
 use crate::job::{Job, JobId, JobState, MoveMethod, MoveRecord, NotifyEvent};
@@ -24,6 +24,8 @@ pub enum Effect {
     Log(Level, String),
     /// Have the driver read soon, unless it is being read already.
     ReadDriver,
+    /// Answer with `LimitedInDriver`, in the order of asking, once the driver has.
+    LimitInDriver(DriverLimit),
     /// Answer with `Surveyed`. With `lock`, try for the claims' lock first, and keep it until the engine is at rest.
     Survey {
         lock: bool,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use super::Settings;
-use crate::guard::Counts;
+use crate::guard::{Counts, DriverLimit};
 use crate::identity::Identity;
 use crate::inventory::{DeviceKey, Inventory};
 use crate::job::{Change, Dependencies, Job, JobId, MoveCommand, Options, Origin};
@@ -39,6 +39,7 @@ pub enum Event {
         asked: Moment,
         result: Result<Inventory, String>,
     },
+    LimitedInDriver(DriverLimit, Result<(), String>),
     /// The driver is being looked for in another place, so what it has said no longer counts.
     DriverSought,
     /// Whether live moves have passed their test under this driver, or else what to do about that.

@@ -33,6 +33,8 @@ pub(super) struct GrowthRequest {
     since: Moment,
     /// Once it waits for room, this is as far as the room that is kept for queued jobs lets it go.
     waits_within: Option<Bytes>,
+    /// It is settled, and waits only for the driver to take the job's limit.
+    is_decided: bool,
 }
 
 /// What a job would have to book for an allocation.
@@ -50,8 +52,17 @@ impl Engine {
             watch.scouting.stop_shrinking();
             watch.guard.is_untold = true;
         }
-        self.growth
-            .insert(id, GrowthRequest { token, gpu, bytes, since: self.now.steady, waits_within: None });
+        self.growth.insert(
+            id,
+            GrowthRequest {
+                token,
+                gpu,
+                bytes,
+                since: self.now.steady,
+                waits_within: None,
+                is_decided: false,
+            },
+        );
         self.emit(Effect::ReadDriver);
     }
 
@@ -65,13 +76,13 @@ impl Engine {
         let waiting = self.growth.iter().filter_map(|(id, request)| Some((*id, request.waits_within?)));
         for (id, most) in waiting.collect::<Vec<_>>() {
             let Some(want) = self.want_of(id) else {
-                self.answer_growth(id);
+                self.conclude_growth(id);
                 continue;
             };
             let most = most.min(want.ceilings.lowest());
             self.grow(&want, most);
             if want.needed <= most {
-                self.answer_growth(id);
+                self.conclude_growth(id);
             }
         }
     }
@@ -79,7 +90,9 @@ impl Engine {
     /// After the queue's turn, when it is known what room is kept.
     pub(super) fn serve_new_growth(&mut self) {
         let is_due = |request: &GrowthRequest| {
-            request.waits_within.is_none() && self.driver.has_answered_since(request.since)
+            request.waits_within.is_none()
+                && !request.is_decided
+                && self.driver.has_answered_since(request.since)
         };
         let due = self.growth.iter().filter(|(_, request)| is_due(request));
         for id in due.map(|(id, _)| *id).collect::<Vec<_>>() {
@@ -95,7 +108,7 @@ impl Engine {
                 }
                 None => {}
             }
-            self.answer_growth(id);
+            self.conclude_growth(id);
         }
     }
 
@@ -103,6 +116,29 @@ impl Engine {
     pub(super) fn end_patience_with_growth(&mut self) {
         let over = self.growth.iter().filter(|(_, request)| self.now.since(request.since) >= PATIENCE);
         for id in over.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.answer_growth(id);
+        }
+    }
+
+    fn conclude_growth(&mut self, id: RequestId) {
+        if !self.growth.get(&id).is_some_and(|request| self.is_ahead_of_driver(request)) {
+            self.answer_growth(id);
+        } else if let Some(request) = self.growth.get_mut(&id) {
+            request.waits_within = None;
+            request.is_decided = true;
+            self.pending.hurry();
+        }
+    }
+
+    fn is_ahead_of_driver(&self, request: &GrowthRequest) -> bool {
+        self.jobs.with_attempt(&request.token).is_some_and(|job| self.awaits_driver_limits(job.id))
+    }
+
+    /// After guards have been told their limits.
+    pub(super) fn answer_decided_growth(&mut self) {
+        let ready =
+            self.growth.iter().filter(|(_, request)| request.is_decided && !self.is_ahead_of_driver(request));
+        for id in ready.map(|(id, _)| *id).collect::<Vec<_>>() {
             self.answer_growth(id);
         }
     }
@@ -118,7 +154,8 @@ impl Engine {
         let request = self.growth.get(&id)?;
         let job = self.jobs.with_attempt(&request.token)?;
         let guard = &self.watches.get(&job.id)?.guard;
-        let gpu = guard.gpus().get(request.gpu)?;
+        // A shim asks before its job has begun, only to wait for the driver's limit.
+        let gpu = guard.counts.as_ref().filter(|counts| counts.is_loaded)?.gpus.get(request.gpu)?;
         let (_, holder) = self.holder_on(job.id, &gpu.device)?;
         let measure = guard.measures.get(&gpu.device);
         let mut held =

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::driver_limits::DriverLimits;
 use super::{AttemptAction, Engine};
 use crate::guard::{self, Counts, GpuCounts, GuardStatus, Limit, Measure};
 use crate::inventory::DeviceKey;
@@ -22,6 +23,7 @@ pub(super) struct GuardWatch {
     pub obstacle: Option<String>,
     /// Its limits or measures have changed since it was told.
     pub is_untold: bool,
+    pub in_driver: DriverLimits,
 }
 
 impl GuardWatch {
@@ -75,7 +77,10 @@ impl Engine {
             self.count_turnover(id, &before, gpu);
             self.warn_of_guard(id, position, &before, gpu);
         }
+        let is_held_by_driver = self.bookings_for_driver(id).is_some();
         if let Some(watch) = self.watches.get_mut(&id) {
+            // The driver's limit follows the room beside the booking.
+            watch.guard.is_untold |= is_held_by_driver;
             watch.guard.counts = Some(counts);
         }
     }
@@ -160,17 +165,22 @@ impl Engine {
         gpus.any(|gpu| gpu.failed_at.is_some())
     }
 
-    /// After the commit. A guard is never told of a booking that a crash could take back.
+    /// After the commit. A guard is never told of a booking that a crash could take back, or that the driver would refuse.
     pub(super) fn tell_guards(&mut self) {
         let untold =
             self.watches.iter().filter(|(id, watch)| watch.guard.is_untold && !self.jobs.is_unsaved(**id));
         for id in untold.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.ask_for_driver_limits(id);
+            if self.awaits_driver_limits(id) {
+                continue;
+            }
             let (Some(job), Some(watch)) = (self.jobs.get(id), self.watches.get_mut(&id)) else { continue };
             watch.guard.is_untold = false;
             let most = watch.scouting.tell_shrinking();
             let limit = |gpu: &GpuCounts| Limit {
                 bytes: [share_on(job, &gpu.device), most].into_iter().flatten().min(),
                 measure: watch.guard.measures.get(&gpu.device).copied(),
+                in_driver: watch.guard.in_driver.in_force.get(&gpu.device).copied(),
             };
             let limits = watch.guard.gpus().iter().map(limit).collect();
             self.act(id, AttemptAction::SetLimits(limits));

@@ -223,11 +223,11 @@ impl Engine {
         }
     }
 
-    /// A scout whose peak has settled gives back the rest of its GPUs, so that its siblings can follow it there.
+    /// Once a scout's size is known, it gives back the rest of its GPUs, so that its siblings can follow it there.
     fn begin_shrinking(&mut self, id: JobId) {
         let (Some(job), Some(watch)) = (self.jobs.get(id), self.watches.get(&id)) else { return };
         let is_scout = job.runs_undisturbed() && share_of(job).is_none() && sizing::may_run_again(job);
-        if !is_scout || !watch.scouting.has_settled || watch.scouting.shrinking.is_some() {
+        if !is_scout || watch.scouting.shrinking.is_some() {
             return;
         }
         let Some(needs) = self.needs_after_scouting(job) else { return };

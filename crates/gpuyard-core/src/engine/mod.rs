@@ -13,6 +13,7 @@ mod bookings;
 mod commands;
 mod commit;
 mod driver;
+mod driver_limits;
 mod effect;
 mod endings;
 mod event;
@@ -127,6 +128,7 @@ impl Engine {
             Event::UsageHistory(history) => self.recall_usage(&history),
             Event::Host(reading) => self.observe_host(reading),
             Event::Reading { asked, result } => self.driver.record(asked, result, now),
+            Event::LimitedInDriver(limit, result) => self.take_driver_limit(limit, result),
             Event::DriverSought => self.driver.forget_answer(),
             Event::SelfTest(self_test) => self.moves.self_test = self_test,
             Event::Sample { jobs, processes } => self.take_sample(jobs, &processes),

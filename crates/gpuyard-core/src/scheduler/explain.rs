@@ -56,6 +56,8 @@ pub enum Obstacle {
         outside: Bytes,
     },
     Closed(String),
+    /// It has the memory, but not the time.
+    Busy,
 }
 
 impl Wait {
@@ -84,7 +86,7 @@ impl Pool {
                 verdicts.into_iter().filter_map(|(label, found)| Some((label, found?))).collect();
             obstacles.sort_by_key(|(_, obstacle)| match obstacle {
                 Obstacle::Reserved(_) => (0, 0),
-                Obstacle::Closed(_) => (1, 0),
+                Obstacle::Closed(_) | Obstacle::Busy => (1, 0),
                 Obstacle::Held { free, .. } => (2, u64::MAX - free.unwrap_or_default().0),
             });
             return Wait::Gpus { needs: needs.clone(), ready, obstacles };
@@ -110,7 +112,7 @@ impl DeviceState {
         } else if self.fits(portion, ahead) && self.has_time_for(needs, ahead) {
             None
         } else if self.fits(portion, is_running) && !self.has_time_for(needs, is_running) {
-            Some(Obstacle::Closed("kept busy by its jobs".to_owned()))
+            Some(Obstacle::Busy)
         } else if self.fits(portion, is_running) {
             self.counted(ahead)
                 .find(|other| !is_running(other.rank, other.presence))
@@ -221,6 +223,7 @@ impl fmt::Display for Obstacle {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Reserved(job) => write!(out, " is reserved for job {job}"),
+            Self::Busy => out.write_str(" is kept busy by its jobs"),
             Self::Closed(problem) => write!(out, " is out of use: {problem}"),
             Self::Held { free, holders, outside } => {
                 let worth_naming = *outside >= Bytes::gib(1) || holders.is_empty();

@@ -7,6 +7,7 @@ use gpuyard_core::engine::{
     AttemptAction, AttemptNews, Effect, Engine, Event, Exit, Inspection, MoverStatus, Processes, ShimOrder,
     StartFault, Survey,
 };
+use gpuyard_core::guard::DriverLimit;
 use gpuyard_core::inventory::{DeviceKey, Inventory};
 use gpuyard_core::job::{Job, JobState};
 use gpuyard_core::outcome::Cause;
@@ -32,6 +33,8 @@ pub struct Daemon {
     /// The GPUs of those that are prepared or on offer.
     pub orders: BTreeMap<String, Vec<DeviceKey>>,
     pub wants_reading: bool,
+    /// Those that the driver is given with its next question.
+    pub driver_limits: Vec<DriverLimit>,
     /// When the driver was asked, when it answers, and what.
     pub question: Option<(Moment, Moment, Result<Inventory, String>)>,
     pub next_tick: Moment,
@@ -46,6 +49,7 @@ impl Daemon {
             unreadable: BTreeSet::new(),
             orders: BTreeMap::new(),
             wants_reading: true,
+            driver_limits: Vec::new(),
             question: None,
             next_tick: now,
         }
@@ -80,6 +84,7 @@ impl Daemon {
         let Surroundings { machine, disk, users, dice, .. } = world;
         match effect {
             Effect::ReadDriver => self.wants_reading |= self.question.is_none(),
+            Effect::LimitInDriver(limit) => self.driver_limits.push(limit),
             Effect::Survey { lock } => {
                 let has_lock = lock && !dice.strikes(Fault::LockIsTaken);
                 let attempts =
@@ -174,8 +179,9 @@ impl Daemon {
         match action {
             AttemptAction::Prepare { job, grant, .. } => {
                 assert!(self.tracked.insert(token.to_owned()));
-                let mut news =
-                    Vec::from_iter(job.owner.as_ref().map(|_| AttemptNews::Confined(JobCgroup::default())));
+                let cgroup =
+                    JobCgroup { folders: vec![token.to_owned()], is_version_2: true, ..JobCgroup::default() };
+                let mut news = Vec::from_iter(job.owner.as_ref().map(|_| AttemptNews::Confined(cgroup)));
                 if job.adopted().is_none() {
                     self.orders.insert(token.to_owned(), grant.devices().cloned().collect());
                     machine.records.insert(token.to_owned(), Record::Empty);
@@ -204,7 +210,7 @@ impl Daemon {
                     "attempt {token} lost its record while the disk named it"
                 );
                 machine.records.remove(token);
-                machine.guards.0.remove(token);
+                machine.guards.ledgers.remove(token);
             }
             AttemptAction::WriteMoveOrder { ticket, .. } if dice.strikes(Fault::MoveOrderFails) => {
                 return vec![AttemptNews::MoveOrderFailed { ticket, problem: "the disk is full".to_owned() }];

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpuyard_core::engine::Command;
-use gpuyard_core::guard::{Counts, GpuCounts, GuardStatus, Limit};
+use gpuyard_core::guard::{Counts, DriverLimit, GpuCounts, GuardStatus, Limit};
 use gpuyard_core::inventory::DeviceKey;
 use gpuyard_core::job::Job;
 use gpuyard_core::scheduler::Grant;
@@ -14,9 +14,13 @@ use crate::checks::Disk;
 use crate::dice::Dice;
 use crate::machine::Machine;
 
-/// By token: each GPU, with its limit unless it is whole.
 #[derive(Debug, Default)]
-pub struct Guards(pub BTreeMap<String, Vec<(DeviceKey, Option<Bytes>)>>);
+pub struct Guards {
+    /// By token: each GPU, with its limit unless it is whole.
+    pub ledgers: BTreeMap<String, Vec<(DeviceKey, Option<Bytes>)>>,
+    /// By cgroup, which is named for its token.
+    in_driver: BTreeMap<(String, DeviceKey), Bytes>,
+}
 
 impl Guards {
     pub fn prepare(&mut self, token: &str, job: &Job, grant: &Grant) {
@@ -25,19 +29,23 @@ impl Guards {
                 .bookings
                 .iter()
                 .map(|booking| (booking.device.clone(), Some(booking.bytes).filter(|_| !booking.whole)));
-            self.0.insert(token.to_owned(), limits.collect());
+            self.ledgers.insert(token.to_owned(), limits.collect());
         }
     }
 
     pub fn set_limits(&mut self, token: &str, limits: &[Limit]) {
-        for ((_, own), limit) in self.0.get_mut(token).into_iter().flatten().zip(limits) {
+        for ((_, own), limit) in self.ledgers.get_mut(token).into_iter().flatten().zip(limits) {
             *own = limit.bytes;
         }
     }
 
-    /// No job may take what a new daemon would give to another.
+    pub fn limit_in_driver(&mut self, limit: &DriverLimit) {
+        self.in_driver.insert((limit.cgroup.clone(), limit.gpu.clone()), limit.bytes);
+    }
+
+    /// No job may take what a new daemon would give to another, or be promised what the driver would refuse.
     pub fn check_limits(&self, disk: &Disk) {
-        for (token, limits) in &self.0 {
+        for (token, limits) in &self.ledgers {
             let Some(attempt) = disk.with_attempt(token).and_then(|job| job.attempt()) else { continue };
             for (gpu, limit) in limits {
                 let booking = attempt.grant.bookings.iter().find(|booking| booking.device == *gpu);
@@ -47,6 +55,11 @@ impl Guards {
                 assert!(
                     is_booked,
                     "attempt {token} may take {limit:?} of {gpu:?}, and the disk has {booking:?}"
+                );
+                let in_driver = self.in_driver.get(&(token.clone(), gpu.clone()));
+                assert!(
+                    in_driver.is_none_or(|most| limit.as_ref() <= Some(most)),
+                    "attempt {token} may take {limit:?}, and the driver allows {in_driver:?}"
                 );
             }
         }
@@ -68,7 +81,7 @@ pub fn counts(machine: &Machine, job: &Job) -> Option<Counts> {
         status: Some(GuardStatus::On),
         is_loaded: process.is_some(),
         has_asked_size: false,
-        gpus: machine.guards.0.get(token)?.iter().map(gpu).collect(),
+        gpus: machine.guards.ledgers.get(token)?.iter().map(gpu).collect(),
     })
 }
 
@@ -77,7 +90,7 @@ pub fn allocate(machine: &mut Machine, dice: &mut Dice) -> Option<Command> {
     let guarded = machine.processes.iter().filter(|(_, process)| process.has_begun());
     let (pid, token) =
         dice.pick(guarded.filter_map(|(pid, process)| Some((*pid, process.token()?.to_owned()))))?;
-    let limits = machine.guards.0.get(&token)?;
+    let limits = machine.guards.ledgers.get(&token)?;
     let bytes = Bytes::gib(dice.random.u64(1..25));
     let wanted = machine.processes[&pid].memory + bytes;
     if let Some(gpu) = limits.iter().position(|(_, limit)| limit.is_some_and(|limit| limit < wanted)) {

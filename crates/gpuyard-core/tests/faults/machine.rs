@@ -177,6 +177,7 @@ impl Machine {
             devices: self.gpus.iter().enumerate().map(device).collect(),
             host_pids: true,
             cuda_version: Some(13_000),
+            driver_version: Some("615.1".to_owned()),
             ..Inventory::default()
         }
     }
@@ -346,7 +347,7 @@ impl Machine {
     pub fn cut_power(&mut self, dice: &mut Dice) {
         self.boot += 1;
         self.processes.clear();
-        self.guards.0.clear();
+        self.guards.ledgers.clear();
         self.gpus.fill(Gpu::default());
         for (token, record) in &mut self.records {
             if dice.chance(0.3) {

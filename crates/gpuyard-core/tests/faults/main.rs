@@ -25,7 +25,7 @@ use dice::{Fault, Tally};
 use world::World;
 
 /// What a number of runs must have come to, or they have tested less than they claim.
-const MUST_HAPPEN: [&str; 19] = [
+const MUST_HAPPEN: &[&str] = &[
     "succeeded",
     "failed",
     "cancelled",
@@ -42,6 +42,7 @@ const MUST_HAPPEN: [&str; 19] = [
     "resumed",
     "moved unasked",
     "waited for a quota",
+    "limited in the driver",
     "booking grown",
     "sized by a guess",
     "guessed too low",

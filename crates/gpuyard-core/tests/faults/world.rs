@@ -256,7 +256,7 @@ impl World {
         let engine = &daemon.engine;
         around.machine.records.retain(|token, _| engine.jobs().with_attempt(token).is_some());
         around.movers.0.retain(|(token, ticket), _| engine.needs_move_log(token, *ticket));
-        around.machine.guards.0.retain(|token, _| engine.jobs().with_attempt(token).is_some());
+        around.machine.guards.ledgers.retain(|token, _| engine.jobs().with_attempt(token).is_some());
         around.machine.exited.clear();
         Ok(daemon)
     }
@@ -304,11 +304,18 @@ impl World {
         {
             around.dice.note("waited for a quota");
         }
-        if std::mem::take(&mut daemon.wants_reading) {
+        if std::mem::take(&mut daemon.wants_reading)
+            || (daemon.question.is_none() && !daemon.driver_limits.is_empty())
+        {
             around.pass_a_moment();
             let result = if around.dice.strikes(Fault::DriverFails) {
                 Err("no answer".to_owned())
             } else {
+                for limit in std::mem::take(&mut daemon.driver_limits) {
+                    around.dice.note("limited in the driver");
+                    around.machine.guards.limit_in_driver(&limit);
+                    daemon.dispatch(around, [Event::LimitedInDriver(limit, Ok(()))])?;
+                }
                 Ok(around.machine.read(around.now))
             };
             daemon.question =

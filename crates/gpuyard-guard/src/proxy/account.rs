@@ -52,7 +52,7 @@ impl Account {
         Call { account: self, pending }
     }
 
-    fn begin_if(&'static self, bytes: u64, total: fn(Holding) -> u64) -> Option<Call> {
+    pub fn begin_if(&'static self, bytes: u64, total: fn(Holding) -> u64) -> Option<Call> {
         let call = self.begin(bytes);
         (bytes == 0 || total(self.holding()) <= self.gpu.limit.load(SeqCst)).then_some(call)
     }

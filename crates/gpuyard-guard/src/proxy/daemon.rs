@@ -22,7 +22,7 @@ pub fn request(token: &str, gpu: usize, bytes: u64) -> String {
         + "\n"
 }
 
-pub(super) fn ask_for(ledger: &Ledger, gpu: usize, bytes: u64) -> io::Result<()> {
+pub(crate) fn ask_for(ledger: &Ledger, gpu: usize, bytes: u64) -> io::Result<()> {
     // A socket's address has no room for a long path.
     let path = Path::new(OsStr::from_bytes(text_of(&ledger.socket)));
     let socket = OpenOptions::new().read(true).custom_flags(O_PATH).open(path)?;

@@ -94,6 +94,7 @@ functions! {
     fn cuCtxGetDevice(device: *mut Device);
     fn cuCtxDestroy_v2(context: Handle);
     fn cuDevicePrimaryCtxGetState(device: Device, flags: *mut c_uint, is_active: *mut c_int);
+    fn cuDevicePrimaryCtxRetain(context: *mut Handle, device: Device);
     fn cuDevicePrimaryCtxRelease_v2(device: Device);
     fn cuDevicePrimaryCtxReset_v2(device: Device);
 

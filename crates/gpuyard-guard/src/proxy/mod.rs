@@ -6,6 +6,7 @@
 mod account;
 mod allocations;
 mod blocks;
+mod contexts;
 pub mod daemon;
 mod driver;
 mod job;
@@ -151,6 +152,7 @@ wrappers! {
     fn cuMemPoolDestroy(pool: Handle) call => pools::destroy(pool, call);
     fn cuMemPoolTrimTo(pool: Handle, bytes: usize) call => on_success(call(), pools::recount);
 
+    fn cuDevicePrimaryCtxRetain(context: *mut Handle, device: Device) call => contexts::retain(device, call);
     fn cuCtxDestroy_v2(context: Handle) call => on_success(call(), || allocations::forget_context(context));
     fn cuDevicePrimaryCtxReset_v2(device: Device) call => on_success(call(), || forget_device(device));
     fn cuDevicePrimaryCtxRelease_v2(device: Device) call => on_success(call(), || {

@@ -11,6 +11,9 @@ use super::account::{Account, Charge};
 use super::driver::{self, Code, Device, Handle, POOL_RESERVED, POOL_USED, SUCCESS, query};
 use super::lock;
 
+/// A pool reserves no less than this at a time.
+const CHUNK: u64 = 32 << 20;
+
 /// Those that are alive, with no charge for one whose memory isn't that of one of the job's GPUs.
 static POOLS: Mutex<BTreeMap<Handle, Option<Charge>>> = Mutex::new(BTreeMap::new());
 
@@ -76,7 +79,8 @@ pub fn allocate(pool: Option<Handle>, bytes: u64, call: impl FnOnce() -> Code) -
         return call();
     };
     set_charge(pool, reserved);
-    let admitted = match account.admit(bytes.saturating_sub(reserved.saturating_sub(used))) {
+    let lacking = bytes.saturating_sub(reserved.saturating_sub(used));
+    let admitted = match account.admit(lacking.checked_next_multiple_of(CHUNK).unwrap_or(lacking)) {
         Ok(admitted) => admitted,
         Err(refusal) => return refusal,
     };

@@ -9,6 +9,7 @@ mod device;
 mod events;
 mod features;
 mod install;
+pub mod limits;
 mod raw;
 pub mod runtime;
 mod sensors;

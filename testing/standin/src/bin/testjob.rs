@@ -187,8 +187,8 @@ fn main() -> anyhow::Result<()> {
         work(&driver, amount.as_duration())?;
     }
     sleep(options.hold.as_duration());
-    while options
-        .until
+    let until = options.until.as_ref().map(std::path::absolute).transpose()?;
+    while until
         .as_ref()
         .is_some_and(|file| !file.exists() && file.parent().is_some_and(|folder| folder.exists()))
     {

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use gpuyard_api::order::GuardOrder;
-use gpuyard_core::guard::{Counts, GpuCounts, GuardMode, GuardStatus, Limit, Turnover};
+use gpuyard_core::guard::{self, Counts, GpuCounts, GuardMode, GuardStatus, Limit, Turnover};
 use gpuyard_core::inventory::DeviceKey;
 use gpuyard_core::job::{Job, Placed};
 use gpuyard_core::ledger::Booking;
 use gpuyard_core::policy::sizing::unmeasured_context;
+use gpuyard_core::process::JobCgroup;
 use gpuyard_core::scheduler::Grant;
 use gpuyard_core::time::Moment;
 use gpuyard_core::units::Bytes;
@@ -22,7 +23,7 @@ fn ledger_of(job: &Job) -> Option<GuardLedger> {
 }
 
 /// `None` if the attempt is not to be guarded, or can't be.
-pub fn prepare(shared: Shared, job: &Job, grant: &Grant) -> Option<GuardOrder> {
+pub fn prepare(shared: Shared, job: &Job, grant: &Grant, cgroup: Option<&JobCgroup>) -> Option<GuardOrder> {
     let inventory = shared.engine.driver().inventory()?;
     if job.guard.is_some() || grant.bookings.is_empty() {
         return None;
@@ -48,7 +49,10 @@ pub fn prepare(shared: Shared, job: &Job, grant: &Grant) -> Option<GuardOrder> {
         tracing::warn!("job {} can't be guarded: {}: {error}", job.id, ledger.path.display())
     })
     .ok()?;
-    Some(GuardOrder { needs_test: shared.config().jobs.guard == GuardMode::Auto })
+    Some(GuardOrder {
+        needs_test: shared.config().jobs.guard == GuardMode::Auto,
+        awaits_driver_limit: guard::cgroup_to_limit(job, cgroup, inventory).is_some(),
+    })
 }
 
 /// `None` for an attempt that is known to have no guard.
@@ -96,8 +100,11 @@ fn gpu_counts(placed: &Placed, gpu: &GpuSnapshot) -> Option<GpuCounts> {
 
 pub fn set_limits(job: &Job, limits: &[Limit]) {
     let Some(file) = ledger_of(job).and_then(|ledger| ledger.open()) else { return };
-    for (position, Limit { bytes, measure }) in limits.iter().enumerate() {
+    for (position, Limit { bytes, measure, in_driver }) in limits.iter().enumerate() {
         let measure = measure.map(|measure| (measure.correction, measure.at.0.as_nanos() as u64));
         _ = file::set_limit(&file, position, bytes.map_or(NO_LIMIT, |bytes| bytes.0), measure);
+        if let Some(limit) = in_driver {
+            _ = file::set_driver_limit(&file, position, limit.0);
+        }
     }
 }

@@ -67,7 +67,7 @@ impl Attempts {
         let mut tracked = Tracked::new(shared.home(), job, &attempt.token, cgroup);
         if job.adopted().is_none() {
             restore_folders(shared, job.uid());
-            let guard = guards::prepare(shared, job, grant);
+            let guard = guards::prepare(shared, job, grant, tracked.confinement.as_ref());
             let placing = order::Placing { grant, near_cpus, confinement, guard, fenced, library_path };
             tracked.link = Link::Prepared(Box::new(order::build(shared, job, attempt, placing)));
             if let Some(uid) = job.uid().filter(|_| shared.config().jobs.hook) {

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use gpuyard_api::library_path::LibraryPath;
 use gpuyard_core::engine::{Engine, Event, HostReading, RamReading};
+use gpuyard_core::guard::DriverLimit;
 use gpuyard_core::inventory::Inventory;
 use gpuyard_core::job::JobId;
 use gpuyard_core::ledger::{Owner, Tenant};
@@ -111,8 +112,15 @@ impl Machine {
         self.sensor.is_busy()
     }
 
-    pub fn receive(&mut self) {
+    pub fn limit(&mut self, limit: DriverLimit) {
+        self.sensor.limit(limit);
+    }
+
+    /// Gives the driver's answers to limits. A reading is kept for [`Self::take_reading`].
+    pub fn receive(&mut self) -> Vec<Event> {
         self.sensor.receive();
+        let results = self.sensor.take_limit_results().into_iter();
+        results.map(|(limit, result)| Event::LimitedInDriver(limit, result)).collect()
     }
 
     /// The driver's answer, or its silence past the deadline, if that is new.

@@ -48,7 +48,7 @@ pub fn for_engine(
     let settings = |variables: Vec<(&str, String)>| {
         variables.into_iter().map(|(name, value)| format!("--env={name}={value}")).collect::<Vec<_>>()
     };
-    let mut defaults = defaults_for_container(&variable);
+    let mut defaults = defaults_for_container(false, &variable);
     // JAX fails on two names for its limit.
     if line
         .values("e")
@@ -143,9 +143,12 @@ pub fn for_apptainer(line: &Line, resources: &ContainerResources) -> Vec<Raw> {
         .collect()
 }
 
-fn defaults_for_container(variable: impl Fn(&str) -> Option<String>) -> Vec<(&'static str, String)> {
+fn defaults_for_container(
+    is_in_cgroup: bool,
+    variable: impl Fn(&str) -> Option<String>,
+) -> Vec<(&'static str, String)> {
     passed_on(&[&ABOUT_THE_JOB[..], &allowance::VARIABLES].concat(), |name| {
-        allowance::unguarded(name, &variable)
+        allowance::unguarded(name, is_in_cgroup, &variable)
     })
 }
 
@@ -156,7 +159,7 @@ pub fn apptainer_variables(
 ) -> Vec<(String, String)> {
     let prefix = if program.as_path().ends_with("singularity") { "SINGULARITYENV_" } else { "APPTAINERENV_" };
     let inside = |(name, value)| (format!("{prefix}{name}"), value);
-    let defaults = defaults_for_container(&variable).into_iter().map(inside);
+    let defaults = defaults_for_container(true, &variable).into_iter().map(inside);
     let masks = passed_on(&[ORDER, CUDA_MASK, ROCR_MASK, HIP_MASK], &variable).into_iter().map(inside);
     defaults.filter(|(name, _)| variable(name).is_none()).chain(masks).collect()
 }

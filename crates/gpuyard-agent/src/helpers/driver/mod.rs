@@ -11,9 +11,11 @@ use std::time::{Duration, Instant};
 
 use gpuyard_api::library_path::LibraryPath;
 use gpuyard_api::lines::{self, Inbox};
+use gpuyard_core::guard::DriverLimit;
 use gpuyard_core::inventory::Inventory;
 use gpuyard_core::labels::{LabelConfig, Survey};
 use gpuyard_core::units::Millis;
+use gpuyard_probe::nvidia::limits;
 use gpuyard_probe::{Depth, DriverFault, Gpus};
 use serde::de::DeserializeOwned;
 
@@ -23,10 +25,13 @@ pub(crate) use self::sensor::Sensor;
 use crate::sys::os;
 use crate::sys::role::Role;
 
+const LIMIT_PATIENCE: Duration = Duration::from_millis(750);
+
 pub type Reading = Result<Inventory, DriverFault>;
 
 /// The child: one reading for each [`Depth`] that arrives, as a byte, on its standard input, which is a socket.
-/// Given a [`LabelConfig`] there instead, as a line of JSON, it takes one survey and exits.
+/// Given a [`LabelConfig`] there instead, as a line of JSON, it takes one survey and exits. Given a list of
+/// [`DriverLimit`]s, it sets those and answers with their results.
 pub(crate) fn serve() -> ExitCode {
     _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
     let Ok(mut socket) = std::io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from) else {
@@ -41,12 +46,27 @@ pub(crate) fn serve() -> ExitCode {
                 .map(|config| lines::send(&socket, &gpuyard_probe::survey::take(&config)));
             break;
         }
+        if request == *b"[" {
+            let limits = serde_json::Deserializer::from_reader(request.chain(&socket)).into_iter().next();
+            let limits: Vec<DriverLimit> = limits.and_then(Result::ok).unwrap_or_default();
+            let results: Vec<_> = limits.into_iter().map(set_limit).collect();
+            _ = lines::send(&socket, &Ok::<_, DriverFault>(results));
+            continue;
+        }
         let depth = [Depth::Sensors, Depth::Activity].into_iter().find(|depth| [*depth as u8] == request);
         if lines::send(&socket, &gpus.read(depth.unwrap_or(Depth::Room))).is_err() {
             break;
         }
     }
     ExitCode::SUCCESS
+}
+
+/// A GPU that hangs must not keep the others from being read.
+fn set_limit(DriverLimit { cgroup, gpu, bytes, .. }: DriverLimit) -> Result<(), String> {
+    let (answer, answers) = std::sync::mpsc::channel();
+    let set = move || answer.send(limits::set(&cgroup, &gpu.0, bytes).map_err(|error| error.to_string()));
+    std::thread::Builder::new().spawn(set).map_err(|error| error.to_string())?;
+    answers.recv_timeout(LIMIT_PATIENCE).unwrap_or_else(|_| Err("it gave no answer".to_owned()))
 }
 
 /// The parent's end.
@@ -84,6 +104,11 @@ impl Reader {
     /// Asks for a reading. A dead child shows in [`Reader::receive`].
     pub fn ask(&mut self, depth: Depth) {
         _ = self.socket.write(&[depth as u8]);
+    }
+
+    /// They are few enough to fit the socket's buffer.
+    fn ask_to_limit(&mut self, limits: &[DriverLimit]) {
+        _ = self.socket.write_all(&serde_json::to_vec(limits).unwrap_or_default());
     }
 
     /// `None` until the answer is whole.

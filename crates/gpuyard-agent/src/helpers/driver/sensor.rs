@@ -5,6 +5,7 @@ use std::process::Child;
 use std::time::{Duration, Instant};
 
 use gpuyard_api::library_path::LibraryPath;
+use gpuyard_core::guard::DriverLimit;
 use gpuyard_core::inventory::{Inventory, XidTallies};
 use gpuyard_core::policy::admission::SLOW_DRIVER;
 use gpuyard_core::units::Millis;
@@ -22,6 +23,8 @@ const OVERDUE: Duration = Duration::from_millis(900);
 /// Without persistence mode, opening the driver starts every GPU. So a new reader gets more time, and more again
 /// each time that one runs out of it.
 const DEADLINE_FACTORS: [u32; 4] = [3, 2, 6, 24];
+
+const LIMITS_PER_QUESTION: usize = 32;
 
 #[derive(Clone, Copy)]
 struct Question {
@@ -45,6 +48,10 @@ pub struct Sensor {
     abandoned: Option<Child>,
     missed_deadlines: usize,
     libraries: LibrarySearch,
+    /// Those that the driver has yet to answer, and how many of them the reader has been given.
+    limits: Vec<DriverLimit>,
+    limits_given: usize,
+    limit_results: Vec<(DriverLimit, Result<(), String>)>,
 
     /// What was known before the first reading, of GPUs that have not been seen since.
     pub inherited_xids: XidTallies,
@@ -54,6 +61,16 @@ impl Sensor {
     /// Has the driver read soon, unless it is being read already.
     pub fn want(&mut self) {
         self.want_at(Depth::Room);
+    }
+
+    /// It is set just before the next reading.
+    pub fn limit(&mut self, limit: DriverLimit) {
+        self.limits.push(limit);
+        self.want();
+    }
+
+    pub fn take_limit_results(&mut self) -> Vec<(DriverLimit, Result<(), String>)> {
+        std::mem::take(&mut self.limit_results)
     }
 
     pub fn has_seen_gpus(&self) -> bool {
@@ -161,12 +178,29 @@ impl Sensor {
             Ok(reader)
         };
         match self.reader.take().map_or_else(start, Ok) {
-            Ok(reader) => self.reader.insert(reader).ask(depth),
+            Ok(reader) => {
+                let reader = self.reader.insert(reader);
+                self.limits_given = self.limits.len().min(LIMITS_PER_QUESTION);
+                if self.limits_given > 0 {
+                    reader.ask_to_limit(&self.limits[..self.limits_given]);
+                }
+                reader.ask(depth);
+            }
             Err(fault) => self.conclude(Err(fault)),
         }
     }
 
     pub fn receive(&mut self) {
+        if self.limits_given > 0 {
+            match self.reader.as_mut().and_then(Reader::receive::<Vec<_>>) {
+                Some(Ok(results)) => {
+                    let given = self.limits.drain(..std::mem::take(&mut self.limits_given));
+                    self.limit_results.extend(given.zip(results));
+                }
+                Some(Err(fault)) => return self.conclude(Err(fault)),
+                None => return,
+            }
+        }
         match self.reader.as_mut().and_then(Reader::receive) {
             Some(reading) if self.question.is_some() => {
                 self.missed_deadlines = 0;
@@ -192,6 +226,7 @@ impl Sensor {
     }
 
     pub fn dismiss(&mut self) {
+        self.limits_given = 0;
         if let Some(reader) = self.reader.take() {
             self.abandoned = Some(reader.abandon());
         }
@@ -206,6 +241,9 @@ impl Sensor {
         }
         self.answered = self.question.take().map(|question| (question.asked, Instant::now()));
         self.unprocessed = true;
+        if !self.limits.is_empty() {
+            self.want();
+        }
         let earlier = self.inventory.as_ref().filter(|earlier| !earlier.devices.is_empty());
         let fault = match reading {
             Ok(now) if now.devices.is_empty() && earlier.is_some() => {

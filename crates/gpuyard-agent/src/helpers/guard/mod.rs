@@ -13,6 +13,7 @@ use gpuyard_api::order::Order;
 use gpuyard_core::guard::GuardStatus;
 use gpuyard_core::raw::Raw;
 use gpuyard_core::shortfall::context_margin;
+use gpuyard_core::units::Bytes;
 use gpuyard_guard::{LEDGER_VARIABLE, file};
 use gpuyard_probe::{inspect, tasks};
 
@@ -30,6 +31,8 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(3
 #[derive(Default)]
 pub(crate) struct Guard {
     pub is_on: bool,
+    /// What the driver shows as the GPU's size to a process that goes around the guard, if not the true one.
+    pub driver_limit: Option<Bytes>,
     pub search: Option<RuntimeSearch>,
 }
 
@@ -67,7 +70,9 @@ impl Guard {
         if let Ok(proxy) = &proxy {
             job.env(PATH_VARIABLE, proxy.library_path()).env(LEDGER_VARIABLE, &ledger.path);
         }
-        Self { is_on: proxy.is_ok(), search }
+        let awaits_limit = proxy.is_ok() && order.guard.is_some_and(|guard| guard.awaits_driver_limit);
+        let driver_limit = if awaits_limit { file::await_driver_limit(&file).map(Bytes) } else { None };
+        Self { is_on: proxy.is_ok(), driver_limit, search }
     }
 }
 

@@ -140,9 +140,14 @@ pub fn start(
     let wants_hook = order.hook != HookMode::Off && submitters(hook::SWITCH) != Some("0".into());
     let guard_folder = attempts.as_path().with_file_name(GUARD);
     let guard = Guard::apply(order, &guard_folder, wrapped.is_some(), &mut job, submitters);
-    let has_memory_limit =
-        allowance::apply(order.allowance, order.uuids.len(), guard.is_on, &mut job, submitters)
-            && !guard.is_on;
+    let has_memory_limit = allowance::apply(
+        order.allowance,
+        order.uuids.len(),
+        guard.is_on,
+        guard.driver_limit,
+        &mut job,
+        submitters,
+    ) && !guard.is_on;
     name_nccl_threads(&mut job, submitters);
     if context.is_some() {
         job.env_remove(LAST_ERROR);

@@ -12,6 +12,9 @@ use crate::units::Bytes;
 pub const RUNS_KEPT: usize = 20;
 /// On public traces the greatest of the last 20 peaks, with this much more, is too little for 2.5% of tasks.
 const MARGIN_PERCENT: u64 = 15;
+/// Once this many runs have had the same peak, to a hundredth, a smaller margin will do.
+const AGREEING_RUNS: usize = 10;
+const STEADY_MARGIN_PERCENT: u64 = 4;
 /// Jobs with equal needs are scheduled together, so sizes come in steps.
 const STEP: Bytes = Bytes::mib(256);
 const SMALLEST: Bytes = Bytes::gib(1);
@@ -36,6 +39,8 @@ pub struct Estimate {
     /// How many runs it comes from, and the jobs of the largest few.
     pub runs: usize,
     pub jobs: Vec<JobId>,
+    /// Many runs have all had that peak.
+    pub is_steady: bool,
 }
 
 impl Estimate {
@@ -46,8 +51,12 @@ impl Estimate {
         runs.sort_by_key(|run| (std::cmp::Reverse(run.peak), run.job));
         let mut jobs: Vec<JobId> = runs.iter().take(MOST_JOBS_NAMED).map(|run| run.job).collect();
         jobs.dedup();
+        let peak = runs.first()?.peak;
+        let complete: Vec<&Run> = runs.iter().filter(|run| run.is_complete).collect();
+        let agrees = |run: &&Run| peak - run.peak <= Bytes(peak.0 / 100);
         Some(Self {
-            peak: runs.first()?.peak,
+            peak,
+            is_steady: complete.len() >= AGREEING_RUNS && complete.iter().all(agrees),
             busy_percent: runs.iter().map(|run| run.busy_percent).max()?,
             runs: runs.len(),
             jobs,
@@ -55,7 +64,8 @@ impl Estimate {
     }
 
     pub fn mem(&self) -> Bytes {
-        let wanted = self.peak + Bytes(self.peak.0 / 100 * MARGIN_PERCENT);
+        let margin = if self.is_steady { STEADY_MARGIN_PERCENT } else { MARGIN_PERCENT };
+        let wanted = self.peak + Bytes(self.peak.0 / 100 * margin);
         Bytes(wanted.0.checked_next_multiple_of(STEP.0).unwrap_or(wanted.0)).max(SMALLEST)
     }
 
@@ -117,6 +127,18 @@ mod tests {
 
     fn run(job: u64, gib: u64, is_complete: bool) -> Run {
         Run { job: JobId(job), peak: Bytes::gib(gib), busy_percent: gib as u32, is_complete }
+    }
+
+    #[test]
+    fn the_margin_shrinks_only_while_many_runs_agree() {
+        let mem = |alike, other: Option<Run>| {
+            Estimate::of((0..alike).map(|job| run(job, 50, true)).chain(other)).unwrap().mem()
+        };
+        let wide = Bytes::mib(57 * 1024 + 512);
+        assert_eq!([mem(9, None), mem(10, None)], [wide, Bytes::gib(52)]);
+        assert_eq!(mem(10, Some(run(99, 5, false))), Bytes::gib(52));
+        assert_eq!(mem(10, Some(run(99, 45, true))), wide);
+        assert_eq!(mem(10, Some(run(99, 60, false))), Bytes::gib(69));
     }
 
     #[test]
