@@ -6,6 +6,7 @@ export PATH="$tools/python/bin:$PATH" TORCH_BIN="$tools/torch/bin" GUEST_TOOLS="
 export KUBERNETES_BIN="$tools/kubernetes/bin" SMALL_MODEL="$tools/model" APPTAINER_BIN="$tools/apptainer/bin"
 export DEBIAN_ROOT="$tools/debian" LAUNCHERS_BIN="$tools/launchers/bin"
 export CUDA_CLIENTS_BIN="$tools/cuda/bin" CUDARC_CLIENT="$tools/cudarc/debug/cudarc-client"
+export EXPERIMENTS_BIN="$tools/experiments/bin"
 
 declare -A installed
 has_package_lists=false
@@ -18,6 +19,7 @@ declare -A suite_needs=(
     [containers]="engines apptainer"
     [differential]="torch"
     [displacement]="torch"
+    [experiments]="experiments"
     [guard]="compiler cuda_clients jemalloc"
     [hardware]="torch"
     [hook]="torch"
@@ -25,6 +27,7 @@ declare -A suite_needs=(
     [kubernetes]="engines kubernetes"
     [launchers]="launchers"
     [logout]="torch"
+    [mcp]="experiments"
     [node_feature]="kubernetes"
     [packages]="debian_root"
     [phases]="torch model browser"
@@ -83,7 +86,7 @@ from_conda_forge() {
 }
 
 install_compiler() { command -v cc >/dev/null || from_debian build-essential; }
-install_basics() { from_debian iproute2 openssl procps python3 util-linux; }
+install_basics() { from_debian git iproute2 openssl procps python3 util-linux; }
 install_packaging() { from_debian build-essential dpkg-dev; }
 install_browser() { from_debian chromium chromium-driver; }
 install_faketime() { from_debian libfaketime; }
@@ -115,6 +118,14 @@ install_cuda_clients() {
     fi
     "$CUDA_CLIENTS_BIN/pip" install --quiet --requirement .ci/cuda-requirements.txt
     cargo build --quiet --locked --manifest-path suites/cuda_clients/cudarc/Cargo.toml --target-dir "$tools/cudarc"
+}
+
+install_experiments() {
+    if ! "$EXPERIMENTS_BIN/pip" --version >/dev/null 2>&1; then
+        rm -rf "${tools:?}/experiments"
+        python3 -m venv "$tools/experiments"
+    fi
+    "$EXPERIMENTS_BIN/pip" install --quiet --requirement .ci/experiment-requirements.txt
 }
 
 install_deny() { [ -x "$tools/deny/bin/cargo-deny" ] || from_conda_forge deny cargo-deny; }

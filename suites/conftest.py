@@ -1,10 +1,12 @@
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-from rig import BUILD, Node
+from rig import BUILD, REPOSITORY, Node
 from team import Team
 
 
@@ -59,6 +61,31 @@ def launchers_bin():
     folder = os.environ.get("LAUNCHERS_BIN")
     require(folder, "needs LAUNCHERS_BIN, a folder with a python that has PyTorch, accelerate, DeepSpeed and Ray")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def wheel_bin(tmp_path_factory):
+    """The `bin` of a new venv that has the wheel, and can import the packages of EXPERIMENTS_BIN."""
+    require(os.environ.get("EXPERIMENTS_BIN"), "needs EXPERIMENTS_BIN, a venv's with .ci/experiment-requirements.txt")
+    wheels = list((BUILD.parent / "packages").glob("*.whl"))
+    require(wheels, "needs packaging/build to have been run")
+    others, venv = Path(os.environ["EXPERIMENTS_BIN"]), tmp_path_factory.mktemp("venv")
+    subprocess.run([others / "python", "-m", "venv", "--without-pip", venv], check=True)
+    [theirs], [ours] = (folder.glob("lib/*/site-packages") for folder in (others.parent, venv))
+    (ours / "others.pth").write_text(str(theirs))
+    subprocess.run([sys.executable, "-m", "pip", "--python", venv, "install", "--no-index", *wheels], check=True)
+    return venv / "bin"
+
+
+@pytest.fixture
+def researcher(user, wheel_bin):
+    """They have activated the venv, have no other gpuyard, and have the recipes in their home."""
+    (user.node.folder / "bin/gpuyard").unlink()
+    user.environment["PATH"] = f"{wheel_bin}:{user.environment['PATH']}"
+    shutil.copytree(
+        REPOSITORY / "examples/recipes", user.home, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__")
+    )
+    return user
 
 
 def require(condition, reason):

@@ -57,6 +57,13 @@ def test_the_debian_package_serves_a_team_through_an_upgrade_and_leaves_nothing(
         "suspend",
     ]
 
+    modules = server.shell(
+        "cd /usr/lib/python3/dist-packages && ls gpuyard/py.typed hydra_plugins/* */entry_points.txt"
+    )
+    assert "gpuyard_launcher.py" in modules
+    # As Python would leave it, for the purge below.
+    server.shell("cd /usr/lib/python3/dist-packages/gpuyard && mkdir __pycache__ && touch __pycache__/_jobs.pyc")
+
     # Every setting that the config shows is a real one.
     server.shell(r"sed -i -E 's/^# (\[|\w+ = )/\1/' /etc/gpuyard/config.toml && groupadd vision")
     edited = server.shell("cat /etc/gpuyard/config.toml")
@@ -155,6 +162,10 @@ def test_the_wheel_needs_no_root_and_a_glibc_that_the_manual_names(user):
     (user.node.folder / "bin/gpuyard").unlink()
     user.environment["PATH"] += f":{user.home}/env/bin"
     assert user.ok(*MAIN_JOB, "testjob", "--alloc", "19G").startswith("on ")
+    assert (
+        user.shell('env/bin/python -c "$0"', "import gpuyard; print(gpuyard.Executor().submit(lambda: 7).result())")
+        == "7\n"
+    )
     [notice] = (user.home / "env").glob("lib/*/site-packages/gpuyard-*/licenses/NOTICE")
     assert "nvml-wrapper" in notice.read_text()
     major, minor = re.search(r"manylinux_(\d+)_(\d+)", wheel.name).groups()

@@ -1,29 +1,37 @@
-"""Marks training phases in a framework that gpuyard doesn't know. See docs/hook.md."""
+"""Gives way to the gpuyard package. In a Python that lacks the package, it has the phase marks. See docs/hook.md."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-
-from _gpuyard import ring
-from _gpuyard.recorder import RECORDER
-
-__all__ = ["phase", "step"]
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
 
 
-@contextlib.contextmanager
-def phase(name: str) -> Iterator[None]:
-    """Counts the time inside as DataLoading, GpuCompute, NcclCollective, OptimizerStep or Unknown."""
-    if name not in ring.PHASES:
-        raise ValueError(f"{name!r} is no phase; they are {', '.join(ring.PHASES)}")
-    RECORDER.take_over()
-    previous = RECORDER.enter(ring.PHASES.index(name))
-    try:
-        yield
-    finally:
-        RECORDER.enter(previous)
+def _find_package() -> ModuleSpec | None:
+    elsewhere = [entry for entry in sys.path if "/gpuyard-hook-" not in str(entry)]
+    # An editable install may have a finder of its own.
+    for finder in sys.meta_path:
+        if hasattr(finder, "find_spec"):
+            spec = finder.find_spec("gpuyard", elsewhere if finder is PathFinder else None)
+            # A mere folder of this name has no origin.
+            if spec and spec.origin not in (None, __file__):
+                return spec
+    return None
 
 
-def step() -> None:
-    """Counts one training step as finished."""
-    RECORDER.count_step()
+def __getattr__(name: str) -> object:
+    raise AttributeError(
+        f"gpuyard.{name} isn't here: {sys.executable} lacks the gpuyard package, so it has only `phase` and `step`; "
+        "install the wheel with pip"
+    )
+
+
+_spec = _find_package()
+if _spec and _spec.loader:
+    # An import gives whatever is in `sys.modules` when it ends.
+    sys.modules["gpuyard"] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules["gpuyard"])
+else:
+    from _gpuyard.marks import phase, step
+
+    __all__ = ["phase", "step"]

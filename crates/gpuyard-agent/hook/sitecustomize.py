@@ -27,6 +27,7 @@ _LAUNCHERS = {
     "accelerate.utils.launch": ("launchers", "adapt_accelerate"),
     "deepspeed": ("launchers", "adapt_deepspeed_package"),
     "deepspeed.launcher.runner": ("launchers", "adapt_deepspeed_runner"),
+    "hydra._internal.callbacks": ("hydra_folder", "install"),
     "torch.distributed.launcher.api": ("launchers", "adapt_torchrun"),
 }
 
@@ -160,6 +161,8 @@ def _start() -> None:
     if is_first and sys.version_info >= (3, 9) and os.environ.get("GPUYARD_HOOK") != "0":  # noqa: UP036
         watcher = _Watcher(folder)
         sys.meta_path.insert(0, watcher)
+        if "GPUYARD_SNAPSHOT_COPY" in os.environ:
+            watcher.hand_over(None, "snapshot", "install")
         _watch_exit()
         _yield_hip_mask()
         watcher.catch_up()

@@ -32,13 +32,16 @@ sources!(
     "_gpuyard/cpu.py",
     "_gpuyard/device.py",
     "_gpuyard/editing.py",
+    "_gpuyard/hydra_folder.py",
     "_gpuyard/jax_loop.py",
     "_gpuyard/launchers.py",
     "_gpuyard/limits.py",
+    "_gpuyard/marks.py",
     "_gpuyard/passes.py",
     "_gpuyard/pytorch.py",
     "_gpuyard/recorder.py",
-    "_gpuyard/ring.py"
+    "_gpuyard/ring.py",
+    "_gpuyard/snapshot.py"
 );
 const FOLDER_PREFIX: &str = "gpuyard-hook-";
 /// `preload.c`, which knows itself by this name.
@@ -95,6 +98,12 @@ pub(crate) fn is_folder(path: &Path) -> bool {
 
 pub(crate) fn is_library(path: &Path) -> bool {
     path.ends_with(LIBRARY_NAME)
+}
+
+pub(crate) fn is_preloaded_in(job: &std::process::Command) -> bool {
+    job.get_envs().any(|(name, value)| {
+        name == "LD_PRELOAD" && value.is_some_and(|list| list.as_bytes().ends_with(LIBRARY_NAME.as_bytes()))
+    })
 }
 
 /// The loader would complain of one that it can't, on the standard error of every program.
