@@ -1,6 +1,7 @@
 """Measures the placement and queue policies side by side. Needs `cargo build --release`. Prints Markdown tables."""
 
 import argparse
+import csv
 import json
 import resource
 import subprocess
@@ -95,6 +96,21 @@ def queueing(jobs: Path) -> None:
         row(f"`{option.replace('=', ' ')}`", *(f"{wait:,.0f}" for wait in waits))
 
 
+def estimates(jobs: Path) -> None:
+    header("Time limits", "Median error of an estimated start")
+    with jobs.open() as source, tempfile.NamedTemporaryFile("w", suffix=".csv") as limited:
+        rows = list(csv.DictReader(source))
+        for name, factor in (("Exact", 1), ("Twice too long", 2)):
+            limited.seek(0)
+            limited.truncate()
+            writer = csv.DictWriter(limited, [*rows[0], "time_limit"])
+            writer.writeheader()
+            writer.writerows(job | {"time_limit": float(job["duration"]) * factor} for job in rows)
+            limited.flush()
+            [run] = simulate("queue", f"--jobs={limited.name}", "--cluster=120x8", "--no-moves", "--estimate-every=1")
+            row(name, f"{run['median_estimate_error']:.1%}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--traces", type=Path, help="a folder with the traces that docs/benchmarks.md names")
@@ -111,6 +127,7 @@ def main() -> None:
     packing(nodes, traces)
     speed(nodes, {name: traces[name] for name in ("default", "gpuspec33", "multigpu50")})
     queueing(philly)
+    estimates(philly)
     if options.plots:
         pack(nodes, order(nodes, traces["default"], 1), f"--plot={options.plots}/packing.svg")
         simulate("queue", f"--jobs={philly}", "--cluster=120x8", f"--plot={options.plots}/queueing.svg")

@@ -1,13 +1,16 @@
-// Puts the hook back in front of PYTHONPATH for a Python whose script has set that variable, or unset it.
+// Puts the hook back in front of PYTHONPATH for a Python whose script has set that variable, or unset it. In a job with
+// a snapshot, it also leads shells and Pythons to the scripts there.
 //
 // Nothing else reaches every Python, a venv's too, without writing into its environment. Each program of a job loads
 // this through LD_PRELOAD. It replaces none of their functions, and does its work once, before `main`.
 
 #define _GNU_SOURCE
+#include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 // Only Python 3.9 and later have the first, and only glibc the second.
 extern void Py_GenericAlias(void) __attribute__((weak));
@@ -21,15 +24,60 @@ static const char *const GATEWAYS[] = {
     "runuser", "salloc", "sbatch", "setpriv", "shifter", "singularity", "snap", "srun", "su",
 };
 
+static const char *const SHELLS[] = {"bash", "dash", "julia", "ksh", "node", "perl", "sh", "zsh"};
+// An argument with one of these endings is code or configuration, even if it isn't the script.
+static const char *const ENDINGS[] = {".cfg", ".gin", ".ini", ".json", ".py", ".sh", ".toml", ".yaml", ".yml"};
+
+#define IS_AMONG(word, list) is_among(word, list, sizeof list / sizeof *list)
+
 // AddressSanitizer would otherwise refuse to start behind any preloaded library.
 const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
 
-static bool is_gateway(const char *program) {
-    const char *slash = strrchr(program, '/');
-    for (size_t index = 0; index < sizeof GATEWAYS / sizeof *GATEWAYS; index++) {
-        if (strcmp(slash ? slash + 1 : program, GATEWAYS[index]) == 0) return true;
+static bool is_among(const char *word, const char *const *list, size_t length) {
+    for (size_t index = 0; word && index < length; index++) {
+        if (strcmp(word, list[index]) == 0) return true;
     }
     return false;
+}
+
+static bool is_below(const char *path, const char *folder) {
+    return strncmp(path, folder, strlen(folder)) == 0 && path[strlen(folder)] == '/';
+}
+
+// Changes `*word` if the path from `start` on names a file of the snapshot. The real one may be gone by now.
+static void redirect(char **word, const char *start, const char *root, const char *copy) {
+    char here[PATH_MAX], place[2 * PATH_MAX], copied[3 * PATH_MAX], found[PATH_MAX];
+    if (!realpath(start, place)) {
+        if (!getcwd(here, sizeof here)) return;
+        snprintf(place, sizeof place, "%s/%s", *start == '/' ? "" : here, start + (*start == '/'));
+    }
+    if (!is_below(place, root) || is_below(place, copy)) return;
+    snprintf(copied, sizeof copied, "%s%s", copy, place + strlen(root));
+    char *changed;
+    // What git ignores is a link that leads out of the copy.
+    if (!realpath(copied, found) || !is_below(found, copy)) return;
+    if (asprintf(&changed, "%.*s%s", (int)(start - *word), *word, found) >= 0) *word = changed;
+}
+
+// `main` is given the same array.
+static void lead_to_snapshot(int argc, char **argv) {
+    const char *root = getenv("GPUYARD_SNAPSHOT_ROOT"), *given = getenv("GPUYARD_SNAPSHOT_COPY");
+    char copy[PATH_MAX];
+    if (!root || !given || !realpath(given, copy)) return;
+    bool awaits_script = true;
+    for (int index = 1; index < argc; index++) {
+        const char *word = argv[index], *value = strchr(word, '=');
+        if (awaits_script && (*word == '-' || *word == '+')) {
+            const char *last = word + strlen(word) - 1;
+            if (word[1] != '-' && strpbrk(word, Py_GenericAlias ? "cm" : "c")) awaits_script = false;
+            if (word[1] != '-' && strchr(Py_GenericAlias ? "WX" : "oO", *last)) index++;
+        } else if (awaits_script) {
+            redirect(&argv[index], word, root, copy);
+            awaits_script = false;
+        } else if (IS_AMONG(strrchr(word, '.'), ENDINGS)) {
+            redirect(&argv[index], value ? value + 1 : word, root, copy);
+        }
+    }
 }
 
 // Whether Python has been given -E, -I or -S, under which nothing would take our entry out again.
@@ -76,7 +124,9 @@ static void put_first(const char *folder, int length) {
 __attribute__((constructor)) static void start(int argc, char **argv) {
     // Other C libraries give a constructor no arguments.
     if (!gnu_get_libc_version || argc < 1) return;
-    bool is_leaving = is_gateway(argv[0]);
+    const char *program = basename(argv[0]);
+    if (Py_GenericAlias || IS_AMONG(program, SHELLS)) lead_to_snapshot(argc, argv);
+    bool is_leaving = IS_AMONG(program, GATEWAYS);
     if (!is_leaving && !Py_GenericAlias) return;
 
     const char *list = getenv("LD_PRELOAD");

@@ -32,6 +32,7 @@ pub enum Progress<'a> {
         job: JobId,
         position: Option<usize>,
         reason: &'a str,
+        estimated_start: Option<Millis>,
     },
     Starting {
         job: JobId,
@@ -82,6 +83,7 @@ pub fn run(
     let own = os::this_process()?;
     // Until here a signal simply ends this process, and the daemon drops the job with the connection.
     let mode = Mode::Foreground(own, context_for_notifications(&options));
+    let options = Options { takes_new_limit: true, ..options };
     let job = client.submit_as(request, options, command.clone(), mode, Vec::new())?;
     let signals = os::catch(relayed()).doing("catch signals")?;
     let mut run = Foreground { client, job, command, signals, progress, keyed_interrupt: false };
@@ -132,8 +134,13 @@ impl Foreground<'_> {
             match connection.next_reply()? {
                 Some(Reply::Go(order)) => return Ok(Ok(order)),
                 Some(Reply::Notice(text)) => self.client.notice(text),
-                Some(Reply::Waiting { position, reason }) => {
-                    (self.progress)(Progress::Waiting { job: self.job, position, reason: &reason })
+                Some(Reply::Waiting { position, reason, estimated_start_ms }) => {
+                    (self.progress)(Progress::Waiting {
+                        job: self.job,
+                        position,
+                        reason: &reason,
+                        estimated_start: estimated_start_ms,
+                    })
                 }
                 Some(Reply::Ended(job)) => {
                     let reason = format!("job {} {}: {}", job.id, job.state, job.reason.unwrap_or_default());
@@ -267,10 +274,8 @@ impl Foreground<'_> {
             Cause::Exited if outcome.out_of_memory => {
                 let told = Client::new(|_| ()).and_then(|mut client| {
                     client
-                        .wait(Awaited::Jobs(vec![self.job]), |_, _| ())?
-                        .0
-                        .pop()
-                        .and_then(|job| job.reason)
+                        .wait(Awaited::Jobs(vec![self.job]), None, |_, _| ())?
+                        .and_then(|(mut failures, _)| failures.pop()?.reason)
                         .ok_or_else(unexpected)
                 });
                 Some(format!(

@@ -3,7 +3,7 @@
 //! A shim may be older than its daemon, so new fields need defaults.
 
 use gpuyard_core::inventory::{DeviceLabel, Vendor};
-use gpuyard_core::job::{JobId, MoveMethod};
+use gpuyard_core::job::{Code, JobId, MoveMethod};
 use gpuyard_core::process::JobCgroup;
 use gpuyard_core::raw::Raw;
 use gpuyard_core::signal::Signal;
@@ -46,6 +46,11 @@ pub struct Order {
     /// On any of its GPUs.
     #[serde(default)]
     pub smallest_booking: Option<Bytes>,
+    #[serde(default)]
+    pub code: Option<Box<Code>>,
+    /// The first job of its Slurm array.
+    #[serde(default)]
+    pub array: Option<JobId>,
     pub wants_cgroup: bool,
     /// The cgroup that the service has made, and puts the shim in.
     #[serde(default)]

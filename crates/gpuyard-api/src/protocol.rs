@@ -3,7 +3,7 @@
 //! Every request can be sent again safely, which is how clients outlive a daemon.
 
 use gpuyard_core::audit::AuditEntry;
-use gpuyard_core::job::{Change, JobId, MoveCommand, MoveRecord, Options};
+use gpuyard_core::job::{Change, JobId, MoveCommand, MoveRecord, Options, Update};
 use gpuyard_core::process::ProcessId;
 use gpuyard_core::raw::Raw;
 use gpuyard_core::rejection::Rejection;
@@ -26,8 +26,10 @@ const OUTPUT_VERSION: u32 = 5;
 pub const ID_VERSION: u32 = 6;
 /// From this version, a job can have `--mem auto`, and its guard can ask for more.
 const GROWTH_VERSION: u32 = 7;
+/// From this version, a job can be updated, begin later or run a snapshot, and a submission can be a dry run.
+const UPDATE_VERSION: u32 = 8;
 /// The newest version that is spoken. It is raised when an older program would misread a request or a reply.
-pub const NEWEST_VERSION: u32 = 7;
+pub const NEWEST_VERSION: u32 = 8;
 /// Room for the largest sweep, at 300 bytes a job.
 pub const LARGEST_REQUEST: Bytes = Bytes::mib(32);
 pub const LONGEST_NAME: usize = 256;
@@ -64,13 +66,18 @@ pub enum Request {
         jobs: Vec<JobId>,
         change: Change,
         strict: bool,
+        /// For [`Change::Update`] and [`Change::Rerun`].
+        #[serde(default)]
+        update: Option<Box<Update>>,
     },
     Show(JobId),
     /// Answered when all have ended.
     Wait(Vec<JobId>),
     /// The same, with word of how many are left.
     Watch(Vec<JobId>),
-    /// The same for a group, with any jobs that join it meanwhile.
+    /// Answered, once any has ended, with those that have, in that order.
+    WatchAny(Vec<JobId>),
+    /// The same as `Watch` for a group, with any jobs that join it meanwhile.
     WatchGroup(String),
     /// The same for all the caller's jobs, or from inside an attempt, for those that its job has submitted.
     WatchAll {
@@ -132,6 +139,8 @@ impl Request {
     /// The oldest version in which it means the same.
     pub fn version(&self) -> u32 {
         match self {
+            Self::Submit(submission) if submission.needs_update_version() => UPDATE_VERSION,
+            Self::Amend { update: Some(_), .. } | Self::WatchAny(_) => UPDATE_VERSION,
             Self::Submit(submission) if submission.request.auto.is_some() => GROWTH_VERSION,
             Self::Grow { .. } => GROWTH_VERSION,
             Self::Submit(submission)
@@ -153,6 +162,7 @@ impl Request {
                     other,
                     Self::Wait(_)
                         | Self::Watch(_)
+                        | Self::WatchAny(_)
                         | Self::WatchGroup(_)
                         | Self::WatchAll { .. }
                         | Self::Subscribe
@@ -184,6 +194,19 @@ pub struct Submission {
     /// The client is ready to be told [`Reply::Outgrown`].
     #[serde(default)]
     pub may_replace_daemon: bool,
+    /// It is only judged. The reply has no ids.
+    #[serde(default)]
+    pub is_dry_run: bool,
+}
+
+impl Submission {
+    fn needs_update_version(&self) -> bool {
+        let Options { begin, array, code, .. } = &self.options;
+        self.is_dry_run
+            || begin.is_some()
+            || array.is_some()
+            || code.as_ref().is_some_and(|code| code.snapshot.is_some())
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -240,6 +263,8 @@ pub enum Reply {
     Waiting {
         position: Option<usize>,
         reason: String,
+        #[serde(default)]
+        estimated_start_ms: Option<Millis>,
     },
     /// To `run`: start this attempt.
     Go(Box<Order>),

@@ -40,8 +40,14 @@ pub struct JobView {
     pub warnings: Vec<String>,
     /// From 1, among the jobs that are ready to start.
     pub position: Option<usize>,
+    /// When it will probably start, if it waits and that can be known.
+    #[serde(default)]
+    pub estimated_start_ms: Option<Millis>,
     pub command: Vec<String>,
     pub cwd: String,
+    /// `None` outside a git checkout.
+    #[serde(default)]
+    pub code: Option<CodeView>,
     pub foreground: bool,
     pub priority: i32,
     #[serde(default)]
@@ -124,6 +130,21 @@ pub struct RequestView {
     pub signal: Option<Signal>,
     #[serde(default)]
     pub grace_ms: Option<Millis>,
+    #[serde(default)]
+    pub begin_ms: Option<Millis>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct CodeView {
+    /// When the job was submitted. Both are `None` after a rerun, until it starts.
+    pub commit: Option<String>,
+    pub dirty: Option<bool>,
+    /// Whether it started on other code than that. `None` until it has started.
+    pub changed: Option<bool>,
+    /// The commit that it then found.
+    pub started_commit: Option<String>,
+    /// The path of the archive that it runs from.
+    pub snapshot: Option<String>,
 }
 
 /// Moves that the rebalancer would make together. Gains and costs are seconds.

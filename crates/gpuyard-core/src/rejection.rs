@@ -34,6 +34,8 @@ pub enum ErrorCode {
     UnsupportedVersion,
     /// The daemon has no room for this client now.
     Busy,
+    /// A wait's time has run out.
+    TimedOut,
     /// The daemon gave no code, or one that is newer than this program.
     #[serde(other)]
     Unknown,

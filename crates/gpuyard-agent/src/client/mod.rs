@@ -16,7 +16,7 @@ use gpuyard_probe::process::ProcessIdExt;
 use gpuyard_probe::slurm::Allocation;
 
 pub(crate) use self::connection::unexpected;
-pub use self::requests::{Awaited, Events};
+pub use self::requests::{Awaited, Batch, Events};
 use crate::client::launch::StartReason;
 use crate::formats::home::Home;
 use crate::sys::error::{Error, Result};
@@ -180,6 +180,7 @@ impl Client {
         let timeout = (!matches!(
             request,
             Request::Watch(_)
+                | Request::WatchAny(_)
                 | Request::WatchGroup(_)
                 | Request::WatchAll { .. }
                 | Request::Cancel(_)

@@ -1,13 +1,13 @@
 //! A method for each request that may start a daemon, with its reply unwrapped.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpuyard_api::event::JobEvent;
-use gpuyard_api::invocation::Command;
+use gpuyard_api::invocation::{Command, Context};
 use gpuyard_api::protocol::{Mode, Point, Reply, Request, Submission};
 use gpuyard_api::view::{GpuView, JobView, Omitted, PlanView, TopSnapshot, UsageView};
 use gpuyard_core::audit::AuditEntry;
-use gpuyard_core::job::{Change, JobId, MoveCommand, MoveRecord, Options};
+use gpuyard_core::job::{Change, JobId, MoveCommand, MoveRecord, Options, Update};
 use gpuyard_core::process::ProcessId;
 use gpuyard_core::rejection::{ErrorCode, Rejection};
 use gpuyard_core::request;
@@ -17,16 +17,39 @@ use gpuyard_probe::process::ProcessIdExt;
 use super::{Client, Heard, unexpected};
 use crate::client::launch::{self, StartReason};
 use crate::sys::error::{Error, Result};
-use crate::sys::invocation::{self, capture_context, context_for_notifications};
+use crate::sys::invocation::{self, context_for_notifications};
 use crate::sys::os;
 
 const MOST_REPLACEMENTS: usize = 3;
+const FEWEST_PAGED: usize = 64;
 
 /// The jobs that a wait is for.
 pub enum Awaited {
     Jobs(Vec<JobId>),
     Group(String),
     All,
+}
+
+/// What `submit` queues.
+pub struct Batch {
+    pub request: request::Request,
+    pub options: Options,
+    pub command: Command,
+    pub context: Context,
+    /// The rest of a sweep.
+    pub more: Vec<Point>,
+}
+
+fn submission(
+    request: request::Request,
+    options: Options,
+    command: Command,
+    mode: Mode,
+    more: Vec<Point>,
+) -> Submission {
+    let options = Options { parent: std::env::var(crate::formats::attempt::MARKER).ok(), ..options };
+    let token = os::random() as i64;
+    Submission { token, request, options, command, mode, more, may_replace_daemon: true, is_dry_run: false }
 }
 
 impl Client {
@@ -38,11 +61,7 @@ impl Client {
         mode: Mode,
         more: Vec<Point>,
     ) -> Result<JobId> {
-        let options = Options { parent: std::env::var(crate::formats::attempt::MARKER).ok(), ..options };
-        let token = os::random() as i64;
-        let submission =
-            Submission { token, request, options, command, mode, more, may_replace_daemon: true };
-        let mut request = Request::Submit(Box::new(submission));
+        let mut request = Request::Submit(Box::new(submission(request, options, command, mode, more)));
         let mut replacements = 0;
         loop {
             match (self.call(&request)?, &mut request) {
@@ -62,14 +81,25 @@ impl Client {
     /// Returns the ids of the job and of `more`, once all are on disk.
     pub fn submit(
         &mut self,
-        request: request::Request,
-        options: Options,
-        command: Command,
-        more: Vec<Point>,
+        Batch { request, options, command, context, more }: Batch,
     ) -> Result<Vec<JobId>> {
         let further = more.len() as u64;
-        let last = self.submit_as(request, options, command, Mode::Detached(capture_context()), more)?;
+        let last = self.submit_as(request, options, command, Mode::Detached(context), more)?;
         Ok((last.0.saturating_sub(further)..=last.0).map(JobId).collect())
+    }
+
+    /// Fails as [`Client::submit`] would, and queues nothing.
+    pub fn try_submitting(
+        &mut self,
+        Batch { request, options, command, context, more }: Batch,
+    ) -> Result<()> {
+        let real = submission(request, options, command, Mode::Detached(context), more);
+        self.ids(&Request::Submit(Box::new(Submission {
+            is_dry_run: true,
+            may_replace_daemon: false,
+            ..real
+        })))
+        .map(drop)
     }
 
     /// Books GPUs for a process that runs already.
@@ -101,8 +131,14 @@ impl Client {
     }
 
     /// Returns those that it changed.
-    pub fn amend(&mut self, jobs: Vec<JobId>, change: Change, strict: bool) -> Result<Vec<JobId>> {
-        self.ids(&Request::Amend { jobs, change, strict })
+    pub fn amend(
+        &mut self,
+        jobs: Vec<JobId>,
+        change: Change,
+        strict: bool,
+        update: Option<Update>,
+    ) -> Result<Vec<JobId>> {
+        self.ids(&Request::Amend { jobs, change, strict, update: update.map(Box::new) })
     }
 
     fn jobs(&mut self, request: &Request) -> Result<(Vec<JobView>, bool)> {
@@ -161,14 +197,39 @@ impl Client {
         self.jobs(&Request::Show(id))?.0.pop().ok_or_else(unexpected)
     }
 
+    /// The jobs of a sweep are fetched by the page.
+    pub fn show_all(&mut self, ids: &[JobId]) -> Result<Vec<JobView>> {
+        let mut jobs: Vec<JobView> = Vec::new();
+        while let Some(next) = ids.get(jobs.len()) {
+            let rest = &ids[jobs.len()..];
+            let is_in_a_row =
+                rest.get(FEWEST_PAGED).is_some_and(|later| later.0 == next.0 + FEWEST_PAGED as u64);
+            if is_in_a_row {
+                let (page, _) = self.jobs(&Request::List {
+                    all: true,
+                    after: JobId(next.0.saturating_sub(1)),
+                    group: None,
+                })?;
+                jobs.extend(
+                    page.into_iter().zip(rest).take_while(|(job, id)| job.id == **id).map(|(job, _)| job),
+                );
+            }
+            if ids.get(jobs.len()) == Some(next) {
+                jobs.push(self.show(*next)?);
+            }
+        }
+        Ok(jobs)
+    }
+
     /// Returns once all have ended, with the first of those that did not succeed, and whether there are more.
-    /// Meanwhile `progress` is told how many are left, and of how many.
+    /// Meanwhile `progress` is told how many are left, and of how many. `None` if the `deadline` comes first.
     pub fn wait(
         &mut self,
         awaited: Awaited,
-        mut progress: impl FnMut(usize, usize),
-    ) -> Result<(Vec<JobView>, bool)> {
-        let (request, mut total) = match awaited {
+        deadline: Option<Instant>,
+        progress: impl FnMut(usize, usize),
+    ) -> Result<Option<(Vec<JobView>, bool)>> {
+        let (request, total) = match awaited {
             Awaited::Jobs(ids) => {
                 let total = ids.len();
                 (Request::Watch(ids), total)
@@ -182,21 +243,47 @@ impl Client {
                 0,
             ),
         };
+        match self.watch(&request, total, deadline, progress)? {
+            Some(Reply::Jobs { jobs, more }) => Ok(Some((jobs, more))),
+            Some(_) => Err(unexpected()),
+            None => Ok(None),
+        }
+    }
+
+    /// Returns once one has ended, with all that have, in that order. `None` if the `deadline` comes first.
+    pub fn wait_for_any(&mut self, ids: Vec<JobId>, deadline: Option<Instant>) -> Result<Option<Vec<JobId>>> {
+        match self.watch(&Request::WatchAny(ids), 0, deadline, |_, _| ())? {
+            Some(Reply::Ids(ended)) => Ok(Some(ended)),
+            Some(_) => Err(unexpected()),
+            None => Ok(None),
+        }
+    }
+
+    /// The daemon's first word comes at once, so even a deadline that has passed lets it say that the wait is over.
+    fn watch(
+        &mut self,
+        request: &Request,
+        mut total: usize,
+        deadline: Option<Instant>,
+        mut progress: impl FnMut(usize, usize),
+    ) -> Result<Option<Reply>> {
         let mut heard = Heard::HungUp;
         loop {
-            heard = match heard {
-                Heard::Reply(Reply::Jobs { jobs, more }) => return Ok((jobs, more)),
-                Heard::Reply(Reply::Left(count)) => {
-                    progress(count, total);
-                    self.listen(None)?
+            match heard {
+                Heard::Reply(Reply::Left(count)) => progress(count, total),
+                Heard::Reply(Reply::Watching(count)) => total = count,
+                Heard::Reply(reply) => return Ok(Some(reply)),
+                Heard::Nothing => {
+                    self.connection = None;
+                    return Ok(None);
                 }
-                Heard::Reply(Reply::Watching(count)) => {
-                    total = count;
-                    self.listen(None)?
+                Heard::HungUp => {
+                    heard = Heard::Reply(self.call(request)?);
+                    continue;
                 }
-                Heard::Reply(_) => return Err(unexpected()),
-                Heard::HungUp | Heard::Nothing => Heard::Reply(self.call(&request)?),
-            };
+            }
+            heard =
+                self.listen(deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())))?;
         }
     }
 

@@ -307,7 +307,9 @@ impl Daemon {
                         self.machine.library_path()
                     });
                 // The counts are read second, so that they are final if the job has ended.
-                guards::counts(job).map(AttemptNews::Counted).into_iter().chain(inspected).collect()
+                let counts = guards::counts(job).map(AttemptNews::Counted);
+                let code = self.attempts.found_code(job).map(AttemptNews::FoundCode);
+                [counts, code, inspected].into_iter().flatten().collect()
             }
             (action, job) => {
                 if let AttemptAction::Release { .. } = action {
@@ -468,8 +470,10 @@ impl Daemon {
             let problems = [self.machine.problem(), self.attempts.problem(), self.claims.problem()];
             problems.into_iter().flatten().map(str::to_owned).chain(self.sampler.problems()).collect()
         };
+        let forecast = self.server.forecast.clone();
         let views = Views::new(
             shared!(self),
+            &forecast,
             &self.attempts,
             &self.sampler,
             self.machine.is_reading(),

@@ -1,6 +1,7 @@
 //! The processes that work for the daemon or for a job, and what they share.
 
 pub(crate) mod allowance;
+pub mod code;
 pub mod container;
 pub mod driver;
 pub mod guard;

@@ -82,6 +82,36 @@ pub fn run(mut command: Command, deadline: Millis) -> Result<String, String> {
     })
 }
 
+/// The same for all of its output, from a program that leaves nothing behind.
+pub fn output(mut command: Command, deadline: Millis) -> Result<Vec<u8>, String> {
+    let began = Instant::now();
+    let started = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let mut child = started.map_err(|error| format!("could not be started: {error}"))?;
+    let mut errors =
+        Tail { pipe: child.stderr.take().map(|pipe| OwnedFd::from(pipe).into()), bytes: Vec::new() };
+    let (mut pipe, mut output, mut chunk) = (child.stdout.take(), Vec::new(), vec![0; 64 << 10]);
+    while pipe.is_some() || errors.pipe.is_some() {
+        let Some(left) = deadline.as_duration().checked_sub(began.elapsed()) else {
+            _ = child.kill();
+            return Err(format!("was killed after {deadline}"));
+        };
+        let [has_output, has_errors] =
+            os::readable([pipe.as_ref().map(AsFd::as_fd), errors.pipe.as_ref().map(AsFd::as_fd)], Some(left));
+        match pipe.as_mut().filter(|_| has_output).map(|pipe| pipe.read(&mut chunk)) {
+            Some(Ok(count @ 1..)) => output.extend(&chunk[..count]),
+            Some(_) => pipe = None,
+            None => {}
+        }
+        if has_errors {
+            errors.read();
+        }
+    }
+    match child.wait() {
+        Ok(status) if status.success() => Ok(output),
+        _ => Err(format!("failed: {}", errors.text().lines().next().unwrap_or_default())),
+    }
+}
+
 /// A file for a child to read the message from, so that no environment touches a disk or `ps`.
 /// Unless it `is_input`, which a child gets anyway, every child inherits it.
 pub fn message_file(message: &impl Serialize, is_input: bool) -> io::Result<File> {

@@ -25,6 +25,11 @@ impl Engine {
             }
             AttemptNews::Launched => self.take_launch(id),
             AttemptNews::StartFailed { cause, fault } => self.fail_to_start(id, cause, fault),
+            AttemptNews::FoundCode(found) => {
+                if let Some(job) = self.jobs.edit(id) {
+                    job.note_code(found);
+                }
+            }
             AttemptNews::Counted(counts) => self.take_counts(id, counts, false),
             AttemptNews::Inspected(inspection) => self.take_inspection(id, inspection),
             AttemptNews::OrphansRemain => self.supervise_orphans(id),
@@ -167,8 +172,13 @@ impl Engine {
             _ if job.options.means == MoveMethod::Live => Some(ShimOrder::Clock(job.image().is_none())),
             _ => None,
         };
+        let has_new_limit = job.attempt().is_some_and(|attempt| attempt.has_new_limit);
+        let limit = job.request.time.filter(|_| has_new_limit);
         if watch.is_offender {
             self.act(id, AttemptAction::Order(ShimOrder::Hurry(OFFENDERS_GRACE)));
+        }
+        if let Some(limit) = limit {
+            self.act(id, AttemptAction::Order(ShimOrder::TimeLimit(limit)));
         }
         if let Some(order) = order {
             self.act(id, AttemptAction::Order(order));

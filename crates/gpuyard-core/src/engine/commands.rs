@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::moves::MoveRequest;
+use super::updates::UpdateRequest;
 use super::{Answer, Command, Effect, Engine, Reply, RequestId, Setting};
 use crate::identity::Identity;
 use crate::job::{Change, Job, JobId, Transition};
@@ -25,6 +26,10 @@ impl Engine {
                 Ok(())
             }
             Command::Amend { jobs, change } => self.amend(request, caller.as_ref(), jobs, change),
+            Command::Update { jobs, update } => {
+                self.request_update(request, UpdateRequest { caller, jobs, update: *update });
+                Ok(())
+            }
             Command::Move { job, command, ticket, again } => {
                 self.receive_move_command(request, caller.as_ref(), job, command, ticket, again)
             }
@@ -72,6 +77,8 @@ impl Engine {
         let ended: Vec<_> = jobs.into_iter().filter(|job| job.has_ended()).collect();
         match change {
             Change::Rerun => self.rerun(caller, ended)?,
+            // One with anything to change is a `Command::Update`.
+            Change::Update => {}
             Change::Hold => self.transition_all(&ids, || Transition::Hold),
             Change::Release => self.transition_all(&ids, || Transition::Release),
             Change::Priority(priority) => {

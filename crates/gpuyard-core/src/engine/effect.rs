@@ -133,6 +133,8 @@ pub enum ShimOrder {
     Abandon,
     /// Whether its time counts towards its limit.
     Clock(bool),
+    /// It takes the place of the one in its order.
+    TimeLimit(Millis),
     /// It has been seen to hold GPU memory.
     UsedGpu,
 }

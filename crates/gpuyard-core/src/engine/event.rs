@@ -7,7 +7,9 @@ use super::Settings;
 use crate::guard::{Counts, DriverLimit};
 use crate::identity::Identity;
 use crate::inventory::{DeviceKey, Inventory};
-use crate::job::{Change, Dependencies, Job, JobId, MoveCommand, Options, Origin};
+use crate::job::{
+    Change, Dependencies, FoundCode, Job, JobId, MoveCommand, Options, Origin, Precedent, Update,
+};
 use crate::ledger::Tenant;
 use crate::live::{Report, SelfTest};
 use crate::metrics::usage::Consumer;
@@ -116,6 +118,10 @@ pub enum Command {
         jobs: Vec<Rc<Job>>,
         change: Change,
     },
+    Update {
+        jobs: Vec<(JobId, Precedent)>,
+        update: Box<Update>,
+    },
     /// `again` says that it has been sent before.
     Move {
         job: Rc<Job>,
@@ -153,6 +159,8 @@ pub struct NewJobs {
     pub blocker: Option<Blocker>,
     /// The disk has a group of this name, and these jobs go on with it.
     pub continues_group: bool,
+    /// They are only judged.
+    pub is_dry_run: bool,
 }
 
 /// How one job of a sweep differs from the others.
@@ -244,7 +252,7 @@ impl Default for Processes {
     }
 }
 
-/// Each answers an `AttemptAction`, but for a warning.
+/// Each answers an `AttemptAction`, but for the last two.
 #[derive(Debug)]
 pub enum AttemptNews {
     Confined(JobCgroup),
@@ -275,6 +283,8 @@ pub enum AttemptNews {
     },
     /// It may come from the shim, and so from the job's user.
     Warning(String),
+    /// It comes from the shim too.
+    FoundCode(FoundCode),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

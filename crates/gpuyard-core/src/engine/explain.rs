@@ -131,6 +131,9 @@ impl Engine {
                 format!("no job can be started: {cause}")
             }
             Wait::Gpus { .. } if self.driver.inventory().is_none() => Wait::Driver.to_string(),
+            Wait::Parked if self.intake.begins.contains_key(&job.id) => {
+                "its --begin has yet to come".to_owned()
+            }
             Wait::Parked if let Some(cause) = self.users.postponement(job) => {
                 format!("its owner's jobs can't be started: {cause}")
             }

@@ -223,7 +223,7 @@ impl Engine {
         self.act(id, AttemptAction::AmendClaim);
         self.pending.hurry();
         if let Some(watch) = self.watches.get_mut(&id) {
-            watch.guard.is_untold = watch.guard.counts.as_ref().is_some_and(|counts| counts.is_loaded);
+            watch.guard.is_untold = !watch.guard.gpus().is_empty();
         }
     }
 

@@ -174,17 +174,23 @@ impl Engine {
             if self.awaits_driver_limits(id) {
                 continue;
             }
-            let (Some(job), Some(watch)) = (self.jobs.get(id), self.watches.get_mut(&id)) else { continue };
+            let Some(watch) = self.watches.get_mut(&id) else { continue };
             watch.guard.is_untold = false;
             let most = watch.scouting.tell_shrinking();
-            let limit = |gpu: &GpuCounts| Limit {
-                bytes: [share_on(job, &gpu.device), most].into_iter().flatten().min(),
-                measure: watch.guard.measures.get(&gpu.device).copied(),
-                in_driver: watch.guard.in_driver.in_force.get(&gpu.device).copied(),
-            };
-            let limits = watch.guard.gpus().iter().map(limit).collect();
-            self.act(id, AttemptAction::SetLimits(limits));
+            self.tell_guard(id, most);
         }
+    }
+
+    /// Its limits become the job's bookings, or `most` if that is less.
+    pub(super) fn tell_guard(&mut self, id: JobId, most: Option<Bytes>) {
+        let (Some(job), Some(watch)) = (self.jobs.get(id), self.watches.get(&id)) else { return };
+        let limit = |gpu: &GpuCounts| Limit {
+            bytes: [share_on(job, &gpu.device), most].into_iter().flatten().min(),
+            measure: watch.guard.measures.get(&gpu.device).copied(),
+            in_driver: watch.guard.in_driver.in_force.get(&gpu.device).copied(),
+        };
+        let limits = watch.guard.gpus().iter().map(limit).collect();
+        self.act(id, AttemptAction::SetLimits(limits));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Jobs entering the engine, changing state and leaving it, with the scheduler kept in step.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use super::{Annotation, AttemptAction, Effect, Engine, Level, groups};
 use crate::job::{Ending, Job, JobId, JobResult, JobState, NotifyEvent, Origin, State, Transition};
 use crate::policy::outcome::{CLIENT_GONE, never_succeeded};
 use crate::scheduler::Submission;
+use crate::units::Millis;
 
 /// How long a `run` in another pid namespace, which can't be looked up, has to find a new daemon.
 const RETURN_WITHIN: Duration = Duration::from_secs(60);
@@ -27,6 +28,8 @@ pub(super) struct Intake {
     pub silent_clients: BTreeSet<JobId>,
     /// Those whose start has been announced, though the attempt then never ran.
     pub announced: BTreeSet<JobId>,
+    /// Those whose `--begin` has yet to come.
+    pub begins: BTreeMap<JobId, Millis>,
 }
 
 impl Intake {
@@ -35,6 +38,7 @@ impl Intake {
     }
 
     fn forget(&mut self, id: JobId) {
+        self.begins.remove(&id);
         for set in
             [&mut self.unadmitted, &mut self.absent_clients, &mut self.silent_clients, &mut self.announced]
         {
@@ -104,8 +108,24 @@ impl Engine {
         if job.needs.is_none() {
             self.intake.unadmitted.insert(id);
         }
+        self.note_begin(&job);
         if self.is_parked(&job) {
             self.scheduler.set_parked(id, true);
+        }
+    }
+
+    pub(super) fn note_begin(&mut self, job: &Job) {
+        match job.options.begin.filter(|begin| *begin > self.now.wall() && job.label() == JobState::Queued) {
+            Some(begin) => self.intake.begins.insert(job.id, begin),
+            None => self.intake.begins.remove(&job.id),
+        };
+    }
+
+    /// At each tick.
+    pub(super) fn let_jobs_begin(&mut self) {
+        let due = self.intake.begins.extract_if(.., |_, begin| *begin <= self.now.wall());
+        for (id, _) in due.collect::<Vec<_>>() {
+            self.update_queue(id);
         }
     }
 
@@ -146,6 +166,7 @@ impl Engine {
     pub(super) fn is_parked(&self, job: &Job) -> bool {
         job.is_held()
             || job.awaits_resume()
+            || self.intake.begins.contains_key(&job.id)
             || self.moves.is_backing_off(job.id)
             || self.intake.silent_clients.contains(&job.id)
             || (matches!(job.state(), State::Queued { .. }) && self.users.postponement(job).is_some())

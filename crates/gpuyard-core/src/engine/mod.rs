@@ -18,6 +18,7 @@ mod effect;
 mod endings;
 mod event;
 mod explain;
+mod forecast;
 mod groups;
 mod growth;
 mod guard;
@@ -30,6 +31,7 @@ mod samples;
 mod settings;
 mod starts;
 mod submissions;
+mod updates;
 mod users;
 mod watch;
 
@@ -41,6 +43,7 @@ pub use self::driver::Driver;
 pub use self::effect::*;
 pub use self::event::*;
 pub use self::explain::Problems;
+pub use self::forecast::PastJob;
 use self::groups::Groups;
 use self::growth::GrowthRequests;
 use self::guesses::Families;
@@ -48,6 +51,7 @@ use self::lifecycle::Intake;
 use self::moves::Moves;
 use self::placement::Placement;
 pub use self::settings::{Instance, Settings};
+use self::updates::WaitingUpdates;
 pub use self::users::Users;
 use self::watch::Watch;
 use crate::job::{JobId, Jobs};
@@ -73,6 +77,7 @@ pub struct Engine {
     placement: Placement,
     moves: Moves,
     growth: GrowthRequests,
+    updates: WaitingUpdates,
     families: Families,
     users: Users,
     groups: Groups,
@@ -107,6 +112,7 @@ impl Engine {
             placement: Placement::default(),
             moves: Moves::default(),
             growth: GrowthRequests::new(),
+            updates: WaitingUpdates::new(),
             families: Families::new(),
             groups: Groups::default(),
             accounting: Accounting::default(),
@@ -137,6 +143,7 @@ impl Engine {
             Event::Withdraw(request) => {
                 self.moves.withdraw(request);
                 self.growth.remove(&request);
+                self.updates.remove(&request);
             }
             Event::ClientAttached(job) => self.client_attached(job),
             Event::ClientLeft(job) => self.client_left(job),
@@ -214,6 +221,8 @@ impl Engine {
     fn tick(&mut self) {
         self.end_postponements();
         self.end_patience_with_growth();
+        self.end_patience_with_updates();
+        self.let_jobs_begin();
         self.poll_attempts();
         self.enforce_deadlines();
         self.update_shares();

@@ -127,7 +127,7 @@ impl Engine {
 
         let may_start = self.placement.stall.is_none() && !self.placement.is_stopping;
         let wants_round = (has_new_reading || self.placement.locked_out_since.is_some())
-            && (self.wants_round() || !self.growth.is_empty());
+            && (self.wants_round() || !self.growth.is_empty() || !self.updates.is_empty());
         let is_undecided = has_new_reading || self.scheduler.has_news() || self.scheduler.awaits_reading();
         let gives_gpus = wants_round || (is_undecided && self.scheduler.has_gpu_jobs_ready());
         let needs_lock = may_start && is_current && gives_gpus;
@@ -206,6 +206,7 @@ impl Engine {
 
         if may_give_gpus {
             self.serve_new_growth();
+            self.serve_waiting_updates();
         }
 
         let awaits_gpus = pass.may_start && (pass.wants_round || self.scheduler.awaits_reading());
@@ -214,7 +215,8 @@ impl Engine {
         }
         let is_urgent = !self.placement.leaving.is_empty()
             || (awaits_gpus && !pass.is_current)
-            || self.growth_awaits_reading();
+            || self.growth_awaits_reading()
+            || self.updates.values().any(|(_, since)| !self.driver.has_answered_since(*since));
         if is_urgent
             || (!self.driver.has_answered_within(OLDEST_READING, self.now) && self.has_use_for_gpus())
         {

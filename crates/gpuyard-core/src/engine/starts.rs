@@ -39,6 +39,11 @@ impl Engine {
             cgroup: None,
             charge: Charge { gpus: gpus_in(grant, self.driver.inventory()), until: self.now.wall() },
             clock_offset: Some(self.now.offset),
+            takes_new_limit: self
+                .jobs
+                .get(id)
+                .is_some_and(|job| !job.is_foreground() || job.options.takes_new_limit),
+            has_new_limit: false,
             cancelling: None,
         };
         Some(NewAttempt { attempt, devices: self.driver.placed(grant), at: self.now.wall() })

@@ -6,10 +6,11 @@ use std::rc::Rc;
 use uuid::Uuid;
 
 use super::placement::NODE;
-use super::{Effect, Engine, NewJobs, Reply, RequestId, Variant, groups};
+use super::{Answer, Effect, Engine, NewJobs, Reply, RequestId, Variant, groups};
 use crate::identity::Identity;
 use crate::job::{Dependencies, Ending, Job, JobId, Origin};
 use crate::policy::admission::{self, Gate, SLOW_DRIVER};
+use crate::policy::sizing::Guess;
 use crate::policy::{adoption, outcome, sizing};
 use crate::rejection::{ErrorCode, Rejection};
 use crate::request::{Auto, Needs, Request};
@@ -44,7 +45,7 @@ impl Engine {
 
     /// Whether a request gets `--mem auto`, and by whose choice. Outside the service the config is the user's own.
     pub fn auto_for(&self, request: &Request, is_adoption: bool) -> Option<Auto> {
-        let is_left_to_us = request.mem.is_none() && !is_adoption;
+        let is_left_to_us = request.mem.is_none() && !request.wants_whole && !is_adoption;
         let has_default = self.settings.sizes_by_default && request.gpus != Some(0);
         let by_default =
             has_default.then_some(if self.instance.is_service { Auto::ByAdmin } else { Auto::ByUser });
@@ -76,10 +77,21 @@ impl Engine {
             }
         };
 
-        self.reply(request, Reply::Numbered(first));
         for notice in self.submission_notices(&model) {
             self.reply(request, Reply::Notice(notice));
         }
+        if new.is_dry_run {
+            if let Some(blocker) = new.blocker {
+                self.reply(
+                    request,
+                    Reply::Notice(format!("it would be cancelled at once: {}", blocker.reason)),
+                );
+            }
+            self.reply(request, Reply::Done(Answer::Jobs(Vec::new())));
+            return Ok(());
+        }
+        self.reply(request, Reply::Numbered(first));
+        model.options.array = model.options.array.map(|_| first);
         if new.variants.len() > 1 {
             model.options.group.get_or_insert_with(|| format!("sweep-{first}"));
         }
@@ -133,9 +145,7 @@ impl Engine {
         job.command_digest = signature.as_ref().map(|signature| signature.command);
         let has_history = history.is_some();
         if let Some((guess, signature)) = job.guess.as_mut().zip(signature) {
-            guess.family = signature.family(job.options.group.as_deref());
-            guess.words = signature.words;
-            guess.history = history;
+            **guess = Guess::new(signature, job.options.group.as_deref(), history);
         }
         let id = job.id;
         self.jobs.insert(job, None);

@@ -26,6 +26,11 @@ pub struct Attempt {
     /// The [`crate::time::Now::offset`] under which its job's moments were taken.
     #[serde(default)]
     pub clock_offset: Option<i64>,
+    /// Whether its shim can take a new time limit, and has to be told of one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_new_limit: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_new_limit: bool,
     /// Why it is being cancelled. The record has this beside the attempt.
     #[serde(skip)]
     pub cancelling: Option<String>,

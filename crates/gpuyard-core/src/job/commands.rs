@@ -9,6 +9,7 @@ pub enum Change {
     Release,
     Priority(i32),
     Rerun,
+    Update,
 }
 
 /// What a user wants done with a job.

@@ -8,7 +8,8 @@ use uuid::Uuid;
 
 use super::record::Record;
 use super::{
-    ActiveMove, Attempt, Ending, JobId, JobState, MoveMethod, MoveRecord, Options, Placed, State, Suspension,
+    ARRAY_MARK, ActiveMove, Attempt, Ending, FoundCode, JobId, JobState, MoveMethod, MoveRecord, Options,
+    Placed, State, Suspension,
 };
 use crate::group::GroupName;
 use crate::guard::GuardStatus;
@@ -70,6 +71,8 @@ pub struct Job {
     pub out_of_memory: bool,
     /// Whether that attempt was guarded, once that is known. One without GPUs has none.
     pub guard: Option<GuardStatus>,
+    /// What its attempts found in its checkout. Once the code has been found changed, that stands.
+    pub found_code: Option<Box<FoundCode>>,
     /// The last few that are over, each with its ticket.
     pub moves: Vec<(u64, MoveRecord)>,
     pub warnings: Vec<String>,
@@ -144,6 +147,7 @@ impl Job {
             totals: Box::default(),
             out_of_memory: false,
             guard: None,
+            found_code: None,
             moves: Vec::new(),
             warnings: Vec::new(),
             log_bytes: None,
@@ -153,7 +157,11 @@ impl Job {
     }
 
     /// What `rerun` makes of a job that has ended: one with the same id and log, and all its retries again.
-    pub fn afresh(self, at: Millis) -> Self {
+    pub fn afresh(mut self, at: Millis) -> Self {
+        // Whoever reruns a job has usually just mended its code.
+        if let Some(code) = self.options.code.as_mut().filter(|code| code.snapshot.is_none()) {
+            code.revision = None;
+        }
         let restarts = self.restarts + u32::from(self.started.is_some());
         Self {
             uuid: self.uuid,
@@ -169,6 +177,15 @@ impl Job {
             restarts,
             free_restarts: restarts,
             ..Self::new(self.id, self.origin, self.request, self.options, self.grace, at)
+        }
+    }
+
+    pub(crate) fn note_code(&mut self, found: FoundCode) {
+        if let Some(code) = &mut self.options.code {
+            code.revision.get_or_insert_with(|| found.revision.clone());
+        }
+        if found.has_changed || self.found_code.is_none() {
+            self.found_code = Some(Box::new(found));
         }
     }
 
@@ -331,7 +348,8 @@ impl Job {
             path.push(self.id.to_string());
             path.push(piece.as_os_str());
         }
-        Some(path.into())
+        let Some(first) = self.options.array else { return Some(path.into()) };
+        Some(path.to_string_lossy().replace(ARRAY_MARK, &first.to_string()).into())
     }
 
     /// Moves its moments along with a jump of the clock, so that the time between them and now stays what it was.

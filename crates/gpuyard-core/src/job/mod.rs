@@ -2,6 +2,7 @@
 
 mod active_move;
 mod attempt;
+mod code;
 mod commands;
 mod data;
 mod move_record;
@@ -10,6 +11,7 @@ mod record;
 mod state;
 mod subscription;
 mod table;
+mod update;
 
 use std::fmt;
 use std::str::FromStr;
@@ -18,13 +20,15 @@ use serde::{Deserialize, Serialize};
 
 pub use self::active_move::{ActiveMove, Stage, Suspension};
 pub use self::attempt::{Attempt, Charge, Placed, job_of_token, new_token};
+pub use self::code::{Code, FoundCode, Revision};
 pub use self::commands::{Change, MoveCommand};
 pub use self::data::{Dependencies, Job, Origin};
 pub use self::move_record::{MoveOutcome, MoveRecord, MoveTally};
-pub use self::options::Options;
+pub use self::options::{ARRAY_MARK, Options};
 pub use self::state::{Checkpoint, Ending, JobResult, NewAttempt, State, Transition};
 pub use self::subscription::{NotifyEvent, Subscription};
 pub use self::table::Jobs;
+pub use self::update::{Mem, Precedent, Update};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]

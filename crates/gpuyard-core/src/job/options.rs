@@ -2,10 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{JobId, MoveMethod, Subscription};
+use super::{Code, JobId, MoveMethod, Subscription};
 use crate::raw::Raw;
 use crate::signal::Signal;
 use crate::units::Millis;
+
+/// In the pieces of an array's [`Options::output`], this stands for its first job. No argument can hold a NUL.
+pub const ARRAY_MARK: &str = "\0A";
 
 /// How a job should be run, apart from what it needs.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -40,6 +43,17 @@ pub struct Options {
     pub notify_group: Option<Box<Subscription>>,
     /// The attempt that submitted it, if a job did.
     pub parent: Option<String>,
+    /// It doesn't start before this moment.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub begin: Option<Millis>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<Box<Code>>,
+    /// For a Slurm script's array, its first job. The engine fills that in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub array: Option<JobId>,
+    /// Its `run` starts shims that can take a new time limit.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub takes_new_limit: bool,
 }
 
 impl Options {

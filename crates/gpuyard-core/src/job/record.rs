@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    ActiveMove, Attempt, Checkpoint, Ending, Job, JobId, JobResult, JobState, MoveRecord, Options, Origin,
-    Placed, State, Suspension,
+    ActiveMove, Attempt, Checkpoint, Ending, FoundCode, Job, JobId, JobResult, JobState, MoveRecord, Options,
+    Origin, Placed, State, Suspension,
 };
 use crate::guard::GuardStatus;
 use crate::identity::Identity;
@@ -76,6 +76,8 @@ pub(crate) struct Record {
     guess: Option<Box<Guess>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     guard: Option<GuardStatus>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    found_code: Option<Box<FoundCode>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -165,6 +167,7 @@ impl From<Record> for Job {
             command_digest: record.command_digest,
             guess: record.guess,
             guard: record.guard,
+            found_code: record.found_code,
         }
     }
 }
@@ -219,6 +222,7 @@ impl From<Job> for Record {
             command_digest: job.command_digest,
             guess: job.guess,
             guard: job.guard,
+            found_code: job.found_code,
         }
     }
 }

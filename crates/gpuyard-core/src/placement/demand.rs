@@ -12,14 +12,14 @@ const MOST_SHAPES: usize = 2048;
 /// Past this many arrivals all counts are halved, so that a workload that changes is followed.
 const MEMORY: f32 = 65_536.0;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Known {
     pub shape: Shape,
     pub ranking: Ranking,
     count: f32,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Demand {
     positions: BTreeMap<Needs, usize>,
     known: Vec<Known>,

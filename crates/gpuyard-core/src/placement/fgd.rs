@@ -10,7 +10,7 @@ use crate::units::MilliCpus;
 const TYPICAL: f32 = 0.95;
 const MOST_TYPICAL: usize = 256;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Fgd {
     /// Requests that differ only in their CPUs, each with its frequency.
     groups: Vec<(Shape, Vec<(MilliCpus, f32)>)>,

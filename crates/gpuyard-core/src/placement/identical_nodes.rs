@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 /// What [`IdenticalNodes`] knows a node by. Two different nodes share one about once in 2⁶⁴, which costs a worse choice.
 pub type Fingerprint = u64;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct IdenticalNodes {
     families: BTreeSet<(Fingerprint, usize)>,
     /// By node.

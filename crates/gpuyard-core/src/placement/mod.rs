@@ -52,7 +52,7 @@ pub struct Search<'a, View, Accept> {
     pub accept: Accept,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Placer {
     models: Vec<Model>,
     rooms: Vec<Room>,

@@ -9,7 +9,7 @@ use super::scorer::Cost;
 const MOST_NODES: usize = 1 << 20;
 
 /// When each node last changed, by a count of all changes.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Changes {
     stamps: Vec<u64>,
     /// Oldest first. An entry is dead once its node has a later stamp.
@@ -65,7 +65,7 @@ impl Entry {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Ranking {
     /// Holds outdated entries too, which are dropped as they surface.
     heap: BinaryHeap<Reverse<Entry>>,

@@ -48,7 +48,7 @@ pub struct Site<'a> {
     pub affinity: u64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct NodeScorer {
     pub policy: Policy,
     waste: Waste,

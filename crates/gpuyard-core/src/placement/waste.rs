@@ -34,7 +34,7 @@ impl Standing {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Waste {
     remainders: Remainders,
     host: HostWaste,
@@ -107,7 +107,7 @@ impl Waste {
 }
 
 /// A function sampled at `N` points from zero up. Past the last it stays level.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Table<const N: usize> {
     values: Box<[f32; N]>,
     points_per_unit: f32,

@@ -1,6 +1,6 @@
 //! The one gate: whether a job may be in the queue, and could ever start here.
 //!
-//! Submissions, reruns, adoptions, jobs that came before the first reading, and the larger bookings of retries and
+//! Submissions, updates, reruns, adoptions, jobs that came before the first reading, and the larger bookings of retries and
 //! moves all pass it.
 
 use std::collections::BTreeSet;
@@ -47,6 +47,37 @@ impl Gate<'_> {
         if let Some((caller, owner)) = caller.zip(job.uid()) {
             self.apply_limits(job, caller, owner)?;
         }
+        self.give_needs(job)
+    }
+
+    /// The same for a job that was `old`. A time or a priority that an admin has given it may stay.
+    pub fn readmit(&self, job: &mut Job, old: &Job, caller: Option<&Identity>) -> Result<(), Rejection> {
+        if let Some((caller, owner)) = caller.zip(job.uid()) {
+            if job.options.priority > old.options.priority {
+                access::check_priority(self.team, caller, job.options.priority)?;
+            }
+            if job.request.time != old.request.time {
+                self.check_time(job, caller, owner)?;
+            }
+        }
+        if self.inventory.is_none() && job.request.gpus != Some(0) {
+            return Err(Rejection::new(ErrorCode::Unavailable, SLOW_DRIVER));
+        }
+        self.give_needs(job)?;
+        // Its booking may have been guessed, or have grown.
+        let keeps_its_size = job.request.mem == old.request.mem
+            && job.request.gpus == old.request.gpus
+            && job.guess == old.guess;
+        if let Some((needs, old)) =
+            job.needs.as_mut().zip(old.needs.as_ref()).filter(|_| keeps_its_size && old.attempt().is_some())
+        {
+            needs.mem = old.mem;
+            needs.busy_percent = old.busy_percent;
+        }
+        Ok(())
+    }
+
+    fn give_needs(&self, job: &mut Job) -> Result<(), Rejection> {
         let mut needs = job.request.admit(self.host, self.inventory, job.grace).map_err(unsatisfiable)?;
         if let Some(guess) = &job.guess {
             needs = needs.map(|needs| sizing::by_guess(self, guess.estimate(), &needs));
@@ -76,21 +107,26 @@ impl Gate<'_> {
         let limits = self.team.limits(owner);
         access::check_priority(self.team, caller, job.options.priority)?;
         job.request.time = job.request.time.or(limits.default_time);
-        if !self.team.is_admin(caller) {
-            if let Some(most) = limits.time.filter(|most| job.request.time > Some(*most)) {
-                return Err(over_limit(format!(
-                    "your --time is limited to {most} (max_time); save and resume in parts, or ask an admin"
-                )));
-            }
-            if job.options.grace > Some(limits.grace) {
-                return Err(over_limit(format!("your --grace is limited to {} (max_grace)", limits.grace)));
-            }
+        self.check_time(job, caller, owner)?;
+        if job.options.grace > Some(limits.grace) && !self.team.is_admin(caller) {
+            return Err(over_limit(format!("your --grace is limited to {} (max_grace)", limits.grace)));
         }
         if job.options.means == MoveMethod::Live && !self.offers_live_moves {
             let message = "this server doesn't offer --move live (service.live_moves); use --move restart";
             return Err(Rejection::new(ErrorCode::Forbidden, message));
         }
         Ok(())
+    }
+
+    fn check_time(&self, job: &Job, caller: &Identity, owner: u32) -> Result<(), Rejection> {
+        match self.team.limits(owner).time {
+            Some(most) if job.request.time > Some(most) && !self.team.is_admin(caller) => {
+                Err(over_limit(format!(
+                    "your --time is limited to {most} (max_time); save and resume in parts, or ask an admin"
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn check_pool(&self, needs: &Needs) -> Result<(), Rejection> {

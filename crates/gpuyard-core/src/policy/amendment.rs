@@ -1,4 +1,4 @@
-//! Which jobs `hold`, `release`, `priority` and `rerun` apply to.
+//! Which jobs `hold`, `release`, `priority`, `update` and `rerun` apply to.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -123,7 +123,7 @@ fn obstacle(job: &Job, change: Change, is_named: bool) -> Option<String> {
             Some(format!("isn't queued ({state}), so it can't be held"))
         }
         (Change::Release, _) if !job.is_held() => Some("isn't held".to_owned()),
-        (Change::Priority(_), _) if state.is_final() => Some(format!("has ended ({state})")),
+        (Change::Priority(_) | Change::Update, _) if state.is_final() => Some(format!("has ended ({state})")),
         (Change::Rerun, _) if !can_rerun => Some(format!("hasn't failed ({state}), so it isn't run again")),
         (Change::Rerun, Origin::Adopted(_)) => {
             Some("was adopted, so its environment is unknown; submit it yourself".to_owned())

@@ -25,6 +25,9 @@ pub struct Request {
     /// `mem` is left to gpuyard.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto: Option<Auto>,
+    /// It has whole GPUs even where the config makes `auto` the default.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub wants_whole: bool,
     /// Parts of model names; any one will do.
     pub models: Vec<String>,
     pub cpus: Option<MilliCpus>,

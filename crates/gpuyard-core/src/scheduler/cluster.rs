@@ -12,7 +12,7 @@ use crate::placement::{Offer, Placer, Search, Wiring};
 use crate::request::{Host, Needs};
 use crate::units::{Bytes, Millis};
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Cluster {
     pools: Vec<Pool>,
     pub placer: Placer,
@@ -34,7 +34,7 @@ pub struct Cluster {
 }
 
 /// What a trial has changed, as it was before.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 struct Undo {
     pools: BTreeMap<usize, Occupancy>,
     node_of: BTreeMap<JobId, Option<usize>>,
@@ -42,6 +42,10 @@ struct Undo {
 }
 
 impl Cluster {
+    pub fn running_jobs(&self) -> impl ExactSizeIterator<Item = JobId> {
+        self.node_of.keys().copied()
+    }
+
     /// Until [`Cluster::end_trial`], only jobs and reservations may be changed.
     pub fn begin_trial(&mut self) {
         if self.undo.is_empty() {

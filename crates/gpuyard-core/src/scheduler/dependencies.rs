@@ -10,7 +10,7 @@ use crate::job::JobId;
 
 type GateId = u64;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Gate {
     /// The list that its jobs were submitted with.
     named: Arc<[JobId]>,
@@ -19,7 +19,7 @@ struct Gate {
     waiting: BTreeSet<JobId>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Dependencies {
     gates: BTreeMap<GateId, Gate>,
     by_list: BTreeMap<Arc<[JobId]>, GateId>,

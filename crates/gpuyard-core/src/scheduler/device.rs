@@ -58,7 +58,7 @@ pub fn in_the_way(needs: &Needs, now: Millis) -> impl Counts + use<> {
     move |_, presence| !matches!((presence, end), (Presence::Reserved { from: Some(from) }, Some(end)) if end <= from)
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct DeviceState {
     pub account: Account,
     pub others: Others,
@@ -71,7 +71,7 @@ pub struct DeviceState {
 }
 
 /// What a device's account means for placement, apart from our own bookings.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Others {
     pub closed: bool,
     /// What outside use and other daemons' claims leave.

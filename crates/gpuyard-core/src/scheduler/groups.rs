@@ -9,7 +9,7 @@ use super::queue::Rank;
 use super::{Entry, Scheduler};
 use crate::job::JobId;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Group {
     pub most: Option<usize>,
     members: usize,

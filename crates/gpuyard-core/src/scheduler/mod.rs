@@ -12,6 +12,7 @@ mod dependencies;
 pub(crate) mod device;
 mod explain;
 mod fleet;
+mod forecast;
 mod grant;
 mod groups;
 mod growth;
@@ -33,6 +34,7 @@ use self::dependencies::Dependencies;
 use self::device::{DeviceState, Presence};
 pub use self::explain::{Obstacle, Wait};
 pub use self::fleet::{Fleet, FleetJob, Lack};
+pub use self::forecast::Future;
 pub use self::grant::Grant;
 use self::groups::Group;
 pub use self::growth::Ceilings;
@@ -106,7 +108,7 @@ pub enum Trust {
     None,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Entry {
     rank: Rank,
     owner: OwnerId,
@@ -118,7 +120,7 @@ struct Entry {
     due_at: u64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Scheduler {
     entries: BTreeMap<JobId, Entry>,
     dependencies: Dependencies,

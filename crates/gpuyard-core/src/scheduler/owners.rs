@@ -36,7 +36,7 @@ pub struct Measured {
     pub outside: BTreeMap<OwnerId, BTreeMap<u32, u64>>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Owners {
     pub terms: BTreeMap<OwnerId, FairShare>,
     pub measured: Measured,

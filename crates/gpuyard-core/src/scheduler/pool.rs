@@ -27,7 +27,7 @@ pub struct PlacedJob {
     pub leaving: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Pool {
     pub node: usize,
     pub host: Host,
@@ -37,7 +37,7 @@ pub struct Pool {
 }
 
 /// A copy of which jobs and reservations a node has.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Occupancy {
     jobs: Vec<PlacedJob>,
     on_host: Vec<Occupant<HostShare>>,

@@ -31,7 +31,7 @@ impl Rank {
     }
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Queue {
     groups: BTreeMap<(OwnerId, Needs), BTreeSet<Rank>>,
     standings: BTreeMap<OwnerId, u32>,

@@ -7,7 +7,7 @@ use super::{Ask, Node, SimulatedCluster, movable};
 use crate::job::JobId;
 use crate::moves::{MOVES_AT_ONCE, Movable, PlanContext, Rebalancer};
 use crate::request::Needs;
-use crate::scheduler::{Grant, Scheduler, Settings, Start, Submission, Trust};
+use crate::scheduler::{Future, Grant, Scheduler, Settings, Start, Submission, Trust};
 use crate::units::Millis;
 
 /// A daemon looks for moves at each reading, but a trace's unit may be anything. So the simulation looks whenever
@@ -35,15 +35,19 @@ pub struct Run {
     pub start: Millis,
     pub end: Millis,
     pub moves: u32,
+    /// The start that was foreseen when it came, if it had to wait and was asked about.
+    pub estimate: Option<Millis>,
 }
 
 /// One run for each job; `None` for one that is larger than any node. With a `move_cost` every job can be moved, and
-/// then stands still for that long, holding both its places. `progress` is called as each job is settled.
+/// then stands still for that long, holding both its places. `progress` is called as each job is settled. With
+/// `estimate_every`, one job in so many has its start estimated.
 pub fn run(
     nodes: &[Node],
     jobs: &[Job],
     settings: Settings,
     move_cost: Option<Millis>,
+    estimate_every: Option<usize>,
     mut progress: impl FnMut(),
 ) -> Vec<Option<Run>> {
     let largest = nodes.iter().map(|node| node.gpus).max();
@@ -57,6 +61,7 @@ pub fn run(
         jobs: order.iter().map(|position| &jobs[*position]).collect(),
         arrived: 0,
         runs: vec![None; order.len()],
+        estimates: BTreeMap::new(),
         ends: BTreeSet::new(),
         scheduler: SimulatedCluster::new(nodes, settings).scheduler,
         rebalancer: rebalancer(move_cost.unwrap_or_default()),
@@ -67,7 +72,12 @@ pub fn run(
         quiet_since: Millis::ZERO,
     };
     while let Some(now) = replay.next_moment() {
+        let first_new = replay.arrived;
         replay.advance_to(now, &mut progress);
+        let is_asked = |job: &usize| estimate_every.is_some_and(|every| job.is_multiple_of(every));
+        for job in (first_new..replay.arrived).filter(is_asked) {
+            replay.estimate(JobId(job as u64));
+        }
     }
     let mut runs = vec![None; jobs.len()];
     for (position, run) in order.into_iter().zip(replay.runs) {
@@ -91,6 +101,7 @@ struct Replay<'a> {
     jobs: Vec<&'a Job>,
     arrived: usize,
     runs: Vec<Option<Run>>,
+    estimates: BTreeMap<JobId, Millis>,
     ends: BTreeSet<(Millis, JobId)>,
     scheduler: Scheduler,
     rebalancer: Rebalancer,
@@ -103,7 +114,25 @@ struct Replay<'a> {
     quiet_since: Millis,
 }
 
+/// Only the limits are known.
+impl Future for Replay<'_> {
+    fn end(&self, _: JobId, grant: &Grant) -> Option<Millis> {
+        grant.until
+    }
+
+    fn length(&self, job: JobId) -> Option<Millis> {
+        self.jobs[job.0 as usize].limit
+    }
+}
+
 impl Replay<'_> {
+    fn estimate(&mut self, job: JobId) {
+        if self.runs[job.0 as usize].is_none() {
+            let starts = self.scheduler.clone().forecast(self.now, self, |started| started == job);
+            self.estimates.extend(starts.get(&job).map(|start| (job, *start)));
+        }
+    }
+
     fn next_event(&self) -> Option<Millis> {
         let arrival = self.jobs.get(self.arrived).map(|job| job.submitted);
         let end = self.ends.first().map(|(end, _)| *end);
@@ -164,7 +193,8 @@ impl Replay<'_> {
         for Start { job: id, .. } in &starts {
             let job = self.jobs[id.0 as usize];
             let end = self.now + job.limit.map_or(job.duration, |limit| limit.min(job.duration));
-            self.runs[id.0 as usize] = Some(Run { start: self.now, end, moves: 0 });
+            self.runs[id.0 as usize] =
+                Some(Run { start: self.now, end, moves: 0, estimate: self.estimates.remove(id) });
             self.ends.insert((end, *id));
             self.movable.insert(*id, movable(*id, job.needs(), self.now));
         }

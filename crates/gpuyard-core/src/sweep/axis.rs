@@ -20,11 +20,17 @@ pub enum AxisError {
     UnclearComma(char),
     #[error("{0:?} begins or ends with a space; remove that, or put it in the command")]
     Padded(String),
-    #[error("a range isn't expanded here; list its values, as $(seq -s, 1 5) does")]
+    #[error("write a range without braces, as in seed=1..5")]
     Range,
+    #[error("a range counts upwards, and has at most {MOST_IN_RANGE} values")]
+    BadRange,
 }
 
 impl Axis {
+    pub fn of(name: &str, values: Vec<String>) -> Self {
+        Self { name: name.to_owned(), values }
+    }
+
     /// One that has the same value for every job.
     pub fn constant(name: &str, value: &str) -> Self {
         Self { name: name.to_owned(), values: vec![value.to_owned()] }
@@ -64,10 +70,27 @@ impl FromStr for Axis {
             if value != piece && value.parse::<f64>().is_err() {
                 return Err(AxisError::Padded(piece.to_owned()));
             }
-            values.push(value.to_owned());
+            match expand_range(value, MOST_IN_RANGE.saturating_sub(values.len() as u64))? {
+                Some(numbers) => values.extend(numbers),
+                None => values.push(value.to_owned()),
+            }
         }
         Ok(Self { name: name.trim().to_owned(), values })
     }
+}
+
+/// No sweep has more jobs.
+const MOST_IN_RANGE: u64 = 100_000;
+
+/// `None` unless it is two whole numbers around `..`. Both ends count, and `08..10` keeps its width.
+fn expand_range(value: &str, most: u64) -> Result<Option<Vec<String>>, AxisError> {
+    let bounds = |(first, last): (&str, &str)| first.parse::<i64>().ok().zip(last.parse::<i64>().ok());
+    let Some((first, last)) = value.split_once("..").and_then(bounds) else { return Ok(None) };
+    if last < first || last.abs_diff(first) >= most {
+        return Err(AxisError::BadRange);
+    }
+    let width = if value.starts_with('0') { value.find('.').unwrap_or(0) } else { 0 };
+    Ok(Some((first..=last).map(|number| format!("{number:0width$}")).collect()))
 }
 
 /// Bash's `{1..5}`, which quotes kept it from expanding.
@@ -151,6 +174,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_range_of_whole_numbers_has_both_its_ends() {
+        let values = |text: &str| text.parse::<Axis>().unwrap().values.join(" ");
+        assert_eq!(values("a=1..3,7,-1..0"), "1 2 3 7 -1 0");
+        assert_eq!(values("a=08..10,0..1"), "08 09 10 0 1");
+        assert_eq!(values("a=../x,1.5..2,1...3"), "../x 1.5..2 1...3");
+    }
+
+    #[test]
     fn values_are_split_only_at_the_commas_between_them() {
         for (text, expected) in [
             ("a=[64,64],[128, 128]", &["[64,64]", "[128, 128]"][..]),
@@ -186,6 +217,8 @@ mod tests {
             ("a=Q: ,A: ", AxisError::Padded("Q: ".into())),
             ("a= the", AxisError::Padded(" the".into())),
             ("a={1..5}", AxisError::Range),
+            ("a=5..1", AxisError::BadRange),
+            ("a=0..100000", AxisError::BadRange),
         ] {
             assert_eq!(text.parse::<Axis>(), Err(expected), "{text}");
         }

@@ -7,3 +7,4 @@ mod endings;
 mod records;
 mod restarts;
 mod rig;
+mod updates;

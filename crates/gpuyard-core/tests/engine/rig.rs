@@ -183,6 +183,7 @@ impl Rig {
             dependencies: None,
             blocker: None,
             continues_group: false,
+            is_dry_run: false,
         };
         self.command(Command::Submit(Box::new(jobs))).map(|()| self.engine.last_id())
     }

@@ -210,7 +210,7 @@ impl Machine {
             ShimOrder::Stop => process.stops = Some((saved_at, Cause::Cancelled)),
             ShimOrder::Move => process.stop_by(saved_at, Cause::Moved),
             ShimOrder::Abandon => process.stop_by(now.steady, Cause::Lost),
-            ShimOrder::Hurry(_) | ShimOrder::Clock(_) | ShimOrder::UsedGpu => {}
+            ShimOrder::Hurry(_) | ShimOrder::TimeLimit(_) | ShimOrder::Clock(_) | ShimOrder::UsedGpu => {}
         }
     }
 

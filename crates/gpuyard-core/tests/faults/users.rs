@@ -6,7 +6,8 @@ use std::rc::Rc;
 use gpuyard_core::engine::{Answer, Blocker, Command, Engine, Event, NewJobs, Reply, RequestId, Variant};
 use gpuyard_core::identity::Identity;
 use gpuyard_core::job::{
-    Change, Dependencies, Job, JobId, MoveCommand, MoveMethod, NotifyEvent, Options, Origin, Subscription,
+    Change, Dependencies, Job, JobId, JobState, Mem, MoveCommand, MoveMethod, NotifyEvent, Options, Origin,
+    Precedent, Subscription, Update,
 };
 use gpuyard_core::policy::amendment::{self, Selection};
 use gpuyard_core::policy::outcome::never_succeeded;
@@ -134,7 +135,7 @@ impl Users {
         let has_room = engine.jobs().len() < MOST_LIVE_JOBS;
         let gpus = machine.gpus.len() as u32;
         let live = dice.pick(engine.jobs().live().map(|job| job.id));
-        let command = match dice.random.u8(..72) {
+        let command = match dice.random.u8(..78) {
             0..14 if has_room => return Some(self.submit(engine, disk, machine, dice)),
             14 => Command::Cancel(vec![live?]),
             15 | 16 => {
@@ -174,6 +175,17 @@ impl Users {
             34 => Command::Close(Some(dice.millis(0..4000).into()).filter(|_| dice.chance(0.15))),
             35 => dice.pick([Command::Rebalance, Command::Plan])?,
             60..72 => guards::allocate(machine, dice)?,
+            72..78 => {
+                let mem = [Mem::Size(Bytes::gib(dice.random.u64(1..70))), Mem::Auto, Mem::Whole];
+                let update = Update {
+                    gpus: Some(dice.random.u32(..3)).filter(|_| dice.chance(0.1)),
+                    mem: dice.pick(mem).filter(|_| dice.chance(0.5)),
+                    time: Some(dice.millis(500..20_000).into()).filter(|_| dice.chance(0.5)),
+                    begin: Some(now.wall() + dice.millis(0..2000).into()).filter(|_| dice.chance(0.1)),
+                    ..Update::default()
+                };
+                Command::Update { jobs: vec![(live?, Precedent::default())], update: Box::new(update) }
+            }
             36 | 37 => return self.work_outside(machine, now, dice),
             38 if has_room => return self.adopt(engine, machine, dice),
             39 => {
@@ -249,6 +261,7 @@ impl Users {
             dependencies: Dependencies::new(Vec::from_iter(awaited), Vec::new()),
             blocker: awaited.filter(has_failed).map(|job| Blocker { job, reason: never_succeeded(job) }),
             continues_group: false,
+            is_dry_run: false,
         };
         // One in ten takes more than it books.
         let memory = Bytes(mem.unwrap_or(Bytes::gib(40)).0 / 10 * if dice.chance(0.1) { 15 } else { 9 });
@@ -295,6 +308,7 @@ impl Users {
             dependencies: None,
             blocker: None,
             continues_group: false,
+            is_dry_run: false,
         };
         let owner = USERS.into_iter().find(|uid| self.is_service && name(*uid) == process.user).map(identity);
         Some(self.ask(owner, Command::Submit(Box::new(jobs)), Vec::new()))
@@ -328,6 +342,14 @@ impl Users {
         for job in engine.jobs().live() {
             if job.is_held() {
                 events.extend(self.amend(engine, disk, job.id, Change::Release));
+            } else if job.label() == JobState::Queued && job.options.begin > Some(engine.now().wall()) {
+                // The clock may have been set far back.
+                let update = Box::new(Update { begin: Some(Millis::ZERO), ..Update::default() });
+                events.push(self.ask(
+                    None,
+                    Command::Update { jobs: vec![(job.id, Precedent::default())], update },
+                    Vec::new(),
+                ));
             } else if job.awaits_resume() {
                 let job = find(engine, disk, job.id).unwrap();
                 let command = Command::Move {

@@ -6,20 +6,23 @@ use std::str::FromStr;
 
 use gpuyard_agent::sys::invocation::{self, command_here};
 use gpuyard_api::invocation::Command;
-use gpuyard_core::job::{MoveMethod, NotifyEvent, Options, Subscription};
+use gpuyard_core::job::{Mem, MoveMethod, NotifyEvent, Options, Subscription, Update};
 use gpuyard_core::request::{Auto, Request};
 use gpuyard_core::selector::Selector;
 use gpuyard_core::signal::Signal;
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 
+use super::code;
 use super::ids::{self, Ids};
+use super::moment::{self, Moment};
 
+// What `update` and `rerun` take too.
 #[derive(clap::Args)]
-pub struct JobOptions {
+pub struct Resources {
     /// How many GPUs [default: 1, or 0 on a machine with none]
     #[arg(long, value_name = "N", value_parser = count, allow_negative_numbers = true)]
     gpus: Option<u32>,
-    /// Share each GPU, booking this much of its memory: a size such as 20G, or auto to learn it [default: whole GPUs]
+    /// Share each GPU, booking this much of its memory: a size such as 20G, auto to learn it, or whole [default: whole]
     #[arg(long, value_name = "SIZE", value_parser = mem, allow_hyphen_values = true)]
     mem: Option<Mem>,
     /// Only GPUs with this in their name, such as a100, or with any of a100,h100
@@ -37,15 +40,42 @@ pub struct JobOptions {
     /// Book this much RAM, such as 32G
     #[arg(long, value_name = "SIZE", value_parser = positive::<Bytes>, allow_hyphen_values = true)]
     ram: Option<Bytes>,
+    /// End it after this long, such as 90s, 2h30m or 3d
+    #[arg(long, value_name = "DURATION", value_parser = positive::<Millis>, allow_hyphen_values = true)]
+    time: Option<Millis>,
+    /// Don't start before this: a duration such as 2h, a time such as 22:00, or a date
+    #[arg(long, value_name = "WHEN", value_parser = moment::of_begin)]
+    begin: Option<Moment>,
+}
+
+impl Resources {
+    pub fn into_update(self) -> Update {
+        let Self { gpus, mem, model, pin, exclude, cpus, ram, time, begin } = self;
+        Update {
+            gpus,
+            mem,
+            models: (!model.is_empty()).then_some(model),
+            pin: (!pin.is_empty()).then_some(pin),
+            exclude: (!exclude.is_empty()).then_some(exclude),
+            cpus,
+            ram,
+            time,
+            begin: begin.map(Moment::future),
+            ..Update::default()
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct JobOptions {
+    #[command(flatten)]
+    resources: Resources,
     /// What to call the job [default: its script or program]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: Option<String>,
     /// Higher goes first
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = priority, allow_negative_numbers = true)]
     priority: i32,
-    /// End it after this long, such as 90s, 2h30m or 3d
-    #[arg(long, value_name = "DURATION", value_parser = positive::<Millis>, allow_hyphen_values = true)]
-    time: Option<Millis>,
     /// Start only once these jobs have succeeded; commas, spaces or line ends may separate them
     #[arg(long, value_name = "ID")]
     after: Vec<Ids>,
@@ -64,6 +94,9 @@ pub struct JobOptions {
     /// The time from that signal to KILL [default: 10s]
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     grace: Option<Millis>,
+    /// Run the git checkout as it is now, whatever is edited later; data and output stay in the real folder
+    #[arg(long)]
+    snapshot: bool,
     /// Put UUIDs in CUDA_VISIBLE_DEVICES, not numbers
     #[arg(long)]
     uuids: bool,
@@ -117,7 +150,7 @@ fn at_least_one(text: &str) -> Result<usize, &'static str> {
     text.trim().parse().ok().filter(|number| *number > 0).ok_or("it must be a whole number, more than zero")
 }
 
-fn count(text: &str) -> Result<u32, &'static str> {
+pub fn count(text: &str) -> Result<u32, &'static str> {
     text.trim().parse().map_err(|_| "it must be a whole number, 0 or more")
 }
 
@@ -137,51 +170,46 @@ fn mention_late_option(command: &[OsString]) {
     }
 }
 
-#[derive(Clone, Copy)]
-enum Mem {
-    Size(Bytes),
-    Auto,
-}
-
 fn mem(text: &str) -> Result<Mem, String> {
-    if text.trim().eq_ignore_ascii_case("auto") { Ok(Mem::Auto) } else { positive(text).map(Mem::Size) }
+    match text.trim().to_ascii_lowercase().as_str() {
+        "auto" => Ok(Mem::Auto),
+        "whole" => Ok(Mem::Whole),
+        _ => positive(text).map(Mem::Size),
+    }
 }
 
 impl JobOptions {
-    pub fn resolve(self, command: Vec<OsString>) -> gpuyard_agent::Result<(Request, Options, Command)> {
+    pub fn resolve(self, command: Vec<OsString>) -> anyhow::Result<(Request, Options, Command)> {
         mention_late_option(&command);
         let Self {
-            gpus,
-            mem,
-            model: models,
-            cpus,
-            ram,
+            resources,
             name,
             priority,
-            time,
             after,
             after_group,
             retries,
             signal,
             grace,
+            snapshot,
             uuids,
             means,
             group,
             max_running,
-            pin,
-            exclude,
             notify,
             notify_group,
         } = self;
+        let Resources { gpus, mem, model: models, pin, exclude, cpus, ram, time, begin } = resources;
+        let wants_whole = mem == Some(Mem::Whole);
         let (mem, auto) = match mem {
             Some(Mem::Size(size)) => (Some(size), None),
             Some(Mem::Auto) => (None, Some(Auto::ByUser)),
-            None => (None, None),
+            Some(Mem::Whole) | None => (None, None),
         };
         let request = Request {
             gpus,
             mem,
             auto,
+            wants_whole,
             models,
             cpus,
             ram,
@@ -190,6 +218,8 @@ impl JobOptions {
             pin,
             exclude,
         };
+        let command = command_here(command)?;
+        let code = if snapshot { Some(code::snapshot(&command)?) } else { code::record(&command) };
         Ok((
             request,
             Options {
@@ -207,9 +237,11 @@ impl JobOptions {
                 max_running,
                 notify: notify.subscription(),
                 notify_group: notify.with(notify_group),
+                begin: begin.map(Moment::future),
+                code,
                 ..Options::default()
             },
-            command_here(command)?,
+            command,
         ))
     }
 }

@@ -4,6 +4,7 @@ mod adopt;
 mod amend;
 mod audit;
 mod cancel;
+mod code;
 mod completions;
 mod container;
 mod daemon;
@@ -12,7 +13,9 @@ mod doctor;
 mod drain;
 mod exporter;
 mod figures;
+mod filter;
 mod gpus;
+mod help;
 mod history;
 mod ids;
 mod job_options;
@@ -21,6 +24,7 @@ mod kube;
 mod labels;
 mod logs;
 mod manual;
+mod mcp;
 mod metrics;
 mod moment;
 mod r#move;
@@ -32,6 +36,7 @@ mod rebalance;
 mod report;
 mod resume;
 mod run;
+mod script;
 mod selection;
 mod sharing;
 mod shell;
@@ -43,15 +48,18 @@ mod suspend;
 mod sweep;
 mod table;
 mod top;
+mod update;
 mod usage;
 mod wait;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 use gpuyard_agent::client::Client;
 use gpuyard_core::job::Change;
 use gpuyard_core::policy::outcome::OWN_FAILURE;
+
+use gpuyard_core::rejection::{ErrorCode, Rejection};
 
 use self::selection::Selection;
 pub use self::top::run_helper;
@@ -94,7 +102,9 @@ enum Verb {
     /// Change jobs' priority
     Priority(amend::Priority),
     /// Queue failed jobs again, under their ids, with those that were cancelled for want of them
-    Rerun(Selection),
+    Rerun(update::Rerun),
+    /// Change what jobs ask for, such as their --time or --mem
+    Update(update::UpdateJobs),
     /// Move a running job to other GPUs, and return once it is seen there
     Move(r#move::Move),
     /// Take a job off its GPUs, keeping its progress
@@ -140,6 +150,8 @@ enum Verb {
     /// Run, stop or inspect the daemon, which other commands start by themselves
     #[command(subcommand)]
     Daemon(daemon::Daemon),
+    /// Serve a coding agent, by the Model Context Protocol
+    Mcp(mcp::Mcp),
     /// Print completions for a shell
     Completions(completions::Completions),
     #[command(hide = true)]
@@ -152,20 +164,58 @@ pub fn main() -> ExitCode {
         .nth(1)
         .is_some_and(|verb| ["run", "profile", "shell", "container"].iter().any(|name| verb == *name));
     let failure = |usual: u8| ExitCode::from(if under_run { OWN_FAILURE } else { usual });
-    let result = labels::execute().unwrap_or_else(|| match Verb::try_parse_from(arguments()) {
+    let mut wants_json = false;
+    let result = labels::execute().unwrap_or_else(|| match parse(&mut wants_json) {
         Ok(verb) => execute(verb),
         Err(error) => {
             _ = error.print();
-            Ok(if error.use_stderr() { failure(2) } else { ExitCode::SUCCESS })
+            if !error.use_stderr() {
+                return Ok(ExitCode::SUCCESS);
+            }
+            if !under_run && std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json")
+            {
+                output::json_error(ErrorCode::Invalid, &first_words(&error));
+            }
+            Ok(failure(2))
         }
     });
     result.unwrap_or_else(|error| {
         if error.is::<output::ReaderLeft>() {
             return ExitCode::SUCCESS;
         }
-        output::notice(&format!("{error:#}"));
+        let message = format!("{error:#}");
+        output::notice(&message);
+        if wants_json {
+            output::json_error(code_of(error), &message);
+        }
         failure(1)
     })
+}
+
+fn parse(wants_json: &mut bool) -> Result<Verb, clap::Error> {
+    let words = arguments();
+    let is_own_help =
+        words.get(1).is_none_or(|word| ["-h", "--help", "help"].iter().any(|help| word == help));
+    let program = if is_own_help { help::grouped(Verb::command()) } else { Verb::command() };
+    let matches = program.try_get_matches_from(words)?;
+    let mut levels = std::iter::successors(Some(&matches), |level| Some(level.subcommand()?.1));
+    *wants_json = levels.any(|level| matches!(level.try_get_one("json"), Ok(Some(true))));
+    Verb::from_arg_matches(&matches)
+}
+
+/// What the parser says is wrong, without its usage and advice.
+fn first_words(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let problem = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+    problem.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// What this program refuses by itself is bad input.
+fn code_of(error: anyhow::Error) -> ErrorCode {
+    match error.downcast::<gpuyard_agent::Error>() {
+        Ok(error) => Rejection::from(error).code,
+        Err(_) => ErrorCode::Invalid,
+    }
 }
 
 fn arguments() -> Vec<std::ffi::OsString> {
@@ -189,10 +239,11 @@ fn execute(verb: Verb) -> anyhow::Result<ExitCode> {
         Verb::Logs(verb) => verb.execute(),
         Verb::Wait(verb) => verb.execute(),
         Verb::Cancel(verb) => verb.execute(),
-        Verb::Hold(jobs) => amend::execute(&jobs, Change::Hold),
-        Verb::Release(jobs) => amend::execute(&jobs, Change::Release),
-        Verb::Priority(verb) => amend::execute(&verb.jobs, Change::Priority(verb.to)),
-        Verb::Rerun(jobs) => amend::execute(&jobs, Change::Rerun),
+        Verb::Hold(jobs) => amend::execute(&jobs, Change::Hold, None),
+        Verb::Release(jobs) => amend::execute(&jobs, Change::Release, None),
+        Verb::Priority(verb) => amend::execute(&verb.jobs, Change::Priority(verb.to), None),
+        Verb::Rerun(verb) => verb.execute(),
+        Verb::Update(verb) => verb.execute(),
         Verb::Move(verb) => verb.execute(),
         Verb::Suspend(verb) => verb.execute(),
         Verb::Resume(verb) => verb.execute(),
@@ -213,6 +264,7 @@ fn execute(verb: Verb) -> anyhow::Result<ExitCode> {
         Verb::Doctor(verb) => verb.execute(),
         Verb::Simulate(verb) => verb.execute(),
         Verb::Daemon(verb) => verb.execute(),
+        Verb::Mcp(verb) => verb.execute(),
         Verb::Completions(verb) => verb.execute(),
         Verb::Manual(verb) => verb.execute(),
         // It has a parser of its own, which has had its turn.

@@ -30,6 +30,14 @@ impl FromStr for Moment {
 }
 
 impl Moment {
+    /// With a duration taken as that long from now.
+    pub fn future(self) -> Millis {
+        match self {
+            Self::Relative(span) => gpuyard_agent::now() + span,
+            Self::Absolute(moment) => moment,
+        }
+    }
+
     /// With a duration taken as that long ago.
     pub fn past(self) -> Millis {
         match self {
@@ -42,4 +50,35 @@ impl Moment {
 pub fn local(moment: Millis) -> String {
     let moment = jiff::Timestamp::from_millisecond(moment.0 as i64).unwrap_or(jiff::Timestamp::MAX);
     moment.to_zoned_datetime(TimeZone::system()).strftime("%F %T %Z").to_string()
+}
+
+/// For `--begin`, which also takes `now`, and a time of day as the next such.
+pub fn of_begin(text: &str) -> Result<Moment, &'static str> {
+    let next = |time: jiff::civil::Time| {
+        let now = jiff::Timestamp::now().to_zoned_datetime(TimeZone::system());
+        let day = if time > now.time() { now.date() } else { now.date().tomorrow().ok()? };
+        day.to_datetime(time).to_string().parse().ok()
+    };
+    let padded = format!("{:0>5}", text.trim());
+    match padded.parse() {
+        _ if text.trim() == "now" => Some(Moment::Relative(Millis::ZERO)),
+        Ok(time) if padded.as_bytes()[2] == b':' => next(time),
+        _ => text.parse().ok(),
+    }
+    .ok_or(
+        "it must be now, a duration such as 2h, a time such as 22:00, or a date such as '2027-01-31 09:00'",
+    )
+}
+
+/// "in 12m", for a job that waits.
+pub fn from_now(moment: Millis) -> String {
+    let seconds = (moment - gpuyard_agent::now()).0.div_ceil(1000);
+    // An estimate is no more exact than this.
+    let step = match seconds {
+        0..=1 => return "now".to_owned(),
+        2..120 => 1,
+        120..36_000 => 60,
+        _ => 3600,
+    };
+    format!("in {}", Millis::seconds((seconds + step / 2) / step * step))
 }

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Context;
+use gpuyard_core::rejection::{ErrorCode, Rejection};
 use gpuyard_core::text::printable;
 
 /// Whoever read our output has had enough, as `head` does.
@@ -34,6 +35,11 @@ pub fn line(text: impl fmt::Display) -> anyhow::Result<()> {
 
 pub fn json(value: &impl serde::Serialize) -> anyhow::Result<()> {
     line(serde_json::to_string_pretty(value)?)
+}
+
+/// What a command prints with `--json` when it fails.
+pub fn json_error(code: ErrorCode, message: &str) {
+    _ = json(&serde_json::json!({ "error": Rejection::new(code, message) }));
 }
 
 /// The width of the terminal that `file` is, if it is one.

@@ -7,6 +7,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use anyhow::{Context, bail, ensure};
 use gpuyard_api::invocation::Command;
 use gpuyard_api::protocol::Point;
+use gpuyard_core::job::ARRAY_MARK;
 use gpuyard_core::raw::Raw;
 use gpuyard_core::sweep::{Axis, Grid, SweepError};
 
@@ -15,13 +16,15 @@ const ID: &str = "\0i";
 const NAME: &str = "\0n";
 
 /// `points` are those of `axes`, or any number if there are none. Only the daemon knows the ids, so their places stay open.
-pub fn fill(path: &OsStr, axes: &[Axis], points: &mut [Point]) -> anyhow::Result<()> {
+pub fn fill(path: &OsStr, axes: &[Axis], points: &mut [Point], is_array: bool) -> anyhow::Result<()> {
     ensure!(
         !path.is_empty() && !path.as_bytes().ends_with(b"/"),
         "--output must name a file, such as logs/{{id}}.log"
     );
     let mut axes = axes.to_vec();
-    for (name, mark) in [("id", ID), ("name", NAME)] {
+    for (name, mark) in
+        [("id", ID), ("name", NAME)].into_iter().chain(is_array.then_some(("array", ARRAY_MARK)))
+    {
         if axes.iter().all(|axis| axis.name() != name) {
             axes.push(Axis::constant(name, mark));
         }
@@ -55,6 +58,8 @@ fn pieces(marked: &[u8], name: &str) -> Vec<Vec<u8>> {
     for (mark, text) in parts.filter_map(<[u8]>::split_first) {
         if ID.as_bytes().ends_with(&[*mark]) {
             pieces.push(std::mem::take(&mut piece));
+        } else if ARRAY_MARK.as_bytes().ends_with(&[*mark]) {
+            piece.extend(ARRAY_MARK.as_bytes());
         } else {
             piece.extend(name.as_bytes());
         }

@@ -8,16 +8,19 @@ use gpuyard_api::view::{JobView, MOST_UNFOLDED, Omitted};
 use gpuyard_core::job::JobState;
 use gpuyard_core::text::{count, list};
 
-use super::output;
+use super::filter::Filter;
 use super::report::text;
 use super::table::{self, cell, optional};
+use super::{moment, output};
 
 const HELP: &str = "\
 Examples:
   gpuyard ps
   gpuyard ps --all --group lr
+  gpuyard ps --state failed,lost
 
-MEM is the GPU memory that a job uses, and after the slash what it booked. DETAIL says why it waits.";
+MEM is the GPU memory that a job uses, and after the slash what it booked. START is an estimate for a job that \
+waits, or ? if that is unknown. DETAIL says why it waits.";
 
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
@@ -28,6 +31,8 @@ pub struct Ps {
     /// Only the jobs of this group, one by one
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
+    #[command(flatten)]
+    filter: Filter,
     /// Every waiting job, however long the queue is
     #[arg(long)]
     full: bool,
@@ -39,11 +44,13 @@ pub struct Ps {
 impl Ps {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         let mut client = super::client()?;
-        let (mut jobs, omitted) = if self.all || self.full || self.json || self.group.is_some() {
-            (client.list(self.all, self.group.as_deref())?, Vec::new())
-        } else {
-            client.overview()?
-        };
+        let (mut jobs, omitted) =
+            if self.all || self.full || self.json || self.group.is_some() || !self.filter.is_empty() {
+                (client.list(self.all || self.filter.wants_ended(), self.group.as_deref())?, Vec::new())
+            } else {
+                client.overview()?
+            };
+        jobs.retain(|job| self.filter.allows(job));
         if client.home.is_service && !client.home.is_private {
             mention_own_daemon();
         }
@@ -51,7 +58,9 @@ impl Ps {
             output::json(&jobs)?;
         } else if jobs.is_empty() {
             let among = self.group.map(|group| format!(" of group {group}")).unwrap_or_default();
-            output::notice(&if self.all {
+            output::notice(&if !self.filter.is_empty() {
+                "there is no such job".to_owned()
+            } else if self.all {
                 "no jobs yet".to_owned()
             } else {
                 format!("no job{among} is running or queued; --all shows those that have ended")
@@ -64,8 +73,9 @@ impl Ps {
             let columns = Columns {
                 user: client.home.is_service,
                 phase: jobs.iter().any(|job| job.training.is_some()),
+                start: jobs.iter().any(|job| job.state == JobState::Queued),
             };
-            columns.print(&jobs, &omitted, self.group.is_none())?;
+            columns.print(&jobs, &omitted, self.group.is_none() && self.filter.is_empty())?;
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -89,6 +99,7 @@ fn mention_own_daemon() {
 struct Columns {
     user: bool,
     phase: bool,
+    start: bool,
 }
 
 impl Columns {
@@ -112,9 +123,9 @@ impl Columns {
                 Some((_, members)) if members[0].id != job.id => return None,
                 Some((group, members)) => {
                     above = None;
-                    folded(group.1, members, rest_of(*group), self.phase)
+                    folded(group.1, members, rest_of(*group), self)
                 }
-                None => row(job, above.replace(job), self.phase),
+                None => row(job, above.replace(job), self),
             };
             Some(self.with_user(cells, cell(&job.user)))
         });
@@ -124,16 +135,25 @@ impl Columns {
                 cell(table::ABSENT),
                 table::state(JobState::Queued),
             ];
-            cells.extend((0..3 + usize::from(self.phase)).map(|_| cell(table::ABSENT)));
+            cells.extend(
+                (0..3 + usize::from(self.start) + usize::from(self.phase)).map(|_| cell(table::ABSENT)),
+            );
             cells.push(cell(format!("{} more; --full lists them", rest.queued + rest.held)));
             self.with_user(cells, cell(&rest.user))
         });
         let mut header = self.with_user(vec!["ID", "NAME", "STATE", "GPU", "MEM", "TIME"], "USER");
+        if self.start {
+            header.push("START");
+        }
         if self.phase {
             header.push("PHASE");
         }
         header.push("DETAIL");
-        table::print(&header, rows.chain(others))
+        table::print_with_details(
+            &header,
+            &["ID", "NAME", "STATE", "GPU", "TIME", "START"],
+            rows.chain(others),
+        )
     }
 
     fn with_user<T>(self, mut cells: Vec<T>, user: T) -> Vec<T> {
@@ -142,7 +162,7 @@ impl Columns {
     }
 }
 
-fn folded(name: &str, members: &[&JobView], rest: Option<&Omitted>, has_phases: bool) -> Vec<Cell> {
+fn folded(name: &str, members: &[&JobView], rest: Option<&Omitted>, columns: Columns) -> Vec<Cell> {
     let mut counts: Vec<(String, usize)> = Vec::new();
     let shown =
         members.iter().map(|job| (if job.held { "held".to_owned() } else { job.state.to_string() }, 1));
@@ -172,12 +192,18 @@ fn folded(name: &str, members: &[&JobView], rest: Option<&Omitted>, has_phases: 
         cell("group"),
         optional((!gpus.is_empty()).then(|| list(gpus, 8).replace(", ", ","))),
     ];
-    cells.extend((0..2 + usize::from(has_phases)).map(|_| cell(table::ABSENT)));
+    cells.extend([cell(table::ABSENT), cell(table::ABSENT)]);
+    if columns.start {
+        cells.push(optional(members.iter().find_map(|job| start(job))));
+    }
+    if columns.phase {
+        cells.push(cell(table::ABSENT));
+    }
     cells.push(cell(counts + &first_wait.unwrap_or_default()));
     cells
 }
 
-fn row(job: &JobView, above: Option<&JobView>, has_phases: bool) -> Vec<Cell> {
+fn row(job: &JobView, above: Option<&JobView>, columns: Columns) -> Vec<Cell> {
     let booked = job
         .booked_bytes
         .filter(|_| !job.books_whole_gpus)
@@ -209,11 +235,17 @@ fn row(job: &JobView, above: Option<&JobView>, has_phases: bool) -> Vec<Cell> {
         optional((job.request.gpus != Some(0)).then_some(memory)),
         optional(table::elapsed(job)),
     ];
-    cells.extend(
-        has_phases
-            .then(|| optional(job.training.as_ref().map(|training| training.phase)))
-            .into_iter()
-            .chain([detail]),
-    );
+    if columns.start {
+        cells.push(optional(start(job)));
+    }
+    if columns.phase {
+        cells.push(optional(job.training.as_ref().map(|training| training.phase)));
+    }
+    cells.push(detail);
     cells
+}
+
+/// `None` unless it is queued.
+fn start(job: &JobView) -> Option<String> {
+    (job.state == JobState::Queued).then(|| job.estimated_start_ms.map_or("?".to_owned(), moment::from_now))
 }

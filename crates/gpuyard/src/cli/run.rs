@@ -13,7 +13,7 @@ use gpuyard_core::text::list;
 use gpuyard_core::units::Millis;
 
 use super::job_options::JobOptions;
-use super::output;
+use super::{moment, output};
 
 /// A file or a pipe gets a new line about the wait at most this often.
 const LINE_INTERVAL: Duration = Duration::from_secs(60);
@@ -71,10 +71,14 @@ struct Narrator {
 impl Narrator {
     fn tell(&mut self, progress: Progress) {
         match progress {
-            Progress::Waiting { job, position, reason } => {
+            Progress::Waiting { job, position, reason, estimated_start } => {
                 let place =
                     position.map(|position| format!(" (number {position} in the queue)")).unwrap_or_default();
-                let text = format!("job {job} is waiting{place}: {reason}");
+                let start = match estimated_start {
+                    Some(start) => format!("it will probably start {}", moment::from_now(start)),
+                    None => "its start can't be estimated".to_owned(),
+                };
+                let text = format!("job {job} is waiting{place}: {reason}; {start}");
                 // The first reason is printed whole; later ones share a line that the terminal may cut.
                 match &mut self.wait {
                     Some(_) if output::is_capable_terminal(stderr()) => output::status(&text),

@@ -5,12 +5,12 @@ use gpuyard_core::job::JobId;
 
 use super::ids::{self, Ids};
 
-/// For `hold`, `release` and `rerun`, which take nothing else. Other verbs put their own in its place.
+/// For `hold` and `release`, which take nothing else. Other verbs put their own in its place.
 const HELP: &str = "\
 Examples:
   gpuyard hold 12 13
   gpuyard release 12 13
-  gpuyard rerun --group lr
+  gpuyard hold --group lr
 
 Of a group, the jobs that it doesn't apply to are passed over.";
 

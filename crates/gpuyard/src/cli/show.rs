@@ -90,6 +90,7 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
         ("state", Some(table::state(job.state))),
         ("reason", job.reason.as_ref().map(cell)),
         ("place in queue", job.position.map(cell)),
+        ("starts", (job.state == JobState::Queued).then(|| cell(start(job)))),
         ("exit code", job.exit_code.map(cell)),
     ];
     fields.extend(job.warnings.iter().map(|warning| ("warning", Some(cell(warning).fg(Color::DarkYellow)))));
@@ -97,6 +98,7 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
         ("command", (!job.redacted).then(|| cell(table::command(job)))),
         ("pids", (!job.pids.is_empty()).then(|| cell(list(&job.pids, 8)))),
         ("folder", (!job.redacted).then(|| cell(&job.cwd))),
+        ("code", job.code.as_ref().map(super::code::describe)),
         ("output", job.output.as_ref().map(cell)),
         ("request", Some(cell(flags(&job.request, job.priority)))),
         ("GPU", table::gpus(job).map(|gpus| cell(format!("{gpus}  {uuids}")))),
@@ -184,6 +186,13 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
     fields.into_iter().filter_map(|(name, value)| Some((name, value?)))
 }
 
+fn start(job: &JobView) -> String {
+    match job.estimated_start_ms {
+        Some(start) => format!("probably {} ({})", moment::from_now(start), moment::local(start)),
+        None => "unknown; an estimate needs a --time, or earlier runs, for the jobs in its way".to_owned(),
+    }
+}
+
 /// `None` if it is what the request says.
 fn booking(job: &JobView) -> Option<String> {
     let grown = job
@@ -226,6 +235,7 @@ fn flags(request: &RequestView, priority: i32) -> String {
         ("cpus", request.cpus.map(|cpus| cpus.to_string())),
         ("ram", request.ram_bytes.map(|ram| ram.to_string())),
         ("time", request.time_ms.map(|time| time.to_string())),
+        ("begin", request.begin_ms.map(|begin| format!("'{}'", moment::local(begin)))),
         ("after", joined(list(&request.after, MOST_DEPENDENCIES))),
         ("after-group", joined(request.after_groups.join(" --after-group "))),
         ("retries", (request.retries > 0).then(|| request.retries.to_string())),

@@ -31,8 +31,7 @@ pub fn shortened(text: &str, most: usize) -> String {
     }
 }
 
-/// Prints rows under a header, if there is one. On a terminal the last column wraps; the others only if they must.
-pub fn print(header: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> anyhow::Result<()> {
+fn plain(header: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> Table {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).force_no_tty();
     if !header.is_empty() {
@@ -46,6 +45,13 @@ pub fn print(header: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> anyh
     for column in table.column_iter_mut() {
         column.set_padding((0, if column.index == last { 0 } else { 2 }));
     }
+    table
+}
+
+/// Prints rows under a header, if there is one. On a terminal the last column wraps; the others only if they must.
+pub fn print(header: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> anyhow::Result<()> {
+    let mut table = plain(header, rows);
+    let last = table.column_count().saturating_sub(1);
     if let Some(width) = output::width(std::io::stdout()) {
         let fixed: u32 =
             table.column_max_content_widths().iter().take(last).map(|width| u32::from(*width) + 2).sum();
@@ -58,6 +64,48 @@ pub fn print(header: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> anyh
         }
     }
     output::line(table.trim_fmt())
+}
+
+/// The same, but on a narrow terminal each row's last cell goes below it, and a narrower one gets only the `essential`
+/// columns.
+pub fn print_with_details(
+    header: &[&str],
+    essential: &[&str],
+    rows: impl IntoIterator<Item = Vec<Cell>>,
+) -> anyhow::Result<()> {
+    let mut rows: Vec<_> = rows.into_iter().collect();
+    let Some(width) = output::width(std::io::stdout()).map(usize::from) else { return print(header, rows) };
+    let widths = plain(header, rows.clone()).column_max_content_widths();
+    let fixed = |is_shown: &dyn Fn(&str) -> bool| -> usize {
+        let columns = header.iter().zip(&widths).take(header.len() - 1);
+        columns.filter(|(title, _)| is_shown(title)).map(|(_, width)| usize::from(*width) + 2).sum()
+    };
+    if fixed(&|_| true) + usize::from(NARROWEST_TEXT.min(widths.last().copied().unwrap_or(0))) <= width {
+        return print(header, rows);
+    }
+    let essential = if fixed(&|_| true) <= width + 2 { &header[..header.len() - 1] } else { essential };
+    let name_width =
+        (width + 2).saturating_sub(fixed(&|title| title != "NAME" && essential.contains(&title)) + 2).max(4);
+    let details: Vec<_> = rows.iter_mut().filter_map(Vec::pop).collect();
+    let narrow = |row: Vec<Cell>| {
+        let shown = row.into_iter().zip(header).filter(|(_, title)| essential.contains(title));
+        shown
+            .map(
+                |(found, title)| {
+                    if *title == "NAME" { cell(shortened(&found.content(), name_width)) } else { found }
+                },
+            )
+            .collect()
+    };
+    let titles: Vec<_> = header.iter().copied().filter(|title| essential.contains(title)).collect();
+    let table = plain(&titles, rows.into_iter().map(narrow)).trim_fmt();
+    for (line, detail) in table.lines().zip([None].into_iter().chain(details.iter().map(Some))) {
+        output::line(line)?;
+        if let Some(detail) = detail {
+            output::line(format!("  {}", output::wrapped(&detail.content(), width.saturating_sub(2))))?;
+        }
+    }
+    Ok(())
 }
 
 pub fn state(state: JobState) -> Cell {
@@ -89,11 +137,15 @@ pub fn elapsed(job: &JobView) -> Option<Millis> {
 
 /// The command as one would type it into a shell.
 pub fn command(job: &JobView) -> String {
+    shell_words(&job.command)
+}
+
+pub fn shell_words(words: &[String]) -> String {
     let is_plain = |word: &str| {
         !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_=/.,:+@%".contains(c))
     };
     let quoted = |word: &String| {
         if is_plain(word) { word.clone() } else { format!("'{}'", word.replace('\'', r"'\''")) }
     };
-    job.command.iter().map(quoted).collect::<Vec<_>>().join(" ")
+    words.iter().map(quoted).collect::<Vec<_>>().join(" ")
 }

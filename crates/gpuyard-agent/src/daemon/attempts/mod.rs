@@ -17,7 +17,7 @@ use gpuyard_api::library_path::LibraryPath;
 use gpuyard_api::metrics::Whereabouts;
 use gpuyard_api::order::Order;
 use gpuyard_core::engine::{AttemptAction, AttemptNews, Engine, Event, Processes};
-use gpuyard_core::job::{Job, JobId, Origin};
+use gpuyard_core::job::{FoundCode, Job, JobId, Origin};
 use gpuyard_core::process::ProcessId;
 use gpuyard_core::rejection::{ErrorCode, Rejection};
 use gpuyard_core::scheduler::Grant;
@@ -209,6 +209,11 @@ impl Attempts {
     /// Each attempt's, where that is known yet.
     pub fn shims(&self) -> Vec<Option<ProcessId>> {
         self.tracked.values().map(|tracked| tracked.locate().shim).collect()
+    }
+
+    /// What the job's attempt found in its checkout, if its shim has got that far.
+    pub fn found_code(&self, job: &Job) -> Option<FoundCode> {
+        job.options.code.as_ref().and_then(|_| self.of(job)?.files.found_code())
     }
 
     /// That of a job with an attempt, which is looked up only once.

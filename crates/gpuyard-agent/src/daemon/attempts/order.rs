@@ -47,6 +47,8 @@ pub fn build(shared: Shared, job: &Job, attempt: &Attempt, placing: Placing) -> 
         allowance: job.request.mem.and_then(|mem| allowance(mem, grant, &devices)),
         guard,
         smallest_booking: grant.bookings.iter().map(|booking| booking.bytes).min(),
+        code: job.options.code.clone(),
+        array: job.options.array,
         wants_cgroup: config.cgroups && job.owner.is_none(),
         confinement,
         hook: match (config.hook, config.boost) {

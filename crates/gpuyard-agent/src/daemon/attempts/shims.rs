@@ -89,6 +89,7 @@ pub fn send(tracked: &Tracked, order: ShimOrder) {
         ShimOrder::Move => Control::Move,
         ShimOrder::Abandon => Control::Abandon,
         ShimOrder::Clock(runs) => Control::Clock(runs),
+        ShimOrder::TimeLimit(limit) => Control::TimeLimit(limit),
         ShimOrder::UsedGpu => Control::UsedGpu,
     };
     if let Link::Pipe(pipe) = &tracked.link {

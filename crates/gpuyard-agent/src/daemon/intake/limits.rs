@@ -2,9 +2,9 @@
 
 use gpuyard_api::protocol::{LONGEST_NAME, Mode, Submission};
 use gpuyard_core::inventory::Vendor;
-use gpuyard_core::job::MoveMethod;
+use gpuyard_core::job::{Code, MoveMethod, Update};
 use gpuyard_core::raw::Raw;
-use gpuyard_core::selector::MOST_SELECTORS;
+use gpuyard_core::selector::{MOST_SELECTORS, Selector};
 
 use crate::helpers::notifier::LONGEST_LINE;
 
@@ -43,11 +43,10 @@ pub fn check_limits(submission: &Submission) -> Result<(), String> {
         format!(
             "a notification's command is limited to {LONGEST_LINE} bytes, and its events to 16; put it in a script"
         )
-    } else if request.pin.len().max(request.exclude.len()) > MOST_SELECTORS {
-        format!("--pin, like --exclude, is limited to {MOST_SELECTORS} GPUs")
     } else if matches!(mode, Mode::Adopted(..))
         && (options.retries > 0
             || options.means != MoveMethod::Never
+            || options.begin.is_some()
             || !options.after.is_empty()
             || !options.after_groups.is_empty())
     {
@@ -62,12 +61,10 @@ pub fn check_limits(submission: &Submission) -> Result<(), String> {
         options.signal.filter(|signal| options.means == MoveMethod::Restart && !signal.can_be_caught())
     {
         format!("no job can save on {signal}, so it can't go with --move restart; try --signal USR1")
-    } else if options.retries > MOST_RETRIES {
-        format!("--retries is limited to {MOST_RETRIES}")
-    } else if request.models.len() > MOST_MODELS
-        || request.models.iter().any(|model| model.len() > LONGEST_NAME)
-    {
-        format!("--model is limited to {MOST_MODELS} names of {LONGEST_NAME} bytes")
+    } else if let Some(problem) = excess(&request.models, &request.pin, &request.exclude, options.retries) {
+        problem
+    } else if options.code.as_deref().is_some_and(is_too_large) {
+        format!("a checkout's path is limited to {LONGEST_PATH} bytes")
     } else if let Some((variable, _)) = [Vendor::Nvidia, Vendor::Amd]
         .into_iter()
         .flat_map(|vendor| request.viewpoint.masks(vendor))
@@ -78,4 +75,29 @@ pub fn check_limits(submission: &Submission) -> Result<(), String> {
         return Ok(());
     };
     Err(problem)
+}
+
+pub fn check_update(Update { models, pin, exclude, retries, .. }: &Update) -> Result<(), String> {
+    let models = models.as_deref().unwrap_or_default();
+    let [pin, exclude] = [pin, exclude].map(|gpus| gpus.as_deref().unwrap_or_default());
+    excess(models, pin, exclude, retries.unwrap_or(0)).map_or(Ok(()), Err)
+}
+
+/// In what both a submission and an update can give.
+fn excess(models: &[String], pin: &[Selector], exclude: &[Selector], retries: u32) -> Option<String> {
+    if pin.len().max(exclude.len()) > MOST_SELECTORS {
+        Some(format!("--pin, like --exclude, is limited to {MOST_SELECTORS} GPUs"))
+    } else if retries > MOST_RETRIES {
+        Some(format!("--retries is limited to {MOST_RETRIES}"))
+    } else if models.len() > MOST_MODELS || models.iter().any(|model| model.len() > LONGEST_NAME) {
+        Some(format!("--model is limited to {MOST_MODELS} names of {LONGEST_NAME} bytes"))
+    } else {
+        None
+    }
+}
+
+fn is_too_large(Code { root, revision, snapshot }: &Code) -> bool {
+    let commit = revision.as_ref().and_then(|revision| revision.commit.as_ref());
+    snapshot.iter().chain([root]).any(|path| path.as_os_str().len() > LONGEST_PATH)
+        || commit.is_some_and(|commit| commit.len() > LONGEST_NAME)
 }

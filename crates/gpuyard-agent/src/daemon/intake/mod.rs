@@ -10,14 +10,14 @@ use gpuyard_api::protocol::{Mode, Point, Submission};
 use gpuyard_core::engine::{NewJobs, Variant};
 use gpuyard_core::group::starts_afresh;
 use gpuyard_core::identity::Identity;
-use gpuyard_core::job::{JobId, Origin};
+use gpuyard_core::job::{Job, JobId, Origin, Precedent, Update};
 use gpuyard_core::placement::spread::affinity_key;
 use gpuyard_core::policy::sizing::Signature;
 use gpuyard_core::rejection::Rejection;
 use gpuyard_core::units::Bytes;
 
 use self::footprint::Footprint;
-pub use self::limits::check_limits;
+pub use self::limits::{check_limits, check_update};
 pub use self::processes::{has_outgrown_daemon, relative_viewpoint};
 use super::attempts::Attempts;
 use super::database::Commands;
@@ -48,7 +48,7 @@ pub fn examine(
     let footprint =
         if is_measured { Footprint::of(&submission, dependencies.as_ref()) } else { Footprint::default() };
     housekeeper.note_changes(submission.more.len());
-    if let Some(caller) = &caller {
+    if let Some(caller) = caller.as_ref().filter(|_| !submission.is_dry_run) {
         // Old jobs are not forgotten for a sweep that is then refused for its length.
         shared.engine.check_room(&[(Some(caller.uid), submission.more.len() + 1)].into())?;
         housekeeper.make_room(shared, caller.uid, footprint.total, needed)?;
@@ -58,7 +58,7 @@ pub fn examine(
     }
     housekeeper.check_disk(shared.home(), footprint.total)?;
 
-    let Submission { token, request, mut options, command, mode, more, .. } = submission;
+    let Submission { token, request, mut options, command, mode, more, is_dry_run, .. } = submission;
     let (origin, mut context) = match mode {
         Mode::Detached(context) => (Origin::Submitted, Some(context)),
         Mode::Foreground(client, context) => {
@@ -86,8 +86,7 @@ pub fn examine(
     for Point(name, argv, output) in [first].into_iter().chain(more) {
         let affinity =
             affinity_key(name.clone().unwrap_or_else(|| Command::name_of_words(&argv)).into_bytes());
-        let signature = (!is_adoption && request.gpus != Some(0))
-            .then(|| Signature::of(&command.cwd, &argv, request.gpus.unwrap_or(1)));
+        let signature = (!is_adoption).then(|| Signature::of(&command.cwd, &argv, request.gpus.unwrap_or(1)));
         let history = match signature.as_ref().filter(|_| is_auto) {
             Some(signature) => shared.store().estimate(uid, signature.command)?,
             None => None,
@@ -99,7 +98,17 @@ pub fn examine(
         earlier_group.is_some_and(|old| !starts_afresh(old.was_waited_for, old.since_last_end));
     let size = if caller.is_some() { footprint.each } else { Bytes::ZERO };
     Ok((
-        NewJobs { origin, request, options, variants, dependencies, blocker, continues_group },
+        NewJobs { origin, request, options, variants, dependencies, blocker, continues_group, is_dry_run },
         Commands { token, cwd: command.cwd, context, argvs, size },
     ))
+}
+
+/// It is looked up only if the update has a use for it.
+pub fn precedent(shared: Shared, job: &Job, update: &Update) -> Result<Precedent, Rejection> {
+    if update.gpus.is_none() && update.mem.is_none() {
+        return Ok(Precedent::default());
+    }
+    let command = shared.database.command(job.id)?;
+    let signature = Signature::of(&command.cwd, &command.argv, update.gpus.or(job.request.gpus).unwrap_or(1));
+    Ok(Precedent { history: shared.store().estimate(job.uid().unwrap_or(0), signature.command)?, signature })
 }

@@ -23,6 +23,7 @@ pub struct AuditAction {
 pub fn audit_action(request: &Request) -> Option<AuditAction> {
     let jobs = |ids: &[JobId]| format!("job {}", list(ids, 12));
     let (action, detail) = match request {
+        Request::Submit(submission) if submission.is_dry_run => return None,
         Request::Submit(submission) => match submission.mode {
             Mode::Detached(_) => ("submit", String::new()),
             Mode::Foreground(..) => ("run", String::new()),
@@ -33,6 +34,7 @@ pub fn audit_action(request: &Request) -> Option<AuditAction> {
         Request::Amend { jobs: ids, change, .. } => match change {
             Change::Hold => ("hold", jobs(ids)),
             Change::Release => ("release", jobs(ids)),
+            Change::Update => ("update", jobs(ids)),
             Change::Rerun => ("rerun", jobs(ids)),
             Change::Priority(priority) => ("priority", format!("{} to {priority}", jobs(ids))),
         },
@@ -76,7 +78,7 @@ pub fn permit(shared: Shared, caller: Option<&Identity>, request: &Request) -> R
         Request::Drain { .. } | Request::Close(_) | Request::Rebalance | Request::Stop => {
             access::check_admin(shared.team(), caller)
         }
-        Request::Wait(jobs) | Request::Watch(jobs) => check_number(jobs),
+        Request::Wait(jobs) | Request::Watch(jobs) | Request::WatchAny(jobs) => check_number(jobs),
         // What these give is the caller's own, or public, or goes through `censor`.
         Request::Submit(_)
         | Request::WatchGroup(_)
@@ -137,6 +139,7 @@ fn redact(job: &mut JobView) {
     job.command.clear();
     job.cwd.clear();
     job.output = None;
+    job.code = None;
     if !job.is_named {
         job.name.clear();
     }

@@ -12,8 +12,8 @@ pub struct Follower {
     job: JobId,
     /// It isn't busy with an attempt.
     is_ready: bool,
-    /// The place in the queue and the reason that it was last told.
-    told: Option<(Option<usize>, String)>,
+    /// The place in the queue, the reason and the minute of its start that it was last told.
+    told: Option<(Option<usize>, String, Option<u64>)>,
     warnings_told: usize,
     /// The ticket of the last move that it knows of.
     move_told: Option<u64>,
@@ -61,9 +61,18 @@ impl Follower {
             // A job that is a reading away from starting has nothing to report.
             && (ticked || (wait != Wait::Starting && !views.is_reading))
         {
-            let news = (views.position(id), engine.describe(job, Some(&wait)).unwrap_or_default());
+            let start = views.estimated_start(id);
+            let news = (
+                views.position(id),
+                engine.describe(job, Some(&wait)).unwrap_or_default(),
+                start.map(|start| start.0 / 60_000),
+            );
             if self.told.as_ref() != Some(&news) {
-                client.send(&Reply::Waiting { position: news.0, reason: news.1.clone() });
+                client.send(&Reply::Waiting {
+                    position: news.0,
+                    reason: news.1.clone(),
+                    estimated_start_ms: start,
+                });
                 self.told = Some(news);
             }
         }

@@ -10,6 +10,7 @@ mod waits;
 
 use std::collections::BTreeMap;
 use std::os::unix::net::UnixListener;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use gpuyard_api::envelope::{Envelope, Responder};
@@ -31,7 +32,7 @@ use super::intake::Received;
 use super::machine::Capacity;
 use super::poller::Poller;
 use super::shared::Shared;
-use super::views::Views;
+use super::views::{Forecast, Views};
 use crate::sys::clock;
 
 /// How many requests one connection may have open.
@@ -46,6 +47,8 @@ pub struct Server {
     calls: BTreeMap<RequestId, Call>,
     last_request: u64,
     throttle: Throttle,
+    /// The views use it while the server answers.
+    pub forecast: Rc<Forecast>,
 }
 
 struct Call {

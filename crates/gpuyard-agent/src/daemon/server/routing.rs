@@ -1,11 +1,12 @@
 //! What each request tells the engine, and what it then waits for.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use gpuyard_api::protocol::{Reply, Request, Submission};
 use gpuyard_core::engine::{Command, Event, RequestId};
 use gpuyard_core::group::GroupName;
-use gpuyard_core::job::{Change, JobId};
+use gpuyard_core::job::{Change, JobId, JobState, Update};
 use gpuyard_core::policy::amendment::{self, Selection};
 use gpuyard_core::rejection::{ErrorCode, Rejection};
 
@@ -14,7 +15,7 @@ use super::follower::Follower;
 use super::pending::{Pending, Query};
 use super::waits::{Goal, Scope, Wait};
 use crate::daemon::attempts::Attempts;
-use crate::daemon::intake::{check_limits, has_outgrown_daemon, relative_viewpoint};
+use crate::daemon::intake::{check_limits, check_update, has_outgrown_daemon, precedent, relative_viewpoint};
 use crate::daemon::shared::Shared;
 use crate::sys::clock;
 
@@ -75,7 +76,7 @@ impl Router<'_> {
                     shared.engine.jobs().live().filter(|job| job.group_name().as_ref() == Some(&group));
                 self.cancel(members.map(|job| job.id).collect(), Some(group))?
             }
-            Request::Amend { jobs, change, strict } => self.amend(jobs, change, strict)?,
+            Request::Amend { jobs, change, strict, update } => self.amend(jobs, change, strict, update)?,
             Request::Move { job, command, ticket } => {
                 self.command(Command::Move { job: shared.find(job)?, command, ticket, again: self.again })
             }
@@ -87,6 +88,7 @@ impl Router<'_> {
 
             Request::Wait(jobs) => self.await_named(jobs, Goal::End)?,
             Request::Watch(jobs) => self.await_named(jobs, Goal::Results(Scope::Named))?,
+            Request::WatchAny(jobs) => self.await_named(jobs, Goal::First)?,
             Request::WatchGroup(name) => {
                 let group = shared.find_group(self.client.caller(), &name)?;
                 let jobs = shared.store().members(&group, true, JobId(0), usize::MAX)?;
@@ -190,7 +192,13 @@ impl Router<'_> {
         Ok(Route { pending, ..self.command(Command::Cancel(jobs)) })
     }
 
-    fn amend(&self, mut jobs: Vec<JobId>, change: Change, strict: bool) -> Result<Route, Rejection> {
+    fn amend(
+        &self,
+        mut jobs: Vec<JobId>,
+        change: Change,
+        strict: bool,
+        update: Option<Box<Update>>,
+    ) -> Result<Route, Rejection> {
         let shared = self.shared;
         jobs.sort();
         jobs.dedup();
@@ -202,7 +210,24 @@ impl Router<'_> {
             );
         }
         let selection = Selection { jobs: &jobs, strict, again: self.again };
-        let jobs = amendment::choose(selection, change, blocked, |id| shared.find(id))?;
-        Ok(self.command(Command::Amend { jobs, change }))
+        let mut chosen = amendment::choose(selection, change, blocked, |id| shared.find(id))?;
+        let Some(update) = update else { return Ok(self.command(Command::Amend { jobs: chosen, change })) };
+        check_update(&update).map_err(|problem| Rejection::new(ErrorCode::Invalid, problem))?;
+        if change == Change::Update {
+            // Of a group, those that have started are passed over if they can't take it.
+            chosen.retain(|job| strict || job.label() == JobState::Queued || update.suits_a_started_job());
+            let jobs = chosen.iter().map(|job| Ok((job.id, precedent(shared, job, &update)?)));
+            return Ok(
+                self.command(Command::Update { jobs: jobs.collect::<Result<_, Rejection>>()?, update })
+            );
+        }
+        // The jobs that are only rerun after these keep their own requests.
+        for job in
+            chosen.iter_mut().filter(|job| change == Change::Rerun && jobs.binary_search(&job.id).is_ok())
+        {
+            let precedent = precedent(shared, job, &update)?;
+            update.apply(Rc::make_mut(job), precedent);
+        }
+        Ok(self.command(Command::Amend { jobs: chosen, change }))
     }
 }

@@ -30,6 +30,8 @@ pub struct Wait {
 pub enum Goal {
     /// Only to learn of the end. The user isn't told the result.
     End,
+    /// To learn which have ended, as soon as one has.
+    First,
     Results(Scope),
     Cancel(Option<GroupName>),
 }
@@ -80,6 +82,11 @@ impl Wait {
         ticked: bool,
     ) -> Result<Option<Reply>, Rejection> {
         let shared = views.shared;
+        if let Goal::First = self.goal
+            && let Some(ended) = in_order_of_end(shared, &self.jobs)?
+        {
+            return Ok(Some(Reply::Ids(ended)));
+        }
         self.open -= self.jobs[..self.open].iter().rev().take_while(|job| has_ended(shared, **job)).count();
         if self.open == 0 {
             self.take_in_latecomers(shared, client.uid())?;
@@ -94,7 +101,7 @@ impl Wait {
             client.tell(problem);
         }
         match &self.goal {
-            Goal::End => {}
+            Goal::End | Goal::First => {}
             Goal::Cancel(group) => {
                 if let Some(notice) = describe_survivors(shared, &self.jobs) {
                     client.tell(notice);
@@ -136,8 +143,10 @@ impl Wait {
     }
 
     fn tell_progress(&mut self, shared: Shared, client: &mut Client) {
-        let Goal::Results(scope) = &self.goal else { return };
-        if self.told.is_none() && !matches!(scope, Scope::Named) {
+        if matches!(self.goal, Goal::End | Goal::Cancel(_)) {
+            return;
+        }
+        if self.told.is_none() && matches!(self.goal, Goal::Results(Scope::Group(_) | Scope::All { .. })) {
             client.send(&Reply::Watching(self.jobs.len()));
         }
         let left = self.jobs[..self.open].iter().filter(|job| !has_ended(shared, **job)).count();
@@ -147,6 +156,17 @@ impl Wait {
     }
 }
 
+/// Those that have ended; `None` if none has.
+fn in_order_of_end(shared: Shared, jobs: &[JobId]) -> Result<Option<Vec<JobId>>, Rejection> {
+    let mut ended = Vec::new();
+    for id in jobs.iter().filter(|id| has_ended(shared, **id)) {
+        ended.push((shared.find(*id)?.ending().map(|ending| ending.at), *id));
+    }
+    ended.sort();
+    ended.dedup();
+    Ok((!ended.is_empty()).then(|| ended.into_iter().map(|(_, id)| id).collect()))
+}
+
 /// The first of those that did not succeed, and whether there are more.
 fn results(views: &Views, client: &mut Client, ids: &[JobId], scope: &Scope) -> Result<Reply, Rejection> {
     let shared = views.shared;
@@ -154,8 +174,12 @@ fn results(views: &Views, client: &mut Client, ids: &[JobId], scope: &Scope) -> 
     let mut failures = Vec::new();
     let mut own_failures = Vec::new();
     let mut groups = BTreeSet::new();
+    let mut on_other_code = Vec::new();
     for id in ids {
         let job = shared.find(*id)?;
+        if job.uid() == caller && job.found_code.as_ref().is_some_and(|found| found.has_changed) {
+            on_other_code.push(*id);
+        }
         groups.extend(job.group_name());
         if job.label() != JobState::Succeeded {
             failures.push(*id);
@@ -163,6 +187,13 @@ fn results(views: &Views, client: &mut Client, ids: &[JobId], scope: &Scope) -> 
                 own_failures.push(*id);
             }
         }
+    }
+    if !on_other_code.is_empty() {
+        client.tell(format!(
+            "the code had changed by the time that {} started ({}); --snapshot runs it as it was submitted",
+            count(on_other_code.len(), "job"),
+            list(&on_other_code, 12)
+        ));
     }
     let mut forgotten = 0;
     let groups = match scope {

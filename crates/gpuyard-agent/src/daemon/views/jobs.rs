@@ -1,6 +1,6 @@
 //! One job, as `--json` prints it.
 
-use gpuyard_api::view::{JobView, RequestView};
+use gpuyard_api::view::{CodeView, JobView, RequestView};
 use gpuyard_core::engine::Engine;
 use gpuyard_core::guard::GuardStatus;
 use gpuyard_core::job::{Job, JobId, JobState};
@@ -10,18 +10,14 @@ use gpuyard_core::raw::Raw;
 use gpuyard_core::rejection::Rejection;
 use gpuyard_core::units::Bytes;
 
+use super::Views;
 use crate::daemon::attempts::{Attempts, guards};
-use crate::daemon::shared::Shared;
 
 const MOST_DEPENDENCIES_SHOWN: usize = 1024;
 const MOST_COMMAND_BYTES: usize = 1024;
 
-pub fn view(
-    shared: Shared,
-    attempts: &Attempts,
-    id: JobId,
-    position: impl FnOnce() -> Option<usize>,
-) -> Result<JobView, Rejection> {
+pub fn view(views: &Views, id: JobId) -> Result<JobView, Rejection> {
+    let Views { shared, attempts, .. } = *views;
     let engine = shared.engine;
     let job = shared.find(id)?;
     let command = shared.database.command(id)?;
@@ -55,11 +51,13 @@ pub fn view(
         mig_slot: job.devices.first().and_then(|device| device.label.mig),
         placement: job.placement.clone().filter(|_| !job.devices.is_empty()),
         exit_code: ending.and_then(|ending| ending.exit_code),
-        position: wait.and_then(|_| position()),
+        position: wait.as_ref().and_then(|_| views.position(id)),
+        estimated_start_ms: wait.and_then(|_| views.estimated_start(id)),
         reason,
         warnings: job.warnings.clone(),
         command: command.argv.iter().map(Raw::lossy).collect(),
         cwd: command.cwd.lossy(),
+        code: code_view(attempts, &job),
         foreground: job.is_foreground(),
         priority: job.options.priority,
         group: job.options.group.clone(),
@@ -95,6 +93,21 @@ pub fn view(
     })
 }
 
+fn code_view(attempts: &Attempts, job: &Job) -> Option<CodeView> {
+    let code = job.options.code.as_ref()?;
+    // The engine hears of the current attempt only at its end.
+    let found = job.found_code.as_deref().cloned().into_iter().chain(attempts.found_code(job));
+    let found = found.max_by_key(|found| found.has_changed);
+    let submitted = code.revision.as_ref().or(found.as_ref().map(|found| &found.revision));
+    Some(CodeView {
+        commit: submitted.and_then(|revision| revision.commit.clone()),
+        dirty: submitted.map(|revision| revision.edits.is_some()),
+        changed: found.as_ref().map(|found| found.has_changed),
+        started_commit: found.and_then(|found| found.revision.commit),
+        snapshot: code.snapshot.as_ref().map(Raw::lossy),
+    })
+}
+
 fn request_view(job: &Job) -> RequestView {
     let Job { request, options, .. } = job;
     RequestView {
@@ -113,6 +126,7 @@ fn request_view(job: &Job) -> RequestView {
         means: options.means,
         signal: options.signal,
         grace_ms: options.grace,
+        begin_ms: options.begin,
     }
 }
 

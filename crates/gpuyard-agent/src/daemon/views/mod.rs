@@ -1,11 +1,12 @@
 //! The engine's state and the store's, as clients see them. Nothing here changes either.
 
+mod forecast;
 mod gpus;
 mod jobs;
 mod overview;
 mod usage;
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 
 use gpuyard_api::metrics::{RunningJobs, Snapshot};
 use gpuyard_api::protocol::Reply;
@@ -17,6 +18,7 @@ use gpuyard_core::rejection::Rejection;
 use gpuyard_core::units::Millis;
 use gpuyard_core::visibility::Viewpoint;
 
+pub use self::forecast::Forecast;
 use self::overview::Overview;
 use super::attempts::Attempts;
 use super::sampler::{Sampler, count_queue};
@@ -39,11 +41,14 @@ pub struct Views<'a> {
     /// Places in the queue by id. Like the overview, they are counted only if somebody asks, and once for all who do.
     positions: OnceCell<Vec<(JobId, usize)>>,
     overview: OnceCell<Overview>,
+    forecast: &'a Forecast,
+    has_refreshed_forecast: Cell<bool>,
 }
 
 impl<'a> Views<'a> {
     pub fn new(
         shared: Shared<'a>,
+        forecast: &'a Forecast,
         attempts: &'a Attempts,
         sampler: &'a Sampler,
         is_reading: bool,
@@ -57,6 +62,8 @@ impl<'a> Views<'a> {
             parts_problems,
             positions: OnceCell::new(),
             overview: OnceCell::new(),
+            forecast,
+            has_refreshed_forecast: Cell::new(false),
         }
     }
 
@@ -69,8 +76,16 @@ impl<'a> Views<'a> {
         by_id.binary_search_by_key(&job, |(id, _)| *id).ok().map(|at| by_id[at].1)
     }
 
+    /// For a job that waits.
+    pub fn estimated_start(&self, job: JobId) -> Option<Millis> {
+        if !self.has_refreshed_forecast.replace(true) {
+            self.forecast.refresh(self.shared);
+        }
+        self.forecast.start_of(job).map(|start| start.max(self.shared.engine.now().wall()))
+    }
+
     pub fn job(&self, id: JobId) -> Result<JobView, Rejection> {
-        jobs::view(self.shared, self.attempts, id, || self.position(id))
+        jobs::view(self, id)
     }
 
     /// With long commands cut.

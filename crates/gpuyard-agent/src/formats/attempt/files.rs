@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 
 use gpuyard_api::lines;
 use gpuyard_api::metrics::Whereabouts;
+use gpuyard_core::job::FoundCode;
 use gpuyard_core::outcome::Outcome;
 use gpuyard_core::process::{JobCgroup, ProcessId};
 use rustix::fs::{CWD, Mode};
@@ -41,6 +42,7 @@ enum Line {
     Background,
     /// One that its user should have before it ends. The outcome repeats it.
     Warning(String),
+    FoundCode(FoundCode),
     Ended(Outcome),
 }
 
@@ -169,7 +171,9 @@ impl Files {
                     found.first = Some(first);
                     found.is_complete = true;
                 }
-                Line::Background | Line::Warning(_) | Line::Ended(_) => found.is_complete = true,
+                Line::Background | Line::Warning(_) | Line::FoundCode(_) | Line::Ended(_) => {
+                    found.is_complete = true
+                }
             }
         }
         found
@@ -177,6 +181,13 @@ impl Files {
 
     pub fn awaits_background_work(&self) -> bool {
         parse(&self.contents(&self.record)).any(|line| matches!(line, Line::Background))
+    }
+
+    pub fn found_code(&self) -> Option<FoundCode> {
+        parse(&self.contents(&self.record)).find_map(|line| match line {
+            Line::FoundCode(found) => Some(found),
+            _ => None,
+        })
     }
 
     pub fn warning(&self) -> Option<String> {
@@ -211,7 +222,11 @@ impl Files {
             let mut main = None;
             for line in parse(&record) {
                 match line {
-                    Line::Started { .. } | Line::Confined(_) | Line::Background | Line::Warning(_) => {}
+                    Line::Started { .. }
+                    | Line::Confined(_)
+                    | Line::Background
+                    | Line::Warning(_)
+                    | Line::FoundCode(_) => {}
                     Line::Spawned(process) => main = Some(process),
                     Line::Ended(outcome) => return Ok(Status::Ended(outcome)),
                 }
@@ -273,6 +288,10 @@ impl Record {
 
     pub fn awaits_background_work(&mut self) {
         _ = self.append(&Line::Background);
+    }
+
+    pub fn found_code(&mut self, found: FoundCode) {
+        _ = self.append(&Line::FoundCode(found));
     }
 
     pub fn warn(&mut self, warning: String) {

@@ -54,6 +54,8 @@ pub enum Control {
     Abandon,
     /// Whether its time counts towards its limit.
     Clock(bool),
+    /// It takes the place of the one in its order.
+    TimeLimit(Millis),
     /// It has been seen to hold GPU memory.
     UsedGpu,
     /// From the job itself: a container is about to start.

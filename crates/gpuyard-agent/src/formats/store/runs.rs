@@ -1,8 +1,9 @@
-//! What each command has needed, for `--mem auto`. These outlast the jobs that they come from.
+//! What each command has needed, for `--mem auto`, and how long jobs have taken.
 
+use gpuyard_core::engine::PastJob;
 use gpuyard_core::job::JobId;
 use gpuyard_core::policy::sizing::{Estimate, RUNS_KEPT, Run};
-use gpuyard_core::units::Bytes;
+use gpuyard_core::units::{Bytes, Millis};
 use rusqlite::{Connection, Row, params};
 
 use super::Store;
@@ -34,6 +35,20 @@ pub(super) fn add(database: &Connection, runs: &[(u32, u64, Run)]) -> rusqlite::
 }
 
 impl Store {
+    /// The latest jobs that have succeeded since `ended`, each with when it did, by the store's clock.
+    pub fn successes_since(&self, ended: i64, most: usize) -> Result<Vec<(JobId, i64, PastJob)>> {
+        let query = "SELECT id, ended, uid, record -> 'command_digest', group_name,
+            max((record ->> 'ended') - (record ->> 'started'), 0) + coalesce(record ->> 'time_spent', 0)
+            FROM jobs WHERE ended >= ? AND result = 'succeeded' AND record ->> 'started' NOTNULL ORDER BY ended DESC LIMIT ?";
+        self.query(query, params![ended, most], |row| {
+            // As a number, a digest could be too large for SQLite.
+            let command_digest = row.get::<_, Option<String>>(3)?.and_then(|digits| digits.parse().ok());
+            let job =
+                PastJob { uid: row.get(2)?, command_digest, group: row.get(4)?, length: Millis(row.get(5)?) };
+            Ok((JobId(row.get(0)?), row.get(1)?, job))
+        })
+    }
+
     pub fn estimate(&self, uid: u32, command: u64) -> Result<Option<Estimate>> {
         let run = |row: &Row| {
             Ok(Run {

@@ -45,6 +45,10 @@ pub(crate) struct ContainerResources {
     pub ram: Option<Bytes>,
 }
 
+pub fn starts_one(argv: &[Raw]) -> bool {
+    Line::parse(argv).is_some() || wrap_shell_text(argv, "").is_some()
+}
+
 /// The command that makes `argv` contain itself; `None` unless it starts a container, or is a line of shell that begins so.
 pub(crate) fn wrap(argv: &[Raw], shim: ProcessId) -> Result<Option<Vec<Raw>>, String> {
     let own = format!("/proc/{}/exe", shim.pid);

@@ -6,6 +6,7 @@
 mod background;
 mod bounds;
 mod branch;
+mod code;
 mod containers;
 mod ending;
 mod gpu_users;
@@ -18,6 +19,7 @@ pub mod spawner;
 mod spool;
 mod start;
 mod supervisor;
+mod time_limit;
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -48,6 +50,7 @@ use crate::client::Client;
 use crate::formats::attempt::{Files, outcome_now};
 use crate::formats::claims;
 use crate::formats::home::Home;
+use crate::helpers::code::WorkingCopy;
 use crate::helpers::hook::{self, Hook};
 use crate::sys::error::{Doing, Result};
 use crate::sys::identity::Handover;
@@ -192,10 +195,14 @@ fn run_attempt(
         mode: order.hook,
         cpu_weight: bounds.cgroup.as_ref().and_then(hook::cpu_weight),
     });
+    let copy = code::prepare(&order, context.as_ref(), &mut record);
     let detached = context.as_ref().zip(output.as_mut());
     let detached = detached.map(|(context, output)| start::Detached { context, output });
-    let mut outcome = match start::start(&order, command, detached, cgroup_procs_files, hook, &attempts, own)
-    {
+    let started = copy.as_ref().map_err(|reason| start::own_failure(reason.clone())).and_then(|copy| {
+        let aids = start::Aids { hook, copy: copy.as_ref() };
+        start::start(&order, command, detached, cgroup_procs_files, aids, &attempts, own)
+    });
+    let mut outcome = match started {
         Ok(started) => {
             if !started.is_confined {
                 bounds.do_without_cgroup();
@@ -223,6 +230,7 @@ fn run_attempt(
         }
     };
     bounds.close(own, &mut outcome);
+    outcome.warnings.extend(copy.ok().flatten().and_then(WorkingCopy::close));
     hook::store(&order.token, None, state, order.job);
     let oom_detect = output.as_ref().map(Output::oom_detect);
     outcome.out_of_memory = outcome.exit_code != 0

@@ -20,6 +20,7 @@ use super::output::Output;
 use crate::formats::attempt::{Files, MARKER};
 use crate::formats::home::GUARD;
 use crate::helpers::allowance;
+use crate::helpers::code::{WorkingCopy, forget_outer_copy};
 use crate::helpers::container::{self, ContainerResources, RESOURCES_VARIABLE};
 use crate::helpers::guard::{Guard, RuntimeSearch};
 use crate::helpers::hook::{self, Hook};
@@ -55,7 +56,7 @@ pub struct Failure {
     pub cause: Cause,
 }
 
-fn own_failure(reason: String) -> Failure {
+pub fn own_failure(reason: String) -> Failure {
     Failure { exit_code: OWN_FAILURE.into(), cause: Cause::Unstartable(reason) }
 }
 
@@ -106,20 +107,30 @@ impl Detached<'_> {
     }
 }
 
+/// What is put into a job.
+pub struct Aids<'a> {
+    pub hook: Option<Hook>,
+    pub copy: Option<&'a WorkingCopy>,
+}
+
 pub fn start(
     order: &Order,
-    command: Command,
+    mut command: Command,
     detached: Option<Detached>,
     cgroup_procs_files: Vec<File>,
-    hook: Option<Hook>,
+    Aids { hook, copy }: Aids,
     attempts: &Raw,
     shim: ProcessId,
 ) -> Result<Started, Failure> {
+    if let Some((copy, program)) = copy.zip(command.argv.first_mut()) {
+        copy.redirect(program, command.cwd.as_path());
+    }
     let wrapped = container::wrap(&command.argv, shim).map_err(own_failure)?;
     let argv = wrapped.as_ref().unwrap_or(&command.argv);
     let Some(program) = argv.first() else {
         return Err(own_failure("the command is empty".to_owned()));
     };
+
     // This only gathers the job's variables.
     let mut job = std::process::Command::new(program.as_os_str());
 
@@ -136,6 +147,19 @@ pub fn start(
     let path = submitters("PATH");
     if let Some(hook) = &hook {
         hook.apply(&mut job, |name| submitters(name).map(|value| value.as_os_str().to_owned()));
+    }
+    match copy {
+        Some(_) if !hook::is_preloaded_in(&job) => {
+            return Err(own_failure(
+                "its snapshot needs the hook, which is off or can't be loaded from the state folder"
+                    .to_owned(),
+            ));
+        }
+        Some(copy) => copy.apply(&mut job),
+        None => forget_outer_copy(&mut job),
+    }
+    if let Some(first) = order.array {
+        job.env("SLURM_ARRAY_JOB_ID", first.to_string());
     }
     let wants_hook = order.hook != HookMode::Off && submitters(hook::SWITCH) != Some("0".into());
     let guard_folder = attempts.as_path().with_file_name(GUARD);

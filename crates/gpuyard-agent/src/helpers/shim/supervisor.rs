@@ -21,6 +21,7 @@ use super::ending::{Ending, Leftovers};
 use super::output::Output;
 use super::relay::{Relay, Report};
 use super::start::Started;
+use super::time_limit::TimeLimit;
 use crate::formats::attempt::{Control, Record};
 use crate::formats::claims::Held;
 use crate::sys::os;
@@ -66,10 +67,7 @@ pub struct Supervisor<'a> {
     links: Links<'a>,
     orders: Inbox,
     phase: Phase,
-    /// The end of its time, unless it has no limit or is suspended.
-    time_limit: Option<Instant>,
-    /// What is left of its time limit, while it is suspended.
-    time_left: Option<Duration>,
+    clock: TimeLimit,
     grace: Duration,
     cause: Cause,
     /// How the first process ended.
@@ -91,9 +89,6 @@ pub struct Supervisor<'a> {
 
 impl<'a> Supervisor<'a> {
     pub fn new(order: &'a Order, own: ProcessId, job: Started, links: Links<'a>) -> Self {
-        let time_limit = order
-            .time_limit
-            .and_then(|limit| Instant::now().checked_add((limit - order.time_spent).as_duration()));
         Self {
             order,
             own,
@@ -102,8 +97,7 @@ impl<'a> Supervisor<'a> {
             links,
             orders: Inbox::default(),
             phase: Phase::Running,
-            time_limit,
-            time_left: None,
+            clock: TimeLimit::start(order.time_limit, order.time_spent),
             grace: order.grace.as_duration(),
             cause: Cause::Exited,
             status: None,
@@ -185,7 +179,7 @@ impl<'a> Supervisor<'a> {
         let may_have_finished = matches!(self.phase, Phase::Background(_))
             && self.background.has_worked
             && !self.background.works_on;
-        self.time_limit.filter(|_| self.is_at_work() && !may_have_finished)
+        self.clock.ends_at().filter(|_| self.is_at_work() && !may_have_finished)
     }
 
     fn next_wake(&self, bounds: &Bounds) -> Option<Instant> {
@@ -289,12 +283,8 @@ impl<'a> Supervisor<'a> {
                     self.cause = Cause::Lost;
                     self.phase = Phase::Stopping(Instant::now());
                 }
-                (Ok(Control::Clock(false)), _) if let Some(limit) = self.time_limit.take() => {
-                    self.time_left = Some(limit.saturating_duration_since(Instant::now()));
-                }
-                (Ok(Control::Clock(true)), _) if let Some(left) = self.time_left.take() => {
-                    self.time_limit = Some(Instant::now() + left);
-                }
+                (Ok(Control::Clock(runs)), _) => self.clock.set_running(runs),
+                (Ok(Control::TimeLimit(limit)), _) => self.clock.limit = Some(limit),
                 _ => {}
             }
         }

@@ -16,7 +16,7 @@ const CPU_SCRAPS: f32 = 0.3;
 const CPUS_SPOKEN_FOR: f32 = 12.0;
 
 /// CPUs or RAM.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 struct Resource {
     /// The mean need of one GPU.
     per_gpu: f32,
@@ -51,7 +51,7 @@ impl Resource {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct HostWaste {
     cpus: Resource,
     ram: Resource,

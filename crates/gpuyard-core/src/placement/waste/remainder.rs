@@ -19,7 +19,7 @@ pub struct Gap {
     pub wasted: f32,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Remainders {
     /// By the steps that are free.
     gaps: Vec<Gap>,

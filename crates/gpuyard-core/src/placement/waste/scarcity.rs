@@ -22,7 +22,7 @@ const GROUP: f32 = 0.025;
 const LAST_SETS: f32 = 0.3;
 const MOST_GROUPS: usize = 8;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Scarcity {
     /// By model.
     prices: Vec<f32>,
@@ -32,7 +32,7 @@ pub struct Scarcity {
 }
 
 /// A request for several GPUs.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Group {
     shape: Shape,
 

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::Signature;
 use crate::job::JobId;
 use crate::text::{count, list};
 use crate::units::Bytes;
@@ -91,6 +92,10 @@ pub struct Guess {
 }
 
 impl Guess {
+    pub fn new(signature: Signature, group: Option<&str>, history: Option<Estimate>) -> Self {
+        Self { family: signature.family(group), words: signature.words, history, ..Self::default() }
+    }
+
     /// `None` if the job is to have whole GPUs.
     pub fn estimate(&self) -> Option<&Estimate> {
         let known = self.history.iter().chain(&self.siblings).filter(|_| !self.has_been_too_low);

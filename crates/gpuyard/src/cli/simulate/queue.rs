@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -54,6 +55,9 @@ pub struct Queue {
     /// Write when the first policy ran each job: job_id,start,end
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    /// For the benchmarks: estimate the start of one job in so many, and give the median error
+    #[arg(long, hide = true)]
+    estimate_every: Option<NonZero<usize>>,
     #[command(flatten)]
     report: Report,
 }
@@ -94,6 +98,9 @@ struct Summary {
     last_end: f64,
     moves: u64,
     cpu_seconds: f64,
+    /// As a fraction of the wait, among the jobs that waited.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    median_estimate_error: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -142,7 +149,14 @@ impl Queue {
             let may_move = !self.no_moves && policy != QueuePolicy::Fifo;
             let move_cost = may_move.then_some(Millis(self.move_cost.0));
             let (runs, cpu_seconds) = super::measured(policy, jobs.items.len(), |step| {
-                queue::run(&nodes, &jobs.items, settings, move_cost, step)
+                queue::run(
+                    &nodes,
+                    &jobs.items,
+                    settings,
+                    move_cost,
+                    self.estimate_every.map(NonZero::get),
+                    step,
+                )
             });
             if let Some(path) = self.out.as_ref().filter(|_| summaries.is_empty()) {
                 let row = |(name, run): (&String, &Option<Run>)| {
@@ -159,6 +173,16 @@ impl Queue {
         }
         if self.report.json { output::json(&summaries) } else { print(&summaries) }
     }
+}
+
+fn median_estimate_error(jobs: &[queue::Job], runs: &[Option<Run>]) -> Option<f64> {
+    let error = |(job, run): (&queue::Job, &Option<Run>)| {
+        let Run { start, estimate, .. } = (*run)?;
+        Some(estimate?.0.abs_diff(start.0) as f64 / (start - job.submitted).0.max(1) as f64)
+    };
+    let mut errors: Vec<f64> = jobs.iter().zip(runs).filter_map(error).collect();
+    errors.sort_by(f64::total_cmp);
+    errors.get(errors.len() / 2).copied()
 }
 
 impl Summary {
@@ -180,6 +204,7 @@ impl Summary {
                 .collect(),
             last_end: runs.iter().flatten().map(|run| Decimal(run.end.0).as_f64()).fold(0.0, f64::max),
             moves: runs.iter().flatten().map(|run| u64::from(run.moves)).sum(),
+            median_estimate_error: median_estimate_error(jobs, runs),
             cpu_seconds,
         }
     }

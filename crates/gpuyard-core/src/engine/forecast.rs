@@ -1,0 +1,111 @@
+//! When waiting jobs will probably start. Nothing is ever decided by how long jobs usually take.
+
+use std::collections::BTreeMap;
+
+use super::Engine;
+use crate::job::{Job, JobId};
+use crate::scheduler::{Future, Grant, Scheduler};
+use crate::units::Millis;
+
+/// Jobs beyond this many get no estimate, which bounds the cost.
+const MOST_STARTS: usize = 5000;
+
+/// A job that has succeeded.
+#[derive(Debug, Clone)]
+pub struct PastJob {
+    pub uid: u32,
+    pub command_digest: Option<u64>,
+    pub group: Option<String>,
+    pub length: Millis,
+}
+
+struct Expectation<'a> {
+    engine: &'a Engine,
+    /// The median lengths, by owner and command or group.
+    commands: BTreeMap<(u32, u64), Millis>,
+    groups: BTreeMap<(u32, String), Millis>,
+}
+
+fn medians<Key: Ord>(lengths: impl Iterator<Item = (Key, Millis)>) -> BTreeMap<Key, Millis> {
+    let mut all: BTreeMap<Key, Vec<Millis>> = BTreeMap::new();
+    for (key, length) in lengths {
+        all.entry(key).or_default().push(length);
+    }
+    let median = |mut lengths: Vec<Millis>| {
+        lengths.sort();
+        lengths[lengths.len() / 2]
+    };
+    all.into_iter().map(|(key, lengths)| (key, median(lengths))).collect()
+}
+
+impl<'a> Expectation<'a> {
+    fn new(engine: &'a Engine, past: &[&PastJob]) -> Self {
+        Self {
+            engine,
+            commands: medians(
+                past.iter().filter_map(|job| Some(((job.uid, job.command_digest?), job.length))),
+            ),
+            groups: medians(past.iter().filter_map(|job| Some(((job.uid, job.group.clone()?), job.length)))),
+        }
+    }
+
+    /// What is left of the time that such jobs take, after what it ran before its last start.
+    fn usual_rest(&self, job: &Job) -> Option<Millis> {
+        let by_command =
+            job.command_digest.and_then(|digest| self.commands.get(&(job.uid().unwrap_or(0), digest)));
+        let usual = by_command.or_else(|| self.groups.get(&job.group_name()?))?;
+        (*usual > job.time_spent).then(|| *usual - job.time_spent)
+    }
+}
+
+impl Future for Expectation<'_> {
+    fn end(&self, id: JobId, grant: &Grant) -> Option<Millis> {
+        let job = self.engine.jobs.get(id)?;
+        let now = self.engine.now.wall();
+        if job.cancelling().is_some() {
+            return Some(now);
+        }
+        // One that has outlasted its like says nothing more of its end.
+        let usual = self
+            .usual_rest(job)
+            .zip(job.started)
+            .map(|(rest, started)| started + rest)
+            .filter(|end| *end > now);
+        usual.into_iter().chain(grant.until.map(|until| until - job.grace)).min()
+    }
+
+    fn length(&self, id: JobId) -> Option<Millis> {
+        let job = self.engine.jobs.get(id)?;
+        self.usual_rest(job).into_iter().chain(job.request.time.map(|limit| limit - job.time_spent)).min()
+    }
+
+    fn begins(&self) -> Vec<(Millis, JobId)> {
+        let is_held = |id: JobId| self.engine.jobs.get(id).is_some_and(|job| job.is_held());
+        self.engine
+            .intake
+            .begins
+            .iter()
+            .filter(|(id, _)| !is_held(**id))
+            .map(|(id, begin)| (*begin, *id))
+            .collect()
+    }
+}
+
+impl Engine {
+    /// By time limits, and by how long `past` jobs with the same command or group have taken.
+    pub fn forecast(&self, past: &[&PastJob]) -> BTreeMap<JobId, Millis> {
+        self.forecast_on(self.scheduler.clone(), past)
+    }
+
+    pub(super) fn forecast_by_limits(&self, scheduler: Scheduler) -> BTreeMap<JobId, Millis> {
+        self.forecast_on(scheduler, &[])
+    }
+
+    fn forecast_on(&self, scheduler: Scheduler, past: &[&PastJob]) -> BTreeMap<JobId, Millis> {
+        let mut starts = 0;
+        scheduler.forecast(self.now.wall(), &Expectation::new(self, past), |_| {
+            starts += 1;
+            starts == MOST_STARTS
+        })
+    }
+}
