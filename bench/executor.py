@@ -35,10 +35,10 @@ def with_submit(calls: int) -> list[int]:
     return [future.result() for future in futures]
 
 
-def with_submitit(calls: int, *, pauses: bool = True) -> list[int]:
+def with_submitit(calls: int) -> list[int]:
     executor = submitit.LocalExecutor(Path.home() / "submitit")
-    if not pauses:
-        executor._throttling = 0
+    # By default it pauses for 0.2 seconds between submissions.
+    executor._throttling = 0
     running: deque[submitit.Job[int]] = deque()
     results = []
     for number in range(calls + AT_ONCE):
@@ -75,7 +75,6 @@ def main() -> None:
         "`gpuyard.Executor`, `map`": with_map,
         "`gpuyard.Executor`, a `submit` each": with_submit,
         f"submitit {submitit.__version__}, local": with_submitit,
-        "submitit, without its pause between submissions": lambda calls: with_submitit(calls, pauses=False),
     }
     header(f"{calls:,} no-op functions", "Time (s)", "Functions a second")
     for name, way in ways.items():

@@ -1,11 +1,14 @@
 """The Python package from its source: jobs, the Executor and the marks. test_experiments.py has the wheel."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
+import cloudpickle
 import pytest
 from rig import GIB, REPOSITORY, until
 
@@ -147,7 +150,7 @@ def test_a_later_call_is_not_kept_waiting_by_an_earlier_one_and_one_thread_waits
         has_started("c")
         slow[0].add_done_callback(sys.exit)
         assert executor.submit(int, "7").result() == 7 and threading.active_count() == 2
-        raised(TimeoutError, slow[0].result, timeout=0.01)
+        raised(concurrent.futures.TimeoutError, slow[0].result, timeout=0.01)
         pathlib.Path("go").touch()
         assert sorted(future.result() for future in concurrent.futures.as_completed(slow)) == list("abc")
     """
@@ -261,7 +264,7 @@ def test_cancelling_a_future_cancels_its_job(user):
 
 
 def test_a_map_that_times_out_cancels_the_rest(user):
-    python(user, 'raised(TimeoutError, list, gpuyard.Executor().map(hold, "ab", timeout=0.1))')
+    python(user, 'raised(concurrent.futures.TimeoutError, list, gpuyard.Executor().map(hold, "ab", timeout=0.1))')
     assert states(user) == ["cancelled"] * 2
 
 
@@ -334,6 +337,20 @@ def test_a_snapshots_job_does_not_lend_its_own_copy_to_its_functions(user):
     assert own != functions == str(user.home / "code")
 
 
+def test_functions_run_as_their_owner_through_a_restart_of_the_service(team):
+    alice, copies = team.alice, team.node.folder / "python"
+    shutil.copytree(PACKAGE, copies)
+    shutil.copytree(Path(cloudpickle.__file__).parent, copies / "cloudpickle")
+    alice.environment["PYTHONPATH"] = str(copies)
+    script = PRELUDE + 'print(*gpuyard.Executor().submit(lambda: (hold("a"), os.getuid())).result())'
+    caller = alice.start("/usr/bin/python3", "-c", script, stdout=subprocess.PIPE)
+    until((alice.home / "a").exists, "it has started")
+    team.stop(signal.SIGKILL)
+    (alice.home / "go").touch()
+    team.start()
+    assert caller.communicate(timeout=60)[0] == f"a {alice.uid}\n"
+
+
 MARKS = """
 with gpuyard.phase("GpuCompute"):
     gpuyard.step()
@@ -344,6 +361,16 @@ print(gpuyard.__file__, hasattr(gpuyard, "submit"))
 def test_the_packages_marks_count_in_a_job_and_do_nothing_outside(user):
     assert python(user, MARKS) == user.prints("--", *command(MARKS)) == f"{PACKAGE}/gpuyard/__init__.py True\n"
     assert user.json("report", 1)["steps"] == 1
+
+
+def test_the_hook_gives_way_to_an_editable_install_with_a_finder_of_its_own(user):
+    user.environment["PYTHONPATH"] = str(user.home)
+    (user.home / "sitecustomize.py").write_text(f"""import importlib.machinery, sys
+class Finder:
+    def find_spec(name, path=None, target=None):
+        return importlib.machinery.PathFinder.find_spec(name, ["{PACKAGE}"]) if name == "gpuyard" else None
+sys.meta_path.append(Finder)""")
+    assert user.prints("--", *command(MARKS)) == f"{PACKAGE}/gpuyard/__init__.py True\n"
 
 
 def test_a_python_without_the_package_has_the_marks_and_says_what_it_lacks(user):

@@ -43,11 +43,13 @@ class Future(concurrent.futures.Future[T]):
 
 
 def cancel_all(futures: Iterable[Future[Any]]) -> None:
-    jobs = []
-    for future in futures:
-        if not future.done() and concurrent.futures.Future.cancel(future) and future.job:
-            jobs.append(future.job)
-    cancel(jobs)
+    unfinished = [future for future in futures if not future.done()]
+    try:
+        for future in unfinished:
+            concurrent.futures.Future.cancel(future)
+    finally:
+        # That ran their callbacks, which may have raised.
+        cancel([future.job for future in unfinished if future.job and future.cancelled()])
 
 
 class Call(NamedTuple):
