@@ -99,7 +99,7 @@ def test_the_service_limits_weighs_fences_and_kills_under_version_2(said):
 @pytest.mark.parametrize("said", [2], indirect=True)
 def test_the_drivers_limit_holds_a_job_that_goes_around_the_guard_and_grows_with_a_booking(said):
     around, within, grown = (json.loads(said[name]) for name in ("around_guard", "within_limit", "grown"))
-    assert around["state"] == "failed" and "ran out of GPU memory" in around["reason"]
+    assert around["state"] == "failed" and "ran out of memory" in around["reason"]
     assert within["state"] == grown["state"] == "succeeded" and grown["booked_bytes"] > 20 << 30
     assert said["driver_limit"] == str(11 << 30)
     assert said["refused_limit"].startswith("[] on ")

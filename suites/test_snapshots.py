@@ -61,6 +61,8 @@ def test_python_runs_the_code_that_was_submitted_on_the_data_that_is_there(user,
 
     for name in ("src/lab/value.py", "src/lab/main.py", "train.py", "top/__main__.py", "config.yaml", "t.sh"):
         (root / name).write_text("edited()")
+    (root / "src/lab/value").mkdir()
+    (root / "src/lab/value/__init__.py").write_text("added()")
     (root / "data/x").write_text("new")
     user.ok("update", job, "--begin", "now")
     user.run("wait", job)

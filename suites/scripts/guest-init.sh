@@ -95,7 +95,7 @@ yard cancel "$job"
 say service_escaped fugitive
 
 # Driver 615 limits a guarded job's cgroup too. Setting the path goes around the guard.
-mkdir /dev/shm /etc/gpuyard; echo 'jobs.guard = "always"' > /etc/gpuyard/config.toml
+mkdir -m 1777 /dev/shm; mkdir /etc/gpuyard; echo 'jobs.guard = "always"' > /etc/gpuyard/config.toml
 sed -i 's/"driver_version": *"[^"]*"/"driver_version": "615.10"/' /tmp/node/node.json
 kill $service; wait $service
 serve

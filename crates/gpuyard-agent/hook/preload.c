@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 // Only Python 3.9 and later have the first, and only glibc the second.
@@ -24,7 +25,9 @@ static const char *const GATEWAYS[] = {
     "runuser", "salloc", "sbatch", "setpriv", "shifter", "singularity", "snap", "srun", "su",
 };
 
-static const char *const SHELLS[] = {"bash", "dash", "julia", "ksh", "node", "perl", "sh", "zsh"};
+static const char *const SHELLS[] = {"bash", "dash", "ksh", "sh", "zsh"};
+// Their options aren't known, so any argument may be the script until one has been found.
+static const char *const OTHER_INTERPRETERS[] = {"julia", "node", "perl"};
 // An argument with one of these endings is code or configuration, even if it isn't the script.
 static const char *const ENDINGS[] = {".cfg", ".gin", ".ini", ".json", ".py", ".sh", ".toml", ".yaml", ".yml"};
 
@@ -60,14 +63,18 @@ static void redirect(char **word, const char *start, const char *root, const cha
 }
 
 // `main` is given the same array.
-static void lead_to_snapshot(int argc, char **argv) {
+static void lead_to_snapshot(int argc, char **argv, bool has_known_options) {
     const char *root = getenv("GPUYARD_SNAPSHOT_ROOT"), *given = getenv("GPUYARD_SNAPSHOT_COPY");
     char copy[PATH_MAX];
     if (!root || !given || !realpath(given, copy)) return;
     bool awaits_script = true;
     for (int index = 1; index < argc; index++) {
         const char *word = argv[index], *value = strchr(word, '=');
-        if (awaits_script && (*word == '-' || *word == '+')) {
+        if (awaits_script && !has_known_options) {
+            struct stat found;
+            if (*word != '-') redirect(&argv[index], word, root, copy);
+            awaits_script = stat(argv[index], &found) != 0 || !S_ISREG(found.st_mode);
+        } else if (awaits_script && (*word == '-' || *word == '+')) {
             const char *last = word + strlen(word) - 1;
             if (word[1] != '-' && strpbrk(word, Py_GenericAlias ? "cm" : "c")) awaits_script = false;
             if (word[1] != '-' && strchr(Py_GenericAlias ? "WX" : "oO", *last)) index++;
@@ -125,7 +132,8 @@ __attribute__((constructor)) static void start(int argc, char **argv) {
     // Other C libraries give a constructor no arguments.
     if (!gnu_get_libc_version || argc < 1) return;
     const char *program = basename(argv[0]);
-    if (Py_GenericAlias || IS_AMONG(program, SHELLS)) lead_to_snapshot(argc, argv);
+    bool is_known = Py_GenericAlias || IS_AMONG(program, SHELLS);
+    if (is_known || IS_AMONG(program, OTHER_INTERPRETERS)) lead_to_snapshot(argc, argv, is_known);
     bool is_leaving = IS_AMONG(program, GATEWAYS);
     if (!is_leaving && !Py_GenericAlias) return;
 

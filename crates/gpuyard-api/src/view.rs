@@ -54,6 +54,9 @@ pub struct JobView {
     pub group: Option<String>,
     #[serde(default)]
     pub held: bool,
+    /// For a task of a Slurm script's array, its first job.
+    #[serde(default)]
+    pub array: Option<JobId>,
     /// It was running before `adopt` made a job of it.
     #[serde(default)]
     pub adopted: bool,

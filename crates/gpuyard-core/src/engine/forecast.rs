@@ -94,16 +94,21 @@ impl Future for Expectation<'_> {
 impl Engine {
     /// By time limits, and by how long `past` jobs with the same command or group have taken.
     pub fn forecast(&self, past: &[&PastJob]) -> BTreeMap<JobId, Millis> {
-        self.forecast_on(self.scheduler.clone(), past)
+        let future = Expectation::new(self, past);
+        // Copying a long queue takes a while, and tells nothing if nothing is known to happen.
+        if self.scheduler.is_at_a_standstill(&future) {
+            return BTreeMap::new();
+        }
+        self.forecast_on(self.scheduler.clone(), &future)
     }
 
     pub(super) fn forecast_by_limits(&self, scheduler: Scheduler) -> BTreeMap<JobId, Millis> {
-        self.forecast_on(scheduler, &[])
+        self.forecast_on(scheduler, &Expectation::new(self, &[]))
     }
 
-    fn forecast_on(&self, scheduler: Scheduler, past: &[&PastJob]) -> BTreeMap<JobId, Millis> {
+    fn forecast_on(&self, scheduler: Scheduler, future: &Expectation) -> BTreeMap<JobId, Millis> {
         let mut starts = 0;
-        scheduler.forecast(self.now.wall(), &Expectation::new(self, past), |_| {
+        scheduler.forecast(self.now.wall(), future, |_| {
             starts += 1;
             starts == MOST_STARTS
         })

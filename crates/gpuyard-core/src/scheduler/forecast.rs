@@ -25,6 +25,14 @@ enum Happening {
 }
 
 impl Scheduler {
+    /// Whether no job can be foreseen to start.
+    pub fn is_at_a_standstill(&self, future: &impl Future) -> bool {
+        let has_known_end = |job| self.grant_of(job).is_some_and(|grant| future.end(job, grant).is_some());
+        !(self.has_news() || self.awaits_reading || self.cluster.running_jobs().any(has_known_end))
+            && self.leaving.is_empty()
+            && future.begins().is_empty()
+    }
+
     /// When each waiting job would start, as far as that is known. `is_enough` is given each, and can cut it short.
     pub fn forecast(
         mut self,

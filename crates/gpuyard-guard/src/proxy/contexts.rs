@@ -28,6 +28,7 @@ pub fn retain(device: Device, call: impl FnOnce() -> Code) -> Code {
         let now = sys::now();
         account.slot.joined_at.store(now, SeqCst);
         account.gpu.changed_at.store(now, SeqCst);
+        account.has_asked_for_measure.store(false, SeqCst);
     }
     _ = admitted.finish(code, 0);
     code

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::str::FromStr;
 
+use gpuyard_agent::helpers::code::outside_own_copy;
 use gpuyard_agent::sys::invocation::{self, command_here};
 use gpuyard_api::invocation::Command;
 use gpuyard_core::job::{Mem, MoveMethod, NotifyEvent, Options, Subscription, Update};
@@ -218,7 +219,11 @@ impl JobOptions {
             pin,
             exclude,
         };
-        let command = command_here(command)?;
+        let mut command = command_here(command)?;
+        // The copy that a job with a snapshot runs from goes at its end.
+        if let Some(real) = outside_own_copy(command.cwd.as_path()) {
+            command.cwd = real.into();
+        }
         let code = if snapshot { Some(code::snapshot(&command)?) } else { code::record(&command) };
         Ok((
             request,

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::rig::{Rig, assert_has, succeed, text};
+use crate::rig::{Rig, assert_has, succeed, text, until};
 
 fn shell(rig: &Rig, script: &str) -> String {
     succeed(rig.program("sh").args(["-ec", script]).current_dir(rig.path("repo")))
@@ -33,6 +33,7 @@ fn a_job_says_if_its_code_had_changed_and_neither_a_commit_nor_an_output_is_a_ch
     for (meanwhile, has_changed) in [
         ("echo 'echo three' > t.sh", true),
         ("echo pass > new.py", true),
+        ("mkdir -p a/b; echo pass > a/b/new.py", true),
         ("git checkout -q t.sh", true),
         (&format!("echo 'echo three' > t.sh; {COMMIT}"), true),
         (COMMIT, false),
@@ -91,7 +92,7 @@ fn a_snapshot_runs_what_was_submitted_on_real_data_and_leaves_the_repository_alo
         [rig.log(last), rig.log(direct), rig.read("repo/out-3")],
         ["edited\ninner\ntool\nnew\n", "tool\n", "3\n"]
     );
-    assert_eq!(shell(&rig, "find $GPUYARD_HOME -path '*/code/*' -type f -printf '%f\n'"), "snapshot.tar\n");
+    assert_eq!(shell(&rig, "find $GPUYARD_HOME -path '*/code/*/*' -type f -printf '%f\n'"), "snapshot.tar\n");
 }
 
 #[test]
@@ -117,6 +118,52 @@ fn what_a_job_had_written_when_its_shim_was_killed_comes_back_with_its_next_atte
     shell(&rig, r#"echo 'cd "$(dirname "$0")"; cat saved && exit; echo step > saved; kill -9 $PPID' > t.sh"#);
     let id = submit(&rig, "--snapshot --gpus 0 --retries 1 -- sh t.sh");
     assert_eq!((&rig.ends(id)["state"], rig.read("repo/saved")), (&json!("succeeded"), "step\n".to_owned()));
+}
+
+#[test]
+fn no_job_replaces_a_real_file_that_it_has_not_seen() {
+    let rig = checkout();
+    rig.write("old", "old\n");
+    shell(
+        &rig,
+        r#"echo 'cd "$(dirname "$0")"; echo $1 >> results; echo $1 >> ../old; 
+        until [ -e "$OLDPWD/../go" ]; do echo > "$OLDPWD/../up-$1"; sleep 0.05; done' > t.sh"#,
+    );
+    submit(&rig, "--snapshot --gpus 0 --each n=1..2 -- sh t.sh {n}");
+    until("both have written", || rig.path("up-1").exists() && rig.path("up-2").exists());
+    shell(&rig, "echo mine > results; touch ../go; gpuyard wait --group sweep-2");
+    assert_eq!(shell(&rig, "cat results; sort results.job-*; sort ../old"), "mine\n1\n2\n1\n2\nold\n");
+}
+
+#[test]
+fn a_retry_goes_on_from_what_it_wrote_and_a_recorded_path_outlasts_the_copy() {
+    let rig = checkout();
+    shell(
+        &rig,
+        r#"echo 0 > step; chmod 600 step; echo a > a; echo b > b; mkdir ../far; ln -s ../far near
+        echo 'cd "$(dirname "$0")"; cp -p a b; mkdir -p empty; step=$(cat step); echo $((step + 1)) > step
+        echo $PWD/step > near/path; gpuyard submit --gpus 0 --begin 1h -- true; [ $step = 2 ]' > t.sh"#,
+    );
+    let job = rig.ends(submit(&rig, "--snapshot --gpus 0 --retries 2 -- sh t.sh"));
+    assert_eq!(job["state"], "succeeded");
+    assert_eq!(shell(&rig, "cat b $(cat near/path); stat -c %a step; rmdir empty"), "a\n3\n600\n");
+    assert_eq!(rig.job(3)["cwd"], job["cwd"]);
+}
+
+#[test]
+fn a_folder_that_has_become_a_link_and_a_new_json_file_stay_real() {
+    let rig = checkout();
+    shell(
+        &rig,
+        &format!(
+            r#"mkdir d; echo old > d/x; {COMMIT}; mv d ../d; ln -s ../d d; echo old > stats.json
+        echo 'cat "$(dirname "$0")/d/x" "$1"' > t.sh"#
+        ),
+    );
+    let id = submit(&rig, "--snapshot -- sh t.sh stats.json");
+    shell(&rig, "echo new > d/x; echo new > stats.json; gpuyard cancel 1");
+    rig.ends(id);
+    assert_eq!(rig.log(id), "new\nnew\n");
 }
 
 #[test]

@@ -50,6 +50,7 @@ fn a_bad_directive_names_its_line_and_queues_nothing() {
         "#GPUYARD --mem lots",
         "#GPUYARD --speed 3",
         "#GPUYARD python x.py",
+        "#GPUYARD --",
     ] {
         rig.write("job.sh", &format!("#!/bin/sh\n\n{line}\ntrue\n"));
         assert_has(rig.fails("submit --script job.sh", 1), "job.sh: line 3");
@@ -68,4 +69,14 @@ fn a_script_gets_no_gpu_unless_it_asks_and_a_plain_command_is_told_of_its_lines(
         text(&rig.output("submit -- bash job.sh").stderr),
         "`gpuyard submit --script job.sh` honours them",
     );
+}
+
+#[test]
+fn a_dependency_on_an_array_is_on_all_its_tasks_and_a_list_on_the_command_line_wins() {
+    let rig = Rig::new(2);
+    rig.write("array.sh", "#SBATCH -a 1-3\ntrue\n");
+    rig.ok("submit --begin 1h --script array.sh");
+    rig.write("job.sh", "#SBATCH -d afterok:1 --gres=gpu:h100\n#GPUYARD --exclude 0\ntrue\n");
+    let request = &rig.job(rig.submit("--script job.sh --exclude 1 --gpus 0"))["request"];
+    assert_eq!((&request["after"], request["exclude"].as_array().unwrap().len()), (&json!([1, 2, 3]), 1));
 }

@@ -62,6 +62,7 @@ pub fn view(views: &Views, id: JobId) -> Result<JobView, Rejection> {
         priority: job.options.priority,
         group: job.options.group.clone(),
         held: job.is_held(),
+        array: job.options.array,
         adopted: job.adopted().is_some(),
         request: request_view(&job),
         restarts: job.restarts,

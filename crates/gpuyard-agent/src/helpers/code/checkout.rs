@@ -100,21 +100,26 @@ impl Checkout {
         Ok(status)
     }
 
-    /// A new folder counts only if it has code at its top, since one of outputs can be huge.
+    /// A new folder is searched only near its top, since one of outputs can be huge.
     fn add_untracked(&self, path: PathBuf, edited: &mut BTreeSet<PathBuf>) {
-        const MOST_LOOKED_AT: usize = 1000;
-        let place = self.root.join(&path);
-        if is_source(&path) {
-            edited.insert(path);
-        } else if !place.is_symlink()
-            && let Ok(inside) = fs::read_dir(place)
-        {
-            let inside: Vec<_> =
-                inside.flatten().take(MOST_LOOKED_AT).map(|entry| path.join(entry.file_name())).collect();
-            if inside.iter().any(|path| is_source(path)) {
-                for path in inside {
-                    self.add_untracked(path, edited);
-                }
+        const DEPTH: usize = 3;
+        const MOST_ON_A_LEVEL: usize = 500;
+        let mut level = vec![path];
+        for _ in 0..=DEPTH {
+            edited.extend(level.iter().filter(|path| is_source(path)).cloned());
+            let inside = |path: &PathBuf| {
+                let place =
+                    Some(self.root.join(path)).filter(|place| !is_source(place) && !place.is_symlink());
+                let entries =
+                    place.and_then(|place| fs::read_dir(place).ok()).into_iter().flatten().flatten();
+                entries
+                    .take(MOST_ON_A_LEVEL + 1)
+                    .map(|entry| path.join(entry.file_name()))
+                    .collect::<Vec<_>>()
+            };
+            level = level.iter().flat_map(inside).take(MOST_ON_A_LEVEL + 1).collect();
+            if level.len() > MOST_ON_A_LEVEL {
+                return;
             }
         }
     }

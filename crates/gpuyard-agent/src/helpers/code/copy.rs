@@ -3,27 +3,34 @@
 //! It has the checkout's whole path below `files/`, and links to whatever else is in the real folders. What the job
 //! writes there all the same is moved to the real folder at its end.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read};
-use std::os::unix::fs::{FileExt, MetadataExt, symlink};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use gpuyard_core::raw::Raw;
 use gpuyard_core::text::list;
 
-use super::snapshot::{BYTECODE, FILE_TIME};
-use super::{is_source, store};
+use super::snapshot::{self, BYTECODE};
+use super::write_back::WriteBack;
+use super::{is_source, touch};
 
 /// The hook reads these.
 const ROOT_VARIABLE: &str = "GPUYARD_SNAPSHOT_ROOT";
 const COPY_VARIABLE: &str = "GPUYARD_SNAPSHOT_COPY";
 const PREFIX: &str = "copy-";
 const FILES: &str = "files";
+/// The real paths that it had links to. Each ends with a NUL.
+const LINKS: &str = "links";
 /// A link to the checkout. It is made last, so a copy without it has never been used.
 const ORIGIN: &str = "origin";
-/// A folder with more than this gets no links, since those would slow every start.
+/// A copy that is over becomes a link to this, so that paths which its job has recorded lead to the real files.
+pub const AFTERWARDS: &str = "afterwards";
+/// A folder above the checkout with more than this gets no links, since those would slow every start.
 const MOST_LINKS: usize = 2000;
 
 pub struct WorkingCopy {
@@ -38,8 +45,15 @@ pub fn forget_outer_copy(job: &mut Command) {
     job.env_remove(ROOT_VARIABLE).env_remove(COPY_VARIABLE);
 }
 
-fn open(archive: &Path) -> io::Result<tar::Archive<BufReader<File>>> {
-    Ok(tar::Archive::new(BufReader::new(File::open(archive)?)))
+/// The real folder, if this process is in a job with a snapshot and `folder` is in its copy.
+pub fn outside_own_copy(folder: &Path) -> Option<PathBuf> {
+    let copy = fs::canonicalize(std::env::var_os(COPY_VARIABLE)?).ok()?;
+    Some(
+        Path::new(&std::env::var_os(ROOT_VARIABLE)?)
+            .join(folder.strip_prefix(copy).ok()?)
+            .components()
+            .collect(),
+    )
 }
 
 fn lock(folder: &Path) -> io::Result<File> {
@@ -48,14 +62,40 @@ fn lock(folder: &Path) -> io::Result<File> {
     Ok(lock)
 }
 
+/// Where the copy in `folder` has what is really at `place`.
+fn mirror(folder: &Path, place: &Path) -> PathBuf {
+    folder.join(FILES).join(place.strip_prefix("/").unwrap_or(place))
+}
+
+fn read_paths(file: &Path) -> BTreeSet<PathBuf> {
+    let bytes = fs::read(file).unwrap_or_default();
+    bytes
+        .split(|byte| *byte == 0)
+        .filter(|path| !path.is_empty())
+        .map(|path| OsStr::from_bytes(path).into())
+        .collect()
+}
+
+fn write_paths(file: &Path, paths: &BTreeSet<PathBuf>) -> io::Result<()> {
+    fs::write(
+        file,
+        paths
+            .iter()
+            .flat_map(|path| path.as_os_str().as_bytes().iter().chain(&[0]))
+            .copied()
+            .collect::<Vec<_>>(),
+    )
+}
+
 impl WorkingCopy {
     /// `name` is the same for each of a job's attempts, so that one finds what a crash has left of the last.
     pub fn make(archive: &Path, root: &Path, name: &str) -> io::Result<Self> {
         let folder = archive.with_file_name(format!("{PREFIX}{name}"));
-        let mut packed = open(archive)?;
-        if folder.exists() {
+        let mut packed = snapshot::open(archive)?;
+        if folder.is_dir() && !folder.is_symlink() {
             Self::recover(&folder, archive);
         }
+        _ = fs::remove_file(&folder);
         fs::create_dir(&folder)?;
         let copy = Self { _lock: lock(&folder)?, folder, archive: archive.to_owned(), root: root.to_owned() };
         let made = copy.unpack(&mut packed).and_then(|()| symlink(root, copy.folder.join(ORIGIN)));
@@ -65,38 +105,57 @@ impl WorkingCopy {
         made.map(|()| copy)
     }
 
-    /// Where the copy has what is really at `place`.
     fn mirror(&self, place: &Path) -> PathBuf {
-        self.folder.join(FILES).join(place.strip_prefix("/").unwrap_or(place))
+        mirror(&self.folder, place)
+    }
+
+    fn name(&self) -> String {
+        self.folder.file_name().unwrap_or_default().to_string_lossy().trim_start_matches(PREFIX).to_owned()
+    }
+
+    /// Lists the files of the snapshot that the job's earlier attempts have changed. It goes on with the real ones.
+    fn written_list(&self) -> PathBuf {
+        self.archive.with_file_name(format!("written-{}", self.name()))
     }
 
     fn unpack(&self, packed: &mut tar::Archive<impl Read>) -> io::Result<()> {
-        let top = self.mirror(&self.root);
-        fs::create_dir_all(&top)?;
-        let mut folders = BTreeSet::from([self.root.clone()]);
+        fs::create_dir_all(self.mirror(&self.root))?;
+        let written = read_paths(&self.written_list());
+        let mut folders: BTreeSet<PathBuf> = self.root.ancestors().map(Path::to_owned).collect();
+        let mut links = BTreeSet::new();
         for entry in packed.entries()? {
             let mut entry = entry?;
-            let path = entry.path()?.into_owned();
-            for folder in path.ancestors().skip(1).collect::<Vec<_>>().into_iter().rev() {
-                if folders.insert(self.root.join(folder)) {
-                    fs::create_dir(top.join(folder))?;
-                }
+            let place = self.root.join(entry.path()?);
+            if let Some(folder) = place.parent().filter(|folder| !folders.contains(*folder)) {
+                fs::create_dir_all(self.mirror(folder))?;
+                folders.extend(folder.ancestors().map(Path::to_owned));
             }
-            entry.unpack(top.join(&path))?;
+            if written.contains(&place) || entry.link_name()?.is_some_and(|target| target == place) {
+                links.insert(place);
+            } else {
+                entry.unpack(self.mirror(&place))?;
+            }
         }
-        // Data is often beside a checkout.
-        folders.extend(self.root.parent().map(Path::to_owned));
         for folder in folders {
-            let inside: Vec<_> =
-                fs::read_dir(&folder).into_iter().flatten().flatten().take(MOST_LINKS + 1).collect();
-            for place in inside.iter().filter(|_| inside.len() <= MOST_LINKS).map(fs::DirEntry::path) {
-                // Code that has come since is no part of the snapshot.
-                if !is_source(&place) && !place.ends_with(BYTECODE) && !self.mirror(&place).exists() {
-                    _ = symlink(&place, self.mirror(&place));
-                }
+            let most = if folder.starts_with(&self.root) { usize::MAX - 1 } else { MOST_LINKS };
+            let inside = fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path());
+            let inside: Vec<_> = inside.take(most + 1).collect();
+            if inside.len() <= most {
+                links.extend(inside.into_iter().filter(|place| self.wants_link_to(place)));
             }
         }
-        Ok(())
+        for place in &links {
+            symlink(place, self.mirror(place))?;
+        }
+        write_paths(&self.folder.join(LINKS), &links)
+    }
+
+    /// Code that has come into the checkout since is no part of the snapshot, and could hide a module of that.
+    fn wants_link_to(&self, place: &Path) -> bool {
+        let is_new_code = || is_source(place) || place.join("__init__.py").exists();
+        self.mirror(place).symlink_metadata().is_err()
+            && !place.ends_with(BYTECODE)
+            && !(place.starts_with(&self.root) && is_new_code())
     }
 
     /// The hook then leads interpreters to the copy.
@@ -118,10 +177,12 @@ impl WorkingCopy {
 
     /// The copies in a snapshot's folder that no shim holds.
     pub(super) fn abandoned_in(folder: &Path) -> Vec<PathBuf> {
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        let copies = entries
-            .filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX))
-            .map(|entry| entry.path());
+        let is_copy = |entry: &fs::DirEntry| {
+            entry.file_type().is_ok_and(|kind| kind.is_dir())
+                && entry.file_name().as_bytes().starts_with(PREFIX.as_bytes())
+        };
+        let copies =
+            fs::read_dir(folder).into_iter().flatten().flatten().filter(is_copy).map(|entry| entry.path());
         copies.filter(|copy| lock(copy).is_ok()).collect()
     }
 
@@ -137,111 +198,42 @@ impl WorkingCopy {
 
     /// Moves what the job has written to the real folders, and removes the copy. Gives a warning if that was not plain.
     pub fn close(self) -> Option<String> {
-        let mut set_aside = Vec::new();
-        let moved =
-            self.originals().and_then(|originals| self.move_back(Path::new("/"), &originals, &mut set_aside));
-        if let Err(error) = moved {
-            let place = self.mirror(&self.root);
-            return Some(format!(
-                "what it wrote beside its code could not all be moved to the real folder ({error}), and is in {}",
-                place.display()
-            ));
-        }
-        _ = fs::remove_dir_all(&self.folder);
-        store::touch(self.archive.parent()?);
-        let names = list(set_aside.iter().map(|path: &PathBuf| path.display()), 3);
-        (!set_aside.is_empty()).then(|| format!("it changed files of its snapshot that others have changed too, so its own are kept as {names}"))
-    }
-
-    /// By real path: each link's target, or where a file's bytes are in the archive.
-    fn originals(&self) -> io::Result<BTreeMap<PathBuf, Original>> {
-        let mut originals = BTreeMap::new();
-        for entry in open(&self.archive)?.entries_with_seek()? {
-            let entry = entry?;
-            let original = match entry.link_name()? {
-                Some(target) => Original::Link(target.into_owned()),
-                None => Original::File { start: entry.raw_file_position(), size: entry.size() },
-            };
-            originals.insert(self.root.join(entry.path()?), original);
-        }
-        Ok(originals)
-    }
-
-    fn move_back(
-        &self,
-        folder: &Path,
-        originals: &BTreeMap<PathBuf, Original>,
-        set_aside: &mut Vec<PathBuf>,
-    ) -> io::Result<()> {
-        for entry in fs::read_dir(self.mirror(folder))? {
-            let entry = entry?;
-            let (place, found) = (folder.join(entry.file_name()), entry.metadata()?);
-            let original = originals.get(&place);
-            if found.is_dir() && !place.ends_with(BYTECODE) {
-                self.move_back(&place, originals, set_aside)?;
-            } else if found.is_symlink() {
-                let target = fs::read_link(entry.path())?;
-                if target != place && !matches!(original, Some(Original::Link(old)) if *old == target) {
-                    let real =
-                        target.strip_prefix(self.folder.join(FILES)).map(|inner| Path::new("/").join(inner));
-                    replace(&place, |draft| symlink(real.unwrap_or(target), draft))?;
-                }
-            } else if found.is_file() {
-                let place = match original {
-                    Some(Original::File { size, .. })
-                        if (found.mtime() as u64, found.len()) == (FILE_TIME, *size) =>
-                    {
-                        continue;
-                    }
-                    Some(Original::File { start, size }) if !self.is_as_packed(&place, *start, *size) => {
-                        let aside = self.name_aside(&place);
-                        set_aside.push(aside.clone());
-                        aside
-                    }
-                    _ => place,
-                };
-                replace(&place, |draft| {
-                    fs::hard_link(entry.path(), draft).or_else(|_| copy_durably(&entry.path(), draft))
-                })?;
+        let set_aside = match self.write_back() {
+            Ok(set_aside) => set_aside,
+            Err(error) => {
+                return Some(format!(
+                    "what it wrote beside its code could not all be moved to the real folder ({error}), and is in {}",
+                    self.mirror(&self.root).display()
+                ));
             }
+        };
+        _ = fs::remove_dir_all(&self.folder);
+        let forwarder = mirror(&self.archive.with_file_name(AFTERWARDS), &self.root);
+        _ = fs::create_dir_all(forwarder.parent()?).and_then(|()| symlink(&self.root, forwarder));
+        _ = symlink(AFTERWARDS, &self.folder);
+        touch(self.archive.parent()?);
+        let names = list(set_aside.iter().map(|path| path.display()), 3);
+        (!set_aside.is_empty()).then(|| {
+            format!(
+                "files that it wrote beside its code would have replaced others, so they are kept as {names}"
+            )
+        })
+    }
+
+    /// Gives the files that could not have their own names.
+    fn write_back(&self) -> io::Result<Vec<PathBuf>> {
+        // Two jobs that end together must not both take a real file for unchanged.
+        let turn = File::create(self.archive.with_file_name("../write-back.lock"))?;
+        turn.lock()?;
+        let links = read_paths(&self.folder.join(LINKS));
+        let made = self.folder.join(ORIGIN).symlink_metadata()?;
+        let mut back =
+            WriteBack::new(&self.archive, &self.root, self.folder.join(FILES), links, &made, self.name())?;
+        back.move_folder(Path::new("/"))?;
+        if !back.replaced.is_empty() {
+            back.replaced.extend(read_paths(&self.written_list()));
+            write_paths(&self.written_list(), &back.replaced)?;
         }
-        Ok(())
+        Ok(back.set_aside)
     }
-
-    fn is_as_packed(&self, place: &Path, start: u64, size: u64) -> bool {
-        let mut packed = vec![0; size as usize];
-        let is_read =
-            File::open(&self.archive).and_then(|archive| archive.read_exact_at(&mut packed, start)).is_ok();
-        is_read
-            && fs::metadata(place).is_ok_and(|real| real.len() == size)
-            && fs::read(place).is_ok_and(|real| real == packed)
-    }
-
-    fn name_aside(&self, place: &Path) -> PathBuf {
-        let own = self.folder.file_name().unwrap_or_default().to_string_lossy();
-        let mut aside = place.with_added_extension(own.trim_start_matches(PREFIX));
-        while aside.exists() {
-            aside.add_extension("again");
-        }
-        aside
-    }
-}
-
-enum Original {
-    File { start: u64, size: u64 },
-    Link(PathBuf),
-}
-
-/// `make` is given a new name beside `place`, so that nobody sees half a file there.
-fn replace(place: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
-    fs::create_dir_all(place.parent().unwrap_or(place))?;
-    let draft = place.with_file_name(format!(".gpuyard-{:x}", crate::sys::os::random()));
-    let replaced = make(&draft).and_then(|()| fs::rename(&draft, place));
-    _ = fs::remove_file(draft);
-    replaced
-}
-
-fn copy_durably(from: &Path, to: &Path) -> io::Result<()> {
-    fs::copy(from, to)?;
-    File::open(to)?.sync_all()
 }

@@ -2,8 +2,8 @@
 //!
 //! What git ignores becomes a link to the real thing. Equal trees give equal archives.
 
-use std::fs;
-use std::io::{self, Write};
+use std::fs::{self, File};
+use std::io::{self, BufReader, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -19,6 +19,10 @@ pub const FILE_TIME: u64 = 1_000_000_000;
 /// Python would take the real folder's for those of the copy.
 pub const BYTECODE: &str = "__pycache__";
 
+pub fn open(archive: &Path) -> io::Result<tar::Archive<BufReader<File>>> {
+    Ok(tar::Archive::new(BufReader::new(File::open(archive)?)))
+}
+
 enum Entry {
     File { size: u64, is_executable: bool },
     Link(PathBuf),
@@ -27,9 +31,23 @@ enum Entry {
 /// Adds what is in `checkout`, which is the folder `inside` the root.
 fn gather(root: &Path, inside: &Path, entries: &mut Vec<(PathBuf, Entry)>) -> Result<(), String> {
     let checkout = Checkout::at(&root.join(inside), None);
-    let listed = checkout.list(&["--cached", "--others"])?;
-    for path in listed.iter().map(|path| inside.join(path)) {
+    let tracked = checkout.list(&["--cached"])?;
+    let listed = &tracked | &checkout.list(&["--others"])?;
+    let mut plain_folder = PathBuf::new();
+    for own_path in &listed {
+        let path = inside.join(own_path);
         let place = root.join(&path);
+        // Git still lists what it had in a folder that has become a link.
+        let folder = place.parent().unwrap_or(root);
+        if folder != plain_folder && !fs::canonicalize(folder).is_ok_and(|real| real == folder) {
+            continue;
+        }
+        plain_folder = folder.to_owned();
+        // A new JSON file is far more often a job's result than its configuration.
+        if !tracked.contains(own_path) && path.extension().is_some_and(|ending| ending == "json") {
+            entries.push((path, Entry::Link(place)));
+            continue;
+        }
         let found = match fs::symlink_metadata(&place) {
             Ok(found) => found,
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {

@@ -6,12 +6,12 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use gpuyard_core::units::Millis;
 use twox_hash::XxHash3_128;
 
-use super::{Checkout, WorkingCopy, snapshot};
+use super::copy::AFTERWARDS;
+use super::{Checkout, WorkingCopy, snapshot, touch};
 use crate::formats::home::Home;
 use crate::sys::error::{Doing, Error, Result};
 
@@ -38,11 +38,6 @@ impl Write for Digest {
 
 fn create_private(folder: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)
-}
-
-/// Counts as a use of what is in it.
-pub(super) fn touch(folder: &Path) {
-    _ = File::open(folder).and_then(|folder| folder.set_modified(SystemTime::now()));
 }
 
 impl CodeStore {
@@ -112,7 +107,12 @@ impl CodeStore {
                 .and_then(|then| then.elapsed().ok());
             age > Some(KEPT_FOR.as_duration())
         };
-        let folders = fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let folders = fs::read_dir(&self.folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
+            .filter(|path| path.extension().is_none());
         let candidates: Vec<_> = folders
             .filter(|folder| is_old(folder) || !WorkingCopy::abandoned_in(folder).is_empty())
             .collect();
@@ -126,7 +126,9 @@ impl CodeStore {
             let files: Vec<_> =
                 fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
             // A copy that is left has something that could not be given back.
-            if was_old && files.iter().all(|file| file.is_file()) {
+            if was_old
+                && files.iter().all(|file| !file.is_dir() || file.is_symlink() || file.ends_with(AFTERWARDS))
+            {
                 _ = fs::remove_dir_all(folder).or_else(|_| fs::remove_file(folder));
             }
         }

@@ -43,7 +43,12 @@ fn directive(line: &str) -> Option<(&'static str, &str)> {
 
 /// `submit`'s own, in which a later value takes the place of an earlier one.
 fn parser() -> clap::Command {
-    Submit::augment_args(clap::Command::new("gpuyard submit")).no_binary_name(true).args_override_self(true)
+    let submit = Submit::augment_args(clap::Command::new("gpuyard submit"))
+        .no_binary_name(true)
+        .args_override_self(true);
+    ["model", "pin", "exclude"]
+        .iter()
+        .fold(submit, |submit, list| submit.mut_arg(list, |list| list.action(clap::ArgAction::Set)))
 }
 
 impl Script {
@@ -96,7 +101,10 @@ impl Script {
         for (number, words) in self.sbatch.flags.iter().chain(&self.own) {
             let found = parser().try_get_matches_from(["--script=-".to_owned()].iter().chain(words));
             let found = found.map_err(|error| anyhow!("line {number}: {}", super::first_words(&error)))?;
-            ensure!(!found.contains_id("command"), "line {number} has words that are no options");
+            ensure!(
+                !found.contains_id("command") && words.iter().all(|word| word != "--"),
+                "line {number} has words that are no options"
+            );
         }
         Ok(())
     }
@@ -158,7 +166,8 @@ impl Script {
             ));
             words.push("--gpus=0".into());
         }
-        let is_overridden = |flag: &&String| flag.starts_with("--model=") && found.contains_id("model");
+        let is_overridden =
+            |flag: &&String| flag.starts_with("--model=") && found.get_one("gpus") == Some(&0_u32);
         words.extend(
             self.sbatch
                 .flags
@@ -167,6 +176,7 @@ impl Script {
                 .filter(|flag| !is_overridden(flag))
                 .map(OsString::from),
         );
+        words.extend(self.awaited_tasks()?.map(OsString::from));
         let mut found = parser().try_get_matches_from(words.iter().chain(&own))?;
         if !found.contains_id("name")
             && let Some(name) = self.path.file_name()
@@ -175,6 +185,24 @@ impl Script {
             found = parser().try_get_matches_from(words.iter().chain(&own))?;
         }
         Ok(Submit::from_arg_matches(&found)?)
+    }
+
+    /// To Slurm, an array's id stands for all its tasks.
+    fn awaited_tasks(&self) -> anyhow::Result<Option<String>> {
+        let mut tasks = Vec::new();
+        for id in &self.sbatch.awaited {
+            let mut client = super::client()?;
+            let job = client.show(*id)?;
+            if let Some(group) = job.group.filter(|_| job.array == Some(*id)) {
+                let members = client.list(true, Some(&group))?.into_iter();
+                tasks.extend(
+                    members
+                        .filter(|member| member.array == Some(*id) && member.id != *id)
+                        .map(|member| member.id),
+                );
+            }
+        }
+        Ok((!tasks.is_empty()).then(|| format!("--after={}", list(tasks, usize::MAX))))
     }
 
     pub fn has_array(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use gpuyard_core::job::JobId;
 use gpuyard_core::raw::Raw;
 
 use super::slurm_values::{self, Array};
@@ -39,6 +40,37 @@ const ARRAY_VARIABLES: [&str; 6] = [
     "SLURM_ARRAY_JOB_ID",
 ];
 
+const HONOURED: [&str; 17] = [
+    "array",
+    "chdir",
+    "cpus-per-gpu",
+    "cpus-per-task",
+    "dependency",
+    "gpus",
+    "gpus-per-node",
+    "gpus-per-task",
+    "gres",
+    "job-name",
+    "mem",
+    "mem-per-cpu",
+    "mem-per-gpu",
+    "ntasks",
+    "ntasks-per-node",
+    "output",
+    "time",
+];
+
+/// `sbatch` takes any start of a name that is enough to tell it from the others.
+fn in_full(name: &str) -> &str {
+    let candidates: Vec<_> =
+        HONOURED.into_iter().filter(|full| name.len() > 2 && full.starts_with(name)).collect();
+    match candidates[..] {
+        _ if name == "tasks-per-node" => "ntasks-per-node",
+        [full] => full,
+        _ => name,
+    }
+}
+
 #[derive(Default)]
 pub struct Sbatch {
     /// Each is with the number of its line.
@@ -46,9 +78,11 @@ pub struct Sbatch {
     pub notes: Vec<(usize, String)>,
     pub folder: Option<(usize, String)>,
     pub array: Option<Array>,
+    pub awaited: Vec<JobId>,
     /// What can be turned into options only together: counts, and sizes in bytes.
     amounts: BTreeMap<String, (usize, u64)>,
     output: Option<(usize, String)>,
+    name: Option<(usize, String)>,
     has_lines: bool,
 }
 
@@ -70,7 +104,7 @@ impl Sbatch {
                 return Err(format!("{word:?} is not an option"));
             };
             let value = attached.or_else(|| words.next_if(|next| !next.starts_with('-')).map(String::as_str));
-            self.take(line, name, value.unwrap_or_default())
+            self.take(line, in_full(name), value.unwrap_or_default())
                 .map_err(|problem| format!("--{name} {problem}"))?;
         }
         Ok(())
@@ -84,7 +118,7 @@ impl Sbatch {
         let mut amount = |name: &str, amount| self.amounts.insert(name.to_owned(), (line, amount));
         match name {
             "job-name" | "output" | "chdir" if value.is_empty() => return Err("needs a value".to_owned()),
-            "job-name" => self.flag(line, "name", value),
+            "job-name" => self.name = Some((line, value.to_owned())),
             "output" => self.output = Some((line, value.to_owned())),
             "chdir" => self.folder = Some((line, value.to_owned())),
             "time" => {
@@ -167,6 +201,7 @@ impl Sbatch {
                     "afterany is taken as afterok: the job is cancelled unless those succeed".to_owned(),
                 ));
             }
+            self.awaited.extend(ids.split(':').filter_map(|id| id.parse().ok().map(JobId)));
             self.flag(line, "after", ids.replace(':', ","));
         }
         Ok(())
@@ -191,6 +226,10 @@ impl Sbatch {
 
     /// After the last line.
     pub fn conclude(&mut self) {
+        if let Some((line, name)) = self.name.take() {
+            // In a sweep, braces would be filled in.
+            self.flag(line, "name", if self.array.is_some() { slurm_values::plain(&name) } else { name });
+        }
         let number = |amount: Option<(usize, u64)>| amount.map_or(1, |(_, amount)| amount);
         let (tasks, gpus) = (self.tasks(), self.gpus());
         let cpus =
@@ -212,9 +251,8 @@ impl Sbatch {
             self.flag(line, "ram", format!("{}K", bytes >> 10));
         }
         if let Some((line, pattern)) = self.output.take().filter(|(_, pattern)| pattern != "/dev/null") {
-            let (path, unknown) = slurm_values::output(&pattern, self.array.is_some());
-            self.notes
-                .extend(unknown.into_iter().map(|letter| (line, format!("%{letter} is not filled in"))));
+            let (path, notes) = slurm_values::output(&pattern, self.array.is_some());
+            self.notes.extend(notes.into_iter().map(|note| (line, note)));
             self.flag(line, "output", path);
         }
         self.notes.sort();
@@ -267,11 +305,16 @@ mod tests {
     fn the_usual_lines_become_options_and_the_rest_are_named() {
         for (lines, flags, noted) in [
             ("--gres=gpu:a100:2;-c 8;--mem=32G", "--model=a100 --gpus=2 --cpus=8 --ram=33554432K", &[][..]),
-            ("--gres gpu;-Jtrain -t 1-2 # why;-N 1", "--name=train --time=93600s --gpus=1", &[]),
+            ("--gres gpu;-Jtrain -t 1-2 # why;-N 1", "--time=93600s --name=train --gpus=1", &[]),
             ("-G2;--cpus-per-gpu=3;--mem-per-cpu=1000", "--gpus=2 --cpus=6 --ram=6144000K", &[]),
             ("--gpus-per-task=1;--ntasks-per-node=4;-c2;--mem=0", "--gpus=4 --cpus=8", &[2]),
             ("-p gpu;--exclusive --mail-type END;-N2;-e x", "", &[1, 2, 2, 3, 4]),
             ("-o logs/%x_%A_%a.out;-a 0-9%2", "--max-running=2 --output=logs/{name}_{array}_{task}.out", &[]),
+            (
+                "--tasks-per-node=2 --job=a{b} --out=all;-a 1-2",
+                "--name=a{{b}} --cpus=2 --output=all.{task}",
+                &[1, 1],
+            ),
             ("-d afterok:3:4,afterany:5", "--after=3,4 --after=5", &[1]),
         ] {
             assert_eq!(read(lines), Ok((flags.to_owned(), noted.to_vec())), "{lines}");

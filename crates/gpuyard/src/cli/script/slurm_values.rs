@@ -77,14 +77,20 @@ pub fn array(text: &str) -> Result<Array, String> {
     Ok(Array { ids: ids.into_iter().collect(), step, most_running })
 }
 
-/// Gives it as an `--output`, and the letters that can't be filled in.
-pub fn output(pattern: &str, is_array: bool) -> (String, Vec<char>) {
-    let (mut path, mut unknown) = (String::new(), Vec::new());
-    let plain = |text: &str| text.replace('{', "{{").replace('}', "}}");
+/// Text in which a sweep fills nothing in.
+pub fn plain(text: &str) -> String {
+    text.replace('{', "{{").replace('}', "}}")
+}
+
+/// Gives it as an `--output`, and says what will differ from Slurm's.
+pub fn output(pattern: &str, is_array: bool) -> (String, Vec<String>) {
+    let (mut path, mut notes) = (String::new(), Vec::new());
     let mut rest = pattern;
     while let Some((before, after)) = rest.split_once('%') {
         path += &plain(before);
-        // Slurm would pad the number to that width.
+        if after.starts_with(|digit: char| digit.is_ascii_digit()) {
+            notes.push("numbers in the output's name are not padded".to_owned());
+        }
         let mut letters = after.trim_start_matches(|digit: char| digit.is_ascii_digit()).chars();
         match letters.next() {
             Some('A') if is_array => path += "{array}",
@@ -96,13 +102,18 @@ pub fn output(pattern: &str, is_array: bool) -> (String, Vec<char>) {
             Some('n' | 't' | 'a') => path.push('0'),
             Some('%') | None => path.push('%'),
             Some(other) => {
-                unknown.push(other);
+                notes.push(format!("%{other} is not filled in"));
                 path += &plain(&format!("%{other}"));
             }
         }
         rest = letters.as_str();
     }
-    (path + &plain(rest), unknown)
+    path += &plain(rest);
+    if is_array && !path.contains("{id}") && !path.contains(&format!("{{{TASK}}}")) {
+        notes.push("tasks can't share an output file, so each adds its number to the name".to_owned());
+        path += &format!(".{{{TASK}}}");
+    }
+    (path, notes)
 }
 
 #[cfg(test)]
