@@ -40,7 +40,8 @@ def commands(user, words=()):
     name = " ".join(["command", *words])
     yield name
     yield from (f"{name} {flag}" for flag in re.findall(r"^ {2,6}(?:-\w, )?(--[\w-]+)", text, re.M))
-    listed = text.partition("Commands:\n")[2].partition("\n\n")[0]
+    # Commands are listed after the usage, under one heading or several.
+    listed = re.split(r"\n(?:Arguments|Options):\n", text.partition("Usage:")[2])[0]
     for word in set(re.findall(r"^  (\S+)", listed, re.M)) - {"help"}:
         yield from commands(user, (*words, word))
 

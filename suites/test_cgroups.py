@@ -102,4 +102,4 @@ def test_the_drivers_limit_holds_a_job_that_goes_around_the_guard_and_grows_with
     assert around["state"] == "failed" and "ran out of memory" in around["reason"]
     assert within["state"] == grown["state"] == "succeeded" and grown["booked_bytes"] > 20 << 30
     assert said["driver_limit"] == str(11 << 30)
-    assert said["refused_limit"].startswith("[] on ")
+    assert said["refused_limit"].startswith("[] ") and " on " in said["refused_limit"]

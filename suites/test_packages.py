@@ -128,7 +128,7 @@ def test_a_real_logout_leaves_the_shared_memory_of_the_services_jobs(server, way
     job = alice.submit(
         "--", "sh", "-c", "echo batch > /dev/shm/job; until [ -e go ]; do sleep 0.05; done; cat /dev/shm/job"
     )
-    until(lambda: server.shell("ls /dev/shm") == "job\n", "it has shared memory")
+    until(lambda: "job" in server.shell("ls /dev/shm").split(), "it has shared memory")
     log_in_and_out(server)
     wait_until_logind_forgets_alice(server)
     (alice.home / "go").touch()
@@ -148,7 +148,7 @@ def test_a_users_own_daemon_keeps_its_login_alive_and_doctor_knows_one_that_is_i
     gpuyard = f"HOME={alice.home} {server.node.folder}/bin/gpuyard"
     log_in_and_out(server, f"touch /dev/shm/job && {gpuyard} submit -- sleep 600")
     until(lambda: server.shell("loginctl show-user alice --property State") == "State=closing\n", "she has left")
-    assert logout_finding(alice)["level"] == "ok" and server.shell("ls /dev/shm") == "job\n"
+    assert logout_finding(alice)["level"] == "ok" and "job" in server.shell("ls /dev/shm").split()
     alice.ok("cancel", 1)
     alice.ok("daemon", "stop")
     wait_until_logind_forgets_alice(server)

@@ -67,45 +67,52 @@ pub fn print(header: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> anyh
 }
 
 /// The same, but on a narrow terminal each row's last cell goes below it, and a narrower one gets only the `essential`
-/// columns.
+/// columns, with names and GPUs cut to fit.
 pub fn print_with_details(
     header: &[&str],
     essential: &[&str],
     rows: impl IntoIterator<Item = Vec<Cell>>,
 ) -> anyhow::Result<()> {
     let mut rows: Vec<_> = rows.into_iter().collect();
-    let Some(width) = output::width(std::io::stdout()).map(usize::from) else { return print(header, rows) };
-    let widths = plain(header, rows.clone()).column_max_content_widths();
-    let fixed = |is_shown: &dyn Fn(&str) -> bool| -> usize {
-        let columns = header.iter().zip(&widths).take(header.len() - 1);
-        columns.filter(|(title, _)| is_shown(title)).map(|(_, width)| usize::from(*width) + 2).sum()
-    };
-    if fixed(&|_| true) + usize::from(NARROWEST_TEXT.min(widths.last().copied().unwrap_or(0))) <= width {
+    let Some(width) = output::width(std::io::stdout()) else { return print(header, rows) };
+    let mut widths = plain(header, rows.clone()).column_max_content_widths();
+    let text = widths.pop().unwrap_or(0).min(NARROWEST_TEXT);
+    let fixed: u32 = widths.iter().map(|width| u32::from(*width) + 2).sum();
+    if fixed + u32::from(text) <= width.into() {
         return print(header, rows);
     }
-    let essential = if fixed(&|_| true) <= width + 2 { &header[..header.len() - 1] } else { essential };
-    let name_width =
-        (width + 2).saturating_sub(fixed(&|title| title != "NAME" && essential.contains(&title)) + 2).max(4);
+    let shown = if fixed <= u32::from(width) + 2 { &header[..header.len() - 1] } else { essential };
     let details: Vec<_> = rows.iter_mut().filter_map(Vec::pop).collect();
     let narrow = |row: Vec<Cell>| {
-        let shown = row.into_iter().zip(header).filter(|(_, title)| essential.contains(title));
-        shown
-            .map(
-                |(found, title)| {
-                    if *title == "NAME" { cell(shortened(&found.content(), name_width)) } else { found }
-                },
-            )
-            .collect()
+        row.into_iter().zip(header).filter(|(_, title)| shown.contains(title)).map(|(cell, _)| cell).collect()
     };
-    let titles: Vec<_> = header.iter().copied().filter(|title| essential.contains(title)).collect();
-    let table = plain(&titles, rows.into_iter().map(narrow)).trim_fmt();
-    for (line, detail) in table.lines().zip([None].into_iter().chain(details.iter().map(Some))) {
+    let titles: Vec<_> = header.iter().copied().filter(|title| shown.contains(title)).collect();
+    let mut table = plain(&titles, rows.into_iter().map(narrow));
+    table.set_width(width).set_content_arrangement(ContentArrangement::Dynamic).set_truncation_indicator("…");
+    table.set_constraints(titles.iter().map(|title| match *title {
+        "NAME" | "GPU" => ColumnConstraint::LowerBoundary(Width::Fixed(title.len() as u16 + 2)),
+        _ => ColumnConstraint::ContentWidth,
+    }));
+    for row in table.row_iter_mut() {
+        row.max_height(1);
+    }
+    let table = table.trim_fmt();
+    for (line, detail) in table.lines().zip([None].into_iter().chain(details.into_iter().map(Some))) {
         output::line(line)?;
         if let Some(detail) = detail {
-            output::line(format!("  {}", output::wrapped(&detail.content(), width.saturating_sub(2))))?;
+            output::line(indented(detail, width))?;
         }
     }
     Ok(())
+}
+
+fn indented(text: Cell, width: u16) -> String {
+    let mut table = plain(&[], [vec![text]]);
+    table.set_width(width).set_content_arrangement(ContentArrangement::Dynamic);
+    for column in table.column_iter_mut() {
+        column.set_padding((2, 0));
+    }
+    table.trim_fmt()
 }
 
 pub fn state(state: JobState) -> Cell {
