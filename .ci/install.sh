@@ -28,16 +28,19 @@ declare -A suite_needs=(
     [launchers]="launchers"
     [logout]="torch"
     [mcp]="experiments"
+    [nfs]="guest"
     [node_feature]="kubernetes"
     [packages]="debian_root"
     [phases]="torch model browser"
     [prometheus]="prometheus"
     [pytorch]="torch"
     [recipes]="torch"
+    [servers]="ssh tmux experiments"
     [slurm]="slurm"
     [soak]="faketime"
     [staying_up]="faketime"
     [top]="tmux"
+    [web]="browser ssh"
 )
 
 suite_names() { basename --suffix=.py suites/test_*.py | sed 's/^test_//'; }
@@ -63,7 +66,7 @@ need_for_suites() {
 
 need_for_all_suites() { need_for_suites "${!suite_needs[@]}"; }
 
-need_for_benchmarks() { need basics tmux rivals torch kubernetes; }
+need_for_benchmarks() { need basics browser ssh tmux rivals torch kubernetes; }
 
 from_debian() {
     local count
@@ -94,6 +97,7 @@ install_jemalloc() { from_debian libjemalloc2; }
 install_prometheus() { from_debian prometheus; }
 install_rivals() { from_debian prometheus-node-exporter task-spooler time; }
 install_slurm() { from_debian munge slurm-client slurmctld slurmd; }
+install_ssh() { from_debian openssh-client openssh-server; }
 install_tmux() { from_debian tmux; }
 install_guest() { .ci/guest-tools "$GUEST_TOOLS"; }
 

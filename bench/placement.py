@@ -107,7 +107,7 @@ def estimates(jobs: Path) -> None:
             writer.writeheader()
             writer.writerows(job | {"time_limit": float(job["duration"]) * factor} for job in rows)
             limited.flush()
-            [run] = simulate("queue", f"--jobs={limited.name}", "--cluster=120x8", "--no-moves", "--estimate-every=1")
+            [run] = simulate("queue", f"--jobs={limited.name}", "--cluster=120x8", "--no-moves", "--estimate-every=200")
             row(name, f"{run['median_estimate_error']:.1%}")
 
 

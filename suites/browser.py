@@ -13,8 +13,8 @@ FLAGS = """--headless --no-sandbox --disable-gpu --disable-quic --no-first-run -
 
 
 @contextlib.contextmanager
-def page(path):
-    """Gives a function that sends a command to a window which shows the file."""
+def page(address, width=None, scheme="light"):
+    """Gives a function that sends a command to a window which shows the file or the URL."""
     (port,) = free_ports(1)
 
     def send(method, route, body=None):
@@ -37,5 +37,10 @@ def page(path):
         wanted = {"goog:chromeOptions": {"args": FLAGS.split()}, "goog:loggingPrefs": {"browser": "ALL"}}
         session = "/session/" + send("POST", "/session", {"capabilities": {"alwaysMatch": wanted}})["sessionId"]
         stack.callback(send, "DELETE", session)
-        send("POST", f"{session}/url", {"url": path.as_uri()})
+        if width:
+            size = {"width": width, "height": 860, "deviceScaleFactor": 1, "mobile": width < 600}
+            media = {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
+            for command, parameters in (("setDeviceMetricsOverride", size), ("setEmulatedMedia", media)):
+                send("POST", f"{session}/goog/cdp/execute", {"cmd": f"Emulation.{command}", "params": parameters})
+        send("POST", f"{session}/url", {"url": address if isinstance(address, str) else address.as_uri()})
         yield lambda method, route, body=None: send(method, session + route, body)

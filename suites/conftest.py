@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from lab import Lab
 from rig import BUILD, REPOSITORY, Node
 from team import Team
 
@@ -47,6 +48,14 @@ def idle_team(node, root):
 def team(idle_team):
     idle_team.start()
     return idle_team
+
+
+@pytest.fixture
+def lab(node, root):
+    require(Path("/usr/sbin/sshd").exists(), "needs OpenSSH's server")
+    lab = Lab(node, {"a": 2, "b": 2, "c": 1})
+    yield lab
+    lab.clean_up()
 
 
 @pytest.fixture

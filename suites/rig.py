@@ -23,12 +23,12 @@ def until(condition, what, seconds=120):
 
 
 class Node:
-    def __init__(self, folder):
+    def __init__(self, folder, gpus=8):
         self.folder = folder
         self.driver = folder / "driver"
         self.users = []
         self.processes = []
-        subprocess.run([BUILD / "standin", self.driver], check=True)
+        subprocess.run([BUILD / "standin", self.driver, f"--gpus={gpus}"], check=True)
 
     def description(self):
         return json.loads((self.driver / "node.json").read_text())

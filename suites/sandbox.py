@@ -26,6 +26,18 @@ def own_network(*addresses):
         os.close(outside)
 
 
+@contextlib.contextmanager
+def network_of(pid):
+    """The same for another process's."""
+    libc = ctypes.CDLL(None)
+    with open("/proc/thread-self/ns/net") as outside, open(f"/proc/{pid}/ns/net") as inside:
+        assert libc.setns(inside.fileno(), NEW_NETWORK) == 0
+        try:
+            yield
+        finally:
+            assert libc.setns(outside.fileno(), NEW_NETWORK) == 0
+
+
 def own_cgroups(name):
     """A new one below this process's, in each hierarchy."""
     made = []

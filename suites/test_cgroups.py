@@ -1,54 +1,15 @@
 """Jobs under each version of cgroups, in a virtual machine, where running out of memory harms nothing."""
 
-import functools
 import json
-import os
 import re
-import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
-from conftest import require
-from rig import BUILD, SCRIPTS
+from guest import boot
 
 
 @pytest.fixture(params=[1, 2])
 def said(request, tmp_path_factory):
-    return boot(request.param, tmp_path_factory.getbasetemp())
-
-
-@functools.cache
-def boot(version, scratch):
-    """What the guest's script printed under each name."""
-    require(os.environ.get("GUEST_TOOLS"), "needs GUEST_TOOLS, a folder that .ci/guest-tools has filled")
-    tools, folder = Path(os.environ["GUEST_TOOLS"]), scratch / f"guest{version}"
-    libraries = re.findall(r"/\S+", subprocess.check_output(["ldd", BUILD / "gpuyard"], text=True))
-    files = {"init": SCRIPTS / "guest-init.sh", "bin/busybox": tools / "bin/busybox"}
-    files |= {f"bin/{name}": BUILD / name for name in ("gpuyard", "standin", "testjob", "libgpuyard_standin.so")}
-    for name, source in (files | {library[1:]: library for library in libraries}).items():
-        (folder / "root" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, folder / "root" / name)
-    for name in ("proc", "sys", "dev", "tmp", "etc"):
-        (folder / "root" / name).mkdir()
-    pack = 'chmod -R a+rX . && find . | "$0" cpio -o -H newc > ../root.cpio'
-    subprocess.run(["sh", "-c", pack, tools / "bin/busybox"], cwd=folder / "root", check=True)
-
-    machine = "-accel tcg -cpu max -smp 1 -m 384 -nodefaults -nic none -display none -serial stdio -no-reboot"
-    command = [tools / "usr/bin/qemu-system-x86_64", *machine.split(), "-initrd", folder / "root.cpio"]
-    command += [
-        part
-        for share in ("qemu", "seabios")
-        for place in (tools, Path("/"))
-        for part in ("-L", place / "usr/share" / share)
-    ]
-    command += ["-kernel", next(tools.glob("boot/vmlinuz-*"))]
-    command += ["-append", f"console=ttyS0 loglevel=1 panic=-1 version={version}"]
-    environment = {"LD_LIBRARY_PATH": f"{tools}/usr/lib/x86_64-linux-gnu:{tools}/lib/x86_64-linux-gnu"}
-    guest = subprocess.run(["/usr/bin/timeout", "300", *command], env=environment, input=b"", capture_output=True)
-    console = guest.stdout.decode(errors="replace")
-    print(console, guest.stderr.decode())
-    return {name: text.strip() for name, text in re.findall(r"^@(\w+) (.*)$", console, re.MULTILINE)}
+    return boot("guest-init.sh", tmp_path_factory.getbasetemp() / f"guest{request.param}", f"version={request.param}")
 
 
 def test_a_job_has_a_cgroup_below_the_daemons_which_goes_with_it(said):
@@ -103,3 +64,10 @@ def test_the_drivers_limit_holds_a_job_that_goes_around_the_guard_and_grows_with
     assert within["state"] == grown["state"] == "succeeded" and grown["booked_bytes"] > 20 << 30
     assert said["driver_limit"] == str(11 << 30)
     assert said["refused_limit"].startswith("[] ") and " on " in said["refused_limit"]
+
+
+@pytest.mark.parametrize("said", [2], indirect=True)
+def test_jobs_only_keeps_logins_from_computing_but_not_from_looking_nor_their_jobs(said):
+    assert said["login_before"] == said["login_after"] == "uvm gpu"
+    assert said["login"].endswith("nvidia-uvm: Operation not permitted gpu")
+    assert said["logins_run"] == said["logins_submit"] == said["roots_login"] == "uvm gpu"

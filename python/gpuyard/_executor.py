@@ -78,6 +78,8 @@ class Executor(concurrent.futures.Executor):
     def __init__(self, **options: Unpack[Options]) -> None:
         # A misspelt option is refused at once.
         flags(options)
+        if options.get("server"):
+            raise ValueError("an Executor runs functions on this machine; for another server, use gpuyard.submit")
         self.group = options.get("group") or f"executor-{os.urandom(4).hex()}"
         self._options = {**options, "group": self.group}
         self._numbers = itertools.count()

@@ -50,20 +50,27 @@ class Options(TypedDict, total=False):
     snapshot: bool | None
     cwd: str | os.PathLike[str] | None
     env: Mapping[str, str] | None
+    project: str | None
+    server: str | None
 
 
 class Job:
     """A job, by its id. Each property asks the daemon."""
 
-    def __init__(self, id: int) -> None:
+    def __init__(self, id: int, server: str | None = None) -> None:
         self.id = id
+        self.server = server
 
     def __repr__(self) -> str:
-        return f"gpuyard.Job({self.id})"
+        return f"gpuyard.Job({self.id}, server={self.server!r})" if self.server else f"gpuyard.Job({self.id})"
+
+    def __str__(self) -> str:
+        """As the program takes it."""
+        return f"{self.server}:{self.id}" if self.server else str(self.id)
 
     def info(self) -> dict[str, Any]:
         """What `gpuyard show --json` prints."""
-        found: dict[str, Any] = ask("show", str(self.id))
+        found: dict[str, Any] = ask("show", str(self))
         return found
 
     @property
@@ -78,9 +85,9 @@ class Job:
     def wait(self, timeout: float | None = None, *, check: bool = False) -> Job:
         """Returns the job once it has ended. With `check`, one that didn't succeed raises `JobFailed`."""
         limit = [] if timeout is None else [f"--timeout={duration(timeout)}"]
-        result = run("wait", "--json", *limit, str(self.id))
+        result = run("wait", "--json", *limit, str(self))
         if result.returncode == TIMED_OUT:
-            raise Timeout(f"job {self.id} hasn't ended after {timeout} seconds; wait again, or cancel it", "timed_out")
+            raise Timeout(f"job {self} hasn't ended after {timeout} seconds; wait again, or cancel it", "timed_out")
         [ended] = answer(result)
         if check and ended["state"] != "succeeded":
             raise job_failure(ended)
@@ -88,7 +95,7 @@ class Job:
 
     def logs(self, lines: int | None = None) -> str:
         """Its output so far, or only the last `lines` of it."""
-        result = run("logs", *([] if lines is None else [f"--lines={lines}"]), str(self.id))
+        result = run("logs", *([] if lines is None else [f"--lines={lines}"]), str(self))
         if result.returncode != 0:
             # `logs` has no JSON, so this is what raises an error with a code.
             self.info()
@@ -105,7 +112,7 @@ def submit(argv: Sequence[str | float | os.PathLike[str]], **options: Unpack[Opt
     if isinstance(argv, (str, bytes)):
         raise TypeError(f"argv is a list of words, not one text; for a shell's command, pass ['sh', '-c', {argv!r}]")
     [queued] = ask("submit", *flags(options), "--", *map(word, argv), **context(options))
-    return Job(queued["id"])
+    return Job(queued["id"], queued["server"])
 
 
 def submit_all(commands: Sequence[Sequence[str]], options: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -118,19 +125,21 @@ def cancel(jobs: Sequence[Job]) -> None:
     # The last go first, or they would start as the earlier ones make room.
     for end in range(len(jobs), 0, -MOST_IDS):
         some = jobs[max(0, end - MOST_IDS) : end]
-        result = run("cancel", *(str(job.id) for job in some))
+        result = run("cancel", *(str(job) for job in some))
         if result.returncode != 0 and any(job.state not in ENDED for job in some):
             raise failure(result)
 
 
 def job_failure(ended: Mapping[str, Any]) -> Error:
     reason = f" ({ended['reason']})" if ended["reason"] else ""
-    message = f"job {ended['id']} ended as {ended['state']}{reason}; see `gpuyard logs {ended['id']}`"
+    job = Job(ended["id"], ended.get("server"))
+    message = f"job {job} ended as {ended['state']}{reason}; see `gpuyard logs {job}`"
     return JobFailed(message, ended["state"])
 
 
 def flags(options: Mapping[str, Any]) -> list[str]:
-    words = []
+    # A job on another server gets only the variables that are named. Their values stay out of the command line.
+    words = [f"--env={name}" for name in options.get("env") or {} if options.get("server")]
     for name, value in options.items():
         if name not in Options.__annotations__:
             raise TypeError(f"{name!r} is no option of a job; they are {', '.join(Options.__annotations__)}")
@@ -153,8 +162,6 @@ def context(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def word(value: object) -> str:
-    if isinstance(value, Job):
-        return str(value.id)
     if isinstance(value, (bytes, os.PathLike)):
         return os.fsdecode(value)
     if isinstance(value, Sequence) and not isinstance(value, str):

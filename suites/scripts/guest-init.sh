@@ -108,6 +108,18 @@ sed -i 's/"driver_version": *"[^"]*"/"driver_version": "580.10"/' /tmp/node/node
 say refused_limit yard run --pin 0 --mem 10G -- sh -c 'echo "[$GPUYARD_MEM_DRIVER_BYTES]"; testjob --alloc 20G'
 yard cancel $(cat /tmp/neighbour)
 finished -- true > /dev/null
+
+# The file that only CUDA needs has the number of a harmless device.
+mknod -m 666 /dev/nvidia-uvm c 1 9; mkdir /sys/fs/cgroup/user.slice
+opens='true < /dev/nvidia-uvm && echo uvm; true < /dev/nvidiactl && echo gpu'
+login() { (inside user.slice su u1 -c 'exec "$@"' -- sh "$@"); }
+say login_before login sh -c "$opens"
+echo 'service.jobs_only = true' > /etc/gpuyard/config.toml; yard ps > /dev/null 2>&1
+say login login sh -c "$opens"
+say roots_login inside user.slice sh -c "$opens"
+say logins_run login gpuyard run -- sh -c "$opens"
+say logins_submit login sh -c 'gpuyard logs -f $(gpuyard submit -- sh -c "$0") 2>/dev/null' "$opens"
 gpuyard daemon stop
+say login_after login sh -c "$opens"
 say service_left_over find /sys/fs/cgroup/gpuyard-jobs -name "gpuyard-job-$job-*"
 reboot -f

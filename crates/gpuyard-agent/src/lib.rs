@@ -17,3 +17,5 @@ pub mod sys;
 pub use self::dispatch::run_helper;
 pub use self::sys::clock::now;
 pub use self::sys::error::{Error, Result};
+pub use self::sys::identity::{group_id, user_id};
+pub use self::sys::os::{exit_when_unread, random};

@@ -45,7 +45,7 @@ impl Command {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Context {
     pub variables: Vec<(Raw, Raw)>,
     pub attributes: Attributes,
@@ -54,7 +54,7 @@ pub struct Context {
 /// A resource's number, its soft limit and its hard limit.
 pub type Limit = (u32, u64, u64);
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attributes {
     pub umask: u32,
     pub limits: Vec<Limit>,
@@ -63,6 +63,11 @@ pub struct Attributes {
 }
 
 impl Context {
+    pub fn set(&mut self, name: Raw, value: Raw) {
+        self.variables.retain(|(other, _)| *other != name);
+        self.variables.push((name, value));
+    }
+
     pub fn pairs(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
         self.variables.iter().map(|(name, value)| (name.as_os_str(), value.as_os_str()))
     }

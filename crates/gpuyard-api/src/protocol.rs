@@ -3,12 +3,15 @@
 //! Every request can be sent again safely, which is how clients outlive a daemon.
 
 use gpuyard_core::audit::AuditEntry;
+use gpuyard_core::engine::Prospect;
 use gpuyard_core::job::{Change, JobId, MoveCommand, MoveRecord, Options, Update};
 use gpuyard_core::process::ProcessId;
 use gpuyard_core::raw::Raw;
 use gpuyard_core::rejection::Rejection;
 use gpuyard_core::request;
+use gpuyard_core::reservation::Beneficiary;
 use gpuyard_core::units::{Bytes, Millis};
+use gpuyard_core::usage::{Breakdown, Use};
 use gpuyard_core::visibility::Viewpoint;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +19,9 @@ use crate::event::JobEvent;
 use crate::invocation::{Command, Context};
 use crate::metrics::RunningJobs;
 use crate::order::Order;
-use crate::view::{GpuView, JobView, Omitted, PlanView, StatusView, TopSnapshot, UsageView};
+use crate::view::{
+    GpuView, JobView, LimitView, Omitted, PlanView, ReservationView, StatusView, TopSnapshot, UsageView,
+};
 
 /// The oldest version that is spoken, which is that of the first release.
 pub const OLDEST_VERSION: u32 = 4;
@@ -28,8 +33,10 @@ pub const ID_VERSION: u32 = 6;
 const GROWTH_VERSION: u32 = 7;
 /// From this version, a job can be updated, begin later or run a snapshot, and a submission can be a dry run.
 const UPDATE_VERSION: u32 = 8;
+/// From this version there are reservations, projects, reasons for a cancel, and what other machines ask for.
+const LAB_VERSION: u32 = 9;
 /// The newest version that is spoken. It is raised when an older program would misread a request or a reply.
-pub const NEWEST_VERSION: u32 = 8;
+pub const NEWEST_VERSION: u32 = 9;
 /// Room for the largest sweep, at 300 bytes a job.
 pub const LARGEST_REQUEST: Bytes = Bytes::mib(32);
 pub const LONGEST_NAME: usize = 256;
@@ -87,6 +94,10 @@ pub enum Request {
     },
     Cancel(Vec<JobId>),
     CancelGroup(String),
+    CancelBecause {
+        jobs: Vec<JobId>,
+        reason: String,
+    },
     /// From a shim: the disk has refused its job's output. It gets no reply.
     LackOfSpace,
     /// From a guard, which writes this by hand: an allocation would take its job over its limit on the GPU at this position
@@ -110,6 +121,25 @@ pub enum Request {
     },
     /// Have the server empty in this time, or with `None` open again.
     Close(Option<Millis>),
+    Reserve {
+        ticket: u64,
+        beneficiary: Beneficiary,
+        gpus: u32,
+        models: Vec<String>,
+        from: Millis,
+        until: Millis,
+    },
+    Unreserve(u64),
+    Reservations,
+    /// Those of this user, or else of the caller.
+    Limits(Option<u32>),
+    /// The jobs that have ended last, the latest first.
+    LastEnded(usize),
+    UsageBy {
+        by: Breakdown,
+        since: Millis,
+        until: Millis,
+    },
     Rebalance,
     /// What `Rebalance` would do.
     Plan,
@@ -139,6 +169,14 @@ impl Request {
     /// The oldest version in which it means the same.
     pub fn version(&self) -> u32 {
         match self {
+            Self::Submit(submission) if submission.needs_lab_version() => LAB_VERSION,
+            Self::CancelBecause { .. }
+            | Self::Reserve { .. }
+            | Self::Unreserve(_)
+            | Self::Reservations
+            | Self::Limits(_)
+            | Self::LastEnded(_)
+            | Self::UsageBy { .. } => LAB_VERSION,
             Self::Submit(submission) if submission.needs_update_version() => UPDATE_VERSION,
             Self::Amend { update: Some(_), .. } | Self::WatchAny(_) => UPDATE_VERSION,
             Self::Submit(submission) if submission.request.auto.is_some() => GROWTH_VERSION,
@@ -173,7 +211,7 @@ impl Request {
 }
 
 /// How one job of a sweep differs from the others: its name, its arguments and its [`Options::output`].
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Point(
     pub Option<String>,
     pub Vec<Raw>,
@@ -197,9 +235,17 @@ pub struct Submission {
     /// It is only judged. The reply has no ids.
     #[serde(default)]
     pub is_dry_run: bool,
+    /// A dry run is answered with [`Reply::Prospect`].
+    #[serde(default)]
+    pub wants_prospect: bool,
 }
 
 impl Submission {
+    fn needs_lab_version(&self) -> bool {
+        let Options { project, code, .. } = &self.options;
+        self.wants_prospect || project.is_some() || code.as_ref().is_some_and(|code| code.has_travelled)
+    }
+
     fn needs_update_version(&self) -> bool {
         let Options { begin, array, code, .. } = &self.options;
         self.is_dry_run
@@ -247,6 +293,11 @@ pub enum Reply {
         omitted: Vec<Omitted>,
     },
     Usage(Vec<UsageView>),
+    UsageBy(Vec<(Option<String>, Use)>),
+    Prospect(Prospect),
+    Reserved(u64),
+    Reservations(Vec<ReservationView>),
+    Limits(Vec<LimitView>),
     Audit(Vec<AuditEntry>),
     Gpus(Vec<GpuView>),
     #[serde(rename = "look")]

@@ -15,6 +15,9 @@ use crate::metrics::Snapshot;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JobView {
     pub id: JobId,
+    /// As the user names it, if it was reached as another server.
+    #[serde(default)]
+    pub server: Option<String>,
     #[serde(default)]
     pub uuid: Option<uuid::Uuid>,
     pub name: String,
@@ -25,7 +28,8 @@ pub struct JobView {
     /// It is another user's, so its command, folder, warnings and training are left out.
     #[serde(default)]
     pub redacted: bool,
-    #[serde(skip)]
+    /// Any user may know its name.
+    #[serde(default)]
     pub is_named: bool,
     pub state: JobState,
     pub gpus: Vec<u32>,
@@ -43,6 +47,11 @@ pub struct JobView {
     /// When it will probably start, if it waits and that can be known.
     #[serde(default)]
     pub estimated_start_ms: Option<Millis>,
+    /// The GPUs that it would then get.
+    #[serde(default)]
+    pub estimated_gpus: Vec<u32>,
+    #[serde(default)]
+    pub estimated_end_ms: Option<Millis>,
     pub command: Vec<String>,
     pub cwd: String,
     /// `None` outside a git checkout.
@@ -52,6 +61,8 @@ pub struct JobView {
     pub priority: i32,
     #[serde(default)]
     pub group: Option<String>,
+    #[serde(default)]
+    pub project: Option<String>,
     #[serde(default)]
     pub held: bool,
     /// For a task of a Slurm script's array, its first job.
@@ -86,6 +97,9 @@ pub struct JobView {
     pub cpu_cores: Option<f32>,
     pub ram_bytes: Option<Bytes>,
     pub held_idle: bool,
+    /// Those of its GPUs that it leaves alone while it computes on others.
+    #[serde(default)]
+    pub unused_gpus: Vec<u32>,
     /// While its hook sees it train.
     #[serde(default)]
     pub training: Option<Training>,
@@ -107,6 +121,24 @@ pub struct JobView {
     /// The path of its `--output`.
     #[serde(default)]
     pub output: Option<String>,
+}
+
+impl JobView {
+    /// Leaves what any user may know.
+    pub fn redact(&mut self) {
+        self.redacted = true;
+        self.command.clear();
+        self.cwd.clear();
+        self.output = None;
+        self.code = None;
+        if !self.is_named {
+            self.name.clear();
+        }
+        // These can quote the command, or what it printed.
+        self.warnings.clear();
+        self.training = None;
+        self.reason.take_if(|_| self.state.is_final());
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -172,6 +204,8 @@ pub struct StepView {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct GpuView {
+    #[serde(default)]
+    pub server: Option<String>,
     pub index: u32,
     pub mig_slot: Option<u32>,
     pub uuid: Option<String>,
@@ -198,6 +232,9 @@ pub struct GpuView {
     pub owners: Vec<OwnerView>,
     /// The waiting job for which room is kept here.
     pub reserved_for: Option<JobId>,
+    /// The present or next one that has it.
+    #[serde(default)]
+    pub reservation: Option<ReservationView>,
     pub compute_mode: Option<ComputeMode>,
     pub bus_id: Option<String>,
     pub core_mhz: Option<u64>,
@@ -243,6 +280,36 @@ pub enum OwnerKind {
     Unknown,
 }
 
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ReservationView {
+    pub id: u64,
+    /// One of these two is given.
+    pub user: Option<String>,
+    pub group: Option<String>,
+    pub gpus: Vec<u32>,
+    pub from_ms: Millis,
+    pub until_ms: Millis,
+    /// Others' jobs that may still run there when it begins, and can't be moved.
+    pub in_the_way: Vec<JobId>,
+}
+
+impl ReservationView {
+    pub fn beneficiary(&self) -> String {
+        self.user.clone().unwrap_or_else(|| format!("group {}", self.group.as_deref().unwrap_or_default()))
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LimitView {
+    /// As in the config.
+    pub setting: String,
+    /// The Unix group whose members have it together.
+    pub group: Option<String>,
+    /// Sizes are in bytes, and times in milliseconds. `None` if there is no limit.
+    pub limit: Option<f64>,
+    pub used: Option<f64>,
+}
+
 /// All that `top` shows.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TopSnapshot {
@@ -251,6 +318,8 @@ pub struct TopSnapshot {
     /// Those that run, then the head of the queue in its order. Long commands are cut.
     pub jobs: Vec<JobView>,
     pub queued_jobs: usize,
+    #[serde(default)]
+    pub reservations: Vec<ReservationView>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

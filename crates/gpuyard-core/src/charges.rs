@@ -28,6 +28,8 @@ pub struct Charge {
     pub user: String,
     pub gpu: DeviceLabel,
     pub above_bookings: f64,
+    /// The job that is furthest above its booking.
+    pub job: Option<JobId>,
     /// By their processes and other gpuyards' jobs.
     pub outside: f64,
     /// Those, if they are more than an idle program. Only then do they count towards a quota.
@@ -151,6 +153,7 @@ fn charge(user: String, gpu: DeviceLabel, parts: &[Parts], tolerance: Tolerance)
     let memory: f64 = others.iter().map(|other| other.memory).sum();
     let time: f64 = others.iter().map(|other| other.time).sum();
     let bytes = others.iter().map(|other| other.bytes).sum();
+    let excess = |job: &Parts| job.memory.max(job.time) - job.booked;
     let mut outsiders = Vec::new();
     if is_more_than_idle(bytes, time, tolerance) {
         outsiders.extend(others.iter().map(|other| other.holder.clone()));
@@ -159,6 +162,10 @@ fn charge(user: String, gpu: DeviceLabel, parts: &[Parts], tolerance: Tolerance)
         user,
         gpu,
         above_bookings: (counted - booked).max(0.0),
+        job: jobs
+            .iter()
+            .max_by(|one, other| excess(one).total_cmp(&excess(other)))
+            .and_then(|parts| parts.holder.job()),
         outside: memory.max(time).min(1.0 - counted),
         outsiders,
     }

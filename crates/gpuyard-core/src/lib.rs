@@ -24,6 +24,7 @@ pub mod process;
 pub mod raw;
 pub mod rejection;
 pub mod request;
+pub mod reservation;
 pub mod retention;
 pub mod scheduler;
 pub mod selector;

@@ -177,6 +177,11 @@ impl Client {
 
     /// Sends a request, again and to a new daemon if need be, until it is answered.
     pub(crate) fn call(&mut self, request: &Request) -> Result<Reply> {
+        self.call_as(request, false)
+    }
+
+    /// `again` says that another process may have sent it before.
+    fn call_as(&mut self, request: &Request, mut again: bool) -> Result<Reply> {
         let timeout = (!matches!(
             request,
             Request::Watch(_)
@@ -185,13 +190,14 @@ impl Client {
                 | Request::WatchAll { .. }
                 | Request::Cancel(_)
                 | Request::CancelGroup(_)
+                | Request::CancelBecause { .. }
                 | Request::Move { .. }
                 | Request::Drain { .. }
                 | Request::Rebalance
         ))
         .then_some(PATIENCE);
         let mut started = Instant::now();
-        let mut again = false;
+
         while timeout.is_none_or(|timeout| started.elapsed() < timeout) {
             self.connect()?.send(request, again)?;
             if let Heard::Reply(reply) = self.listen(timeout)? {

@@ -1,17 +1,24 @@
 //! A method for each request that may start a daemon, with its reply unwrapped.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use gpuyard_api::event::JobEvent;
 use gpuyard_api::invocation::{Command, Context};
 use gpuyard_api::protocol::{Mode, Point, Reply, Request, Submission};
-use gpuyard_api::view::{GpuView, JobView, Omitted, PlanView, TopSnapshot, UsageView};
+use gpuyard_api::view::{
+    GpuView, JobView, LimitView, Omitted, PlanView, ReservationView, TopSnapshot, UsageView,
+};
 use gpuyard_core::audit::AuditEntry;
+use gpuyard_core::engine::Prospect;
 use gpuyard_core::job::{Change, JobId, MoveCommand, MoveRecord, Options, Update};
 use gpuyard_core::process::ProcessId;
 use gpuyard_core::rejection::{ErrorCode, Rejection};
 use gpuyard_core::request;
+use gpuyard_core::reservation::Beneficiary;
 use gpuyard_core::units::Millis;
+use gpuyard_core::usage::{Breakdown, Use};
+use gpuyard_core::visibility::Viewpoint;
 use gpuyard_probe::process::ProcessIdExt;
 
 use super::{Client, Heard, unexpected};
@@ -31,6 +38,7 @@ pub enum Awaited {
 }
 
 /// What `submit` queues.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Batch {
     pub request: request::Request,
     pub options: Options,
@@ -38,6 +46,26 @@ pub struct Batch {
     pub context: Context,
     /// The rest of a sweep.
     pub more: Vec<Point>,
+}
+
+impl Batch {
+    /// The oldest version of the API that has all that it uses.
+    pub fn version(&self) -> u32 {
+        Request::Submit(Box::new(self.clone().into_submission())).version()
+    }
+
+    fn into_submission(self) -> Submission {
+        submission(self.request, self.options, self.command, Mode::Detached(self.context), self.more)
+    }
+
+    fn into_dry_run(self, wants_prospect: bool) -> Request {
+        Request::Submit(Box::new(Submission {
+            is_dry_run: true,
+            wants_prospect,
+            may_replace_daemon: false,
+            ..self.into_submission()
+        }))
+    }
 }
 
 fn submission(
@@ -49,7 +77,17 @@ fn submission(
 ) -> Submission {
     let options = Options { parent: std::env::var(crate::formats::attempt::MARKER).ok(), ..options };
     let token = os::random() as i64;
-    Submission { token, request, options, command, mode, more, may_replace_daemon: true, is_dry_run: false }
+    Submission {
+        token,
+        request,
+        options,
+        command,
+        mode,
+        more,
+        may_replace_daemon: true,
+        is_dry_run: false,
+        wants_prospect: false,
+    }
 }
 
 impl Client {
@@ -61,10 +99,14 @@ impl Client {
         mode: Mode,
         more: Vec<Point>,
     ) -> Result<JobId> {
-        let mut request = Request::Submit(Box::new(submission(request, options, command, mode, more)));
+        self.send_submission(submission(request, options, command, mode, more), false)
+    }
+
+    fn send_submission(&mut self, submission: Submission, again: bool) -> Result<JobId> {
+        let mut request = Request::Submit(Box::new(submission));
         let mut replacements = 0;
         loop {
-            match (self.call(&request)?, &mut request) {
+            match (self.call_as(&request, again)?, &mut request) {
                 (Reply::Submitted(id), _) => return Ok(id),
                 (Reply::Outgrown, Request::Submit(submission)) if submission.may_replace_daemon => {
                     self.connection = None;
@@ -78,28 +120,27 @@ impl Client {
         }
     }
 
-    /// Returns the ids of the job and of `more`, once all are on disk.
-    pub fn submit(
-        &mut self,
-        Batch { request, options, command, context, more }: Batch,
-    ) -> Result<Vec<JobId>> {
-        let further = more.len() as u64;
-        let last = self.submit_as(request, options, command, Mode::Detached(context), more)?;
+    /// Returns the ids of the job and of `more`, once all are on disk. A `token` that has been used before gives the ids
+    /// that it got then.
+    pub fn submit(&mut self, batch: Batch, token: Option<i64>) -> Result<Vec<JobId>> {
+        let further = batch.more.len() as u64;
+        let mut submission = batch.into_submission();
+        submission.token = token.unwrap_or(submission.token);
+        let last = self.send_submission(submission, token.is_some())?;
         Ok((last.0.saturating_sub(further)..=last.0).map(JobId).collect())
     }
 
     /// Fails as [`Client::submit`] would, and queues nothing.
-    pub fn try_submitting(
-        &mut self,
-        Batch { request, options, command, context, more }: Batch,
-    ) -> Result<()> {
-        let real = submission(request, options, command, Mode::Detached(context), more);
-        self.ids(&Request::Submit(Box::new(Submission {
-            is_dry_run: true,
-            may_replace_daemon: false,
-            ..real
-        })))
-        .map(drop)
+    pub fn try_submitting(&mut self, batch: Batch) -> Result<()> {
+        self.ids(&batch.into_dry_run(false)).map(drop)
+    }
+
+    /// The same, and says how soon the jobs would start.
+    pub fn prospect(&mut self, batch: Batch) -> Result<Prospect> {
+        match self.call(&batch.into_dry_run(true))? {
+            Reply::Prospect(prospect) => Ok(prospect),
+            _ => Err(unexpected()),
+        }
     }
 
     /// Books GPUs for a process that runs already.
@@ -173,6 +214,55 @@ impl Client {
     pub fn usage(&mut self, since: Millis, until: Millis) -> Result<Vec<UsageView>> {
         match self.call(&Request::Usage { since, until })? {
             Reply::Usage(users) => Ok(users),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub fn usage_by(
+        &mut self,
+        by: Breakdown,
+        since: Millis,
+        until: Millis,
+    ) -> Result<Vec<(Option<String>, Use)>> {
+        match self.call(&Request::UsageBy { by, since, until })? {
+            Reply::UsageBy(rows) => Ok(rows),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub fn limits(&mut self, uid: Option<u32>) -> Result<Vec<LimitView>> {
+        match self.call(&Request::Limits(uid))? {
+            Reply::Limits(limits) => Ok(limits),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub fn last_ended(&mut self, most: usize) -> Result<Vec<JobView>> {
+        Ok(self.jobs(&Request::LastEnded(most))?.0)
+    }
+
+    /// Returns the reservation's id.
+    pub fn reserve(
+        &mut self,
+        beneficiary: Beneficiary,
+        gpus: u32,
+        models: Vec<String>,
+        period: Range<Millis>,
+    ) -> Result<u64> {
+        let Range { start: from, end: until } = period;
+        match self.call(&Request::Reserve { ticket: os::random(), beneficiary, gpus, models, from, until })? {
+            Reply::Reserved(id) => Ok(id),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub fn unreserve(&mut self, id: u64) -> Result<()> {
+        self.call(&Request::Unreserve(id)).map(drop)
+    }
+
+    pub fn reservations(&mut self) -> Result<Vec<ReservationView>> {
+        match self.call(&Request::Reservations)? {
+            Reply::Reservations(all) => Ok(all),
             _ => Err(unexpected()),
         }
     }
@@ -298,8 +388,12 @@ impl Client {
     }
 
     /// Returns once every process of these jobs is gone.
-    pub fn cancel(&mut self, ids: Vec<JobId>) -> Result<()> {
-        self.jobs(&Request::Cancel(ids)).map(drop)
+    pub fn cancel(&mut self, jobs: Vec<JobId>, reason: Option<String>) -> Result<()> {
+        let request = match reason {
+            Some(reason) => Request::CancelBecause { jobs, reason },
+            None => Request::Cancel(jobs),
+        };
+        self.jobs(&request).map(drop)
     }
 
     pub fn cancel_group(&mut self, name: &str) -> Result<()> {
@@ -334,8 +428,13 @@ impl Client {
         }
     }
 
+    /// Those that this process may use.
     pub fn gpus(&mut self) -> Result<Vec<GpuView>> {
-        match self.call(&Request::Gpus(invocation::viewpoint()))? {
+        self.gpus_from(invocation::viewpoint())
+    }
+
+    pub fn gpus_from(&mut self, viewpoint: Viewpoint) -> Result<Vec<GpuView>> {
+        match self.call(&Request::Gpus(viewpoint))? {
             Reply::Gpus(gpus) => Ok(gpus),
             _ => Err(unexpected()),
         }

@@ -209,6 +209,7 @@ impl Daemon {
             self.claims.amend(&self.attempts, &job);
         }
         self.attempts.tidy();
+        self.machine.keep_logins_off(&self.site);
         self.dispatch([Event::Tick]);
         if self.instance.has_lost_allocation() {
             self.dispatch([Event::AllocationEnded]);
@@ -262,13 +263,14 @@ impl Daemon {
                     self.database.commit(&changes).map_err(|error| error.to_string()),
                 ));
             }
-            Effect::Save(request, setting) => match settings::save(self.site.home(), &setting) {
-                Ok(()) => answers.push_back(Event::Saved { request: Some(request), setting }),
-                Err(error) => answers.extend(self.server.take_reply(
+            Effect::Save(request, setting) => match (settings::save(self.site.home(), &setting), request) {
+                (Ok(()), _) => answers.push_back(Event::Saved { request, setting }),
+                (Err(error), Some(request)) => answers.extend(self.server.take_reply(
                     shared!(self),
                     request,
                     Reply::Refused(error.into()),
                 )),
+                (Err(error), None) => tracing::warn!("{error}"),
             },
             Effect::Annotate(job, annotation) => answers.extend(shared!(self).annotate(job, annotation)),
             Effect::Reply(request, reply) => {
@@ -373,6 +375,7 @@ impl Daemon {
         let settings = Box::new(self.site.settings());
         self.dispatch([Event::Configure(settings)]);
         self.meet_users();
+        self.machine.keep_logins_off(&self.site);
         self.housekeeper.check_limits_soon(self.site.home());
         self.sampler.configure_exporter(&self.site.config().exporter);
     }
@@ -467,7 +470,12 @@ impl Daemon {
 
     fn answer(&mut self, ticked: bool) {
         let parts_problems = || {
-            let problems = [self.machine.problem(), self.attempts.problem(), self.claims.problem()];
+            let problems = [
+                self.machine.problem(),
+                self.machine.logins_problem(),
+                self.attempts.problem(),
+                self.claims.problem(),
+            ];
             problems.into_iter().flatten().map(str::to_owned).chain(self.sampler.problems()).collect()
         };
         let forecast = self.server.forecast.clone();

@@ -1,4 +1,4 @@
-//! The files that keep what an administrator has set: drained GPUs, and the deadline of a drained server.
+//! The files that keep what an administrator has set: drained GPUs, the deadline of a drained server, and reservations.
 
 use std::path::Path;
 
@@ -12,7 +12,8 @@ use crate::sys::error::Result;
 pub fn load(home: &Home) -> Vec<Setting> {
     let drained = read(&home.drained(), "no GPU counts as drained").map(Setting::Drained);
     let closing = read(&home.maintenance(), "the server counts as open").map(Setting::Closing);
-    drained.into_iter().chain(closing).collect()
+    let reservations = read(&home.reservations(), "no GPU counts as reserved").map(Setting::Reservations);
+    [drained, closing, reservations].into_iter().flatten().collect()
 }
 
 fn read<T: DeserializeOwned>(path: &Path, otherwise: &str) -> Option<T> {
@@ -23,6 +24,7 @@ fn read<T: DeserializeOwned>(path: &Path, otherwise: &str) -> Option<T> {
 pub fn save(home: &Home, setting: &Setting) -> Result<()> {
     match setting {
         Setting::Drained(gpus) => replace(&home.drained(), &lines::encode(gpus)),
+        Setting::Reservations(all) => replace(&home.reservations(), &lines::encode(all)),
         Setting::Closing(moment) => replace(&home.maintenance(), &lines::encode(moment)),
     }
 }

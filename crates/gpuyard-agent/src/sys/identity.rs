@@ -106,6 +106,14 @@ pub fn group_id(name: &str) -> Option<u32> {
     unistd::Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw()).or(name.parse().ok())
 }
 
+/// Its number, if it has no name.
+pub fn group_name(gid: u32) -> String {
+    unistd::Group::from_gid(Gid::from_raw(gid))
+        .ok()
+        .flatten()
+        .map_or_else(|| gid.to_string(), |group| group.name)
+}
+
 pub fn user_id(name: &str) -> Option<u32> {
     unistd::User::from_name(name).ok().flatten().map(|user| user.uid.as_raw()).or(name.parse().ok())
 }

@@ -4,6 +4,7 @@ pub(crate) mod cgroup;
 pub(crate) mod clock;
 pub(crate) mod error;
 pub(crate) mod fence;
+pub mod http;
 pub(crate) mod identity;
 pub mod invocation;
 pub mod logging;

@@ -281,14 +281,39 @@ pub fn peer_groups(socket: &std::os::unix::net::UnixStream) -> io::Result<Vec<u3
     }
 }
 
+// From linux/bpf.h.
+const CGROUP_DEVICE: u32 = 6;
+
 /// Has a version 2 cgroup ask `program`, which is BPF, whenever a member opens a device. Programs above it still count.
 pub fn filter_devices(cgroup: BorrowedFd, program: &[[u8; 8]]) -> io::Result<()> {
-    // From linux/bpf.h.
-    const PROG_LOAD: i32 = 5;
     const PROG_ATTACH: i32 = 8;
-    const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
-    const CGROUP_DEVICE: u32 = 6;
     const ALLOW_MULTI: u32 = 2;
+    let loaded = load_device_filter(program)?;
+    let attach = [cgroup.as_raw_fd() as u32, loaded.as_raw_fd() as u32, CGROUP_DEVICE, ALLOW_MULTI];
+    // SAFETY: the array is the start of `bpf_attr`, whose rest the kernel takes as zero.
+    match unsafe { libc::syscall(libc::SYS_bpf, PROG_ATTACH, &raw const attach, size_of_val(&attach)) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// The same, but only for as long as the result is open. It needs Linux 5.7.
+pub fn filter_devices_while_held(cgroup: BorrowedFd, program: &[[u8; 8]]) -> io::Result<OwnedFd> {
+    const LINK_CREATE: i32 = 28;
+    let loaded = load_device_filter(program)?;
+    let link = [loaded.as_raw_fd() as u32, cgroup.as_raw_fd() as u32, CGROUP_DEVICE, 0];
+    // SAFETY: the array is the start of `bpf_attr`, whose rest the kernel takes as zero.
+    let made = unsafe { libc::syscall(libc::SYS_bpf, LINK_CREATE, &raw const link, size_of_val(&link)) };
+    if made < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the call has returned a new descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(made as RawFd) })
+}
+
+fn load_device_filter(program: &[[u8; 8]]) -> io::Result<OwnedFd> {
+    const PROG_LOAD: i32 = 5;
+    const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
     #[repr(C)]
     struct Load {
         kind: u32,
@@ -309,13 +334,23 @@ pub fn filter_devices(cgroup: BorrowedFd, program: &[[u8; 8]]) -> io::Result<()>
         return Err(io::Error::last_os_error());
     }
     // SAFETY: the call has returned a new descriptor.
-    let loaded = unsafe { OwnedFd::from_raw_fd(loaded as RawFd) };
-    let attach = [cgroup.as_raw_fd() as u32, loaded.as_raw_fd() as u32, CGROUP_DEVICE, ALLOW_MULTI];
-    // SAFETY: as above.
-    match unsafe { libc::syscall(libc::SYS_bpf, PROG_ATTACH, &raw const attach, size_of_val(&attach)) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    Ok(unsafe { OwnedFd::from_raw_fd(loaded as RawFd) })
+}
+
+/// Ends this process once nobody reads its standard output. Without a terminal, that is the only sign that `ssh` has gone.
+pub fn exit_when_unread(status: i32) -> io::Result<()> {
+    use nix::sys::signal::{SigSet, SigmaskHow};
+    let watch = move || {
+        let output = io::stdout();
+        let mut polled = [rustix::event::PollFd::new(&output, rustix::event::PollFlags::empty())];
+        while rustix::event::poll(&mut polled, None) != Ok(1) {}
+        std::process::exit(status)
+    };
+    // The thread inherits this mask, so that it takes no signal that was meant for the rest of the program.
+    let own = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let started = std::thread::Builder::new().spawn(watch);
+    own.thread_set_mask()?;
+    started.map(drop)
 }
 
 /// A number that no other process will draw. The standard library seeds its hasher from the kernel, but a fork

@@ -1,21 +1,24 @@
 //! Charging users for GPUs, inside the queue and around it, and the trail of who did what.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::Duration;
+
+use itertools::Itertools;
 
 use super::Engine;
 use crate::audit::AuditEntry;
 use crate::charges::{Charges, Meter};
 use crate::guard::Counted;
 use crate::inventory::{DeviceKey, DeviceLabel};
-use crate::job::{Charge, JobId};
+use crate::job::{Charge, Job, JobId};
 use crate::metrics::usage::Consumer;
 use crate::policy::fair_share::{RecentUse, sampled_use};
 use crate::scheduler::{FairShare, Measured};
 use crate::text::list;
 use crate::time::{Moment, Now};
 use crate::units::Millis;
-use crate::usage::{Hour, Use};
+use crate::usage::{Hour, Payer, Use};
 
 /// Use outside the queue that comes back within this time is the same entry of the audit trail.
 const OUTSIDE_USE_ENDS_AFTER: Duration = Duration::from_secs(600);
@@ -51,20 +54,58 @@ impl Engine {
     /// Charges an attempt up to `until`, and has it count as `gpus` from then on. Both go into one commit.
     pub(super) fn charge(&mut self, id: JobId, until: Millis, gpus: Option<f64>) {
         let Some(job) = self.jobs.edit(id) else { return };
-        let user = self.users.owner_name(job);
         let Some(attempt) = job.attempt_mut() else { return };
         let before = attempt.charge;
         attempt.charge = Charge { gpus: gpus.unwrap_or(before.gpus), until: until.max(before.until) };
-        if before.gpus > 0.0 {
-            let booked = before.gpus * (until - before.until).as_duration().as_secs_f64();
-            self.add_use(user, Use { booked, ..Use::default() });
+        let Some(job) = self.jobs.get(id).filter(|_| before.gpus > 0.0).cloned() else { return };
+        let models =
+            job.devices.iter().map(|device| device.model.clone()).pad_using(1, |_| None).collect_vec();
+        let booked = before.gpus * (until - before.until).as_duration().as_secs_f64() / models.len() as f64;
+        for model in models {
+            self.add_use(self.payer_of(&job, model), Use { booked, ..Use::default() });
         }
     }
 
+    /// For a job that has just been launched. One that awaited others says nothing of the queue.
+    pub(super) fn count_wait(&mut self, id: JobId) {
+        let is_first = |job: &&Rc<Job>| job.restarts == 0 && job.moves.is_empty() && job.adopted().is_none();
+        let Some(job) = self.jobs.get(id).filter(is_first).filter(|job| job.dependencies.is_none()) else {
+            return;
+        };
+        let Some((gpu, started)) = job.devices.first().zip(job.started) else { return };
+        let waited =
+            (started - job.submitted.max(job.options.begin.unwrap_or_default())).as_duration().as_secs_f64();
+        self.add_use(
+            self.payer_of(job, gpu.model.clone()),
+            Use { starts: 1, waited, longest_wait: waited, ..Use::default() },
+        );
+    }
+
+    fn payer_of(&self, job: &Job, model: Option<String>) -> Payer {
+        Payer {
+            user: self.users.owner_name(job),
+            gid: job.owner.as_ref().map(|owner| self.settings.team.group_of(owner)),
+            project: job.options.project.clone(),
+            model,
+        }
+    }
+
+    /// For what was measured on a GPU, with the job that did it, if one of ours did.
+    fn payer_on(&self, gpu: DeviceLabel, user: &str, job: Option<JobId>) -> Payer {
+        let mut devices = self.driver.inventory().into_iter().flat_map(|inventory| &inventory.devices);
+        let model = devices.find(|device| device.label() == gpu).and_then(|device| device.name.clone());
+        if let Some(job) = job.and_then(|id| self.jobs.get(id)) {
+            return self.payer_of(job, model);
+        }
+        let known = self.users.all().find(|known| known.name == user);
+        let gid = known.map(|known| self.settings.team.group_of(&known.identity));
+        Payer { user: user.to_owned(), gid, project: None, model }
+    }
+
     /// It waits for whichever commit comes next.
-    fn add_use(&mut self, user: String, used: Use) {
-        self.accounting.recent.add(&user, used);
-        *self.pending.books_mut().usage.entry((Hour::of(self.now.wall()), user)).or_default() += used;
+    fn add_use(&mut self, payer: Payer, used: Use) {
+        self.accounting.recent.add(&payer.user, used);
+        *self.pending.books_mut().usage.entry((Hour::of(self.now.wall()), payer)).or_default() += used;
     }
 
     pub(super) fn settle_books_if_due(&mut self) {
@@ -96,13 +137,15 @@ impl Engine {
             user_of,
         );
         let seconds = seconds_since(&mut self.accounting.counted_at, self.now);
-        for charge in charges.users.iter().filter(|charge| charge.above_bookings + charge.outside > 0.0) {
-            let used = Use {
-                booked: charge.above_bookings * seconds,
-                outside: charge.outside * seconds,
-                ..Use::default()
-            };
-            self.add_use(charge.user.clone(), used);
+        for charge in &charges.users {
+            if charge.above_bookings > 0.0 {
+                let used = Use { booked: charge.above_bookings * seconds, ..Use::default() };
+                self.add_use(self.payer_on(charge.gpu, &charge.user, charge.job), used);
+            }
+            if charge.outside > 0.0 {
+                let used = Use { outside: charge.outside * seconds, ..Use::default() };
+                self.add_use(self.payer_on(charge.gpu, &charge.user, None), used);
+            }
         }
         if self.instance.is_service {
             self.hold_to_quotas(charges);
@@ -140,9 +183,11 @@ impl Engine {
 
     pub(super) fn account_for_sample<'a>(&mut self, consumers: impl Iterator<Item = &'a Consumer>) {
         let seconds = seconds_since(&mut self.accounting.sampled_at, self.now);
-        for consumer in consumers.filter(|consumer| !consumer.gpus.is_empty()) {
-            if let Some(user) = &consumer.user {
-                self.add_use(user.clone(), sampled_use(consumer, self.driver.inventory(), seconds));
+        for consumer in consumers {
+            let Some(user) = &consumer.user else { continue };
+            for gpu in &consumer.gpus {
+                let payer = self.payer_on(gpu.label(), user, consumer.job.filter(|_| consumer.own));
+                self.add_use(payer, sampled_use(consumer, gpu, self.driver.inventory(), seconds));
             }
         }
     }
@@ -150,8 +195,11 @@ impl Engine {
     /// At the start, and when the half-life may have changed.
     pub(super) fn recall_usage(&mut self, stored: &[(Hour, String, Use)]) {
         let stored = stored.iter().map(|(hour, user, used)| (*hour, user.as_str(), *used));
-        self.accounting.recent =
-            RecentUse::from_history(stored.chain(self.unsaved_usage()), self.settings.half_life, self.now);
+        self.accounting.recent = RecentUse::from_history(
+            stored.chain(self.unsaved_usage().map(|(hour, payer, used)| (hour, payer.user.as_str(), used))),
+            self.settings.half_life,
+            self.now,
+        );
         self.update_shares();
     }
 
@@ -172,6 +220,7 @@ impl Engine {
             }
         }
         self.scheduler.set_shares(shares);
+        self.show_reservations();
     }
 
     pub(super) fn audit(&mut self, caller: Option<u32>, action: &str, detail: &str, refusal: Option<&str>) {
@@ -192,8 +241,8 @@ impl Engine {
     }
 
     /// The use that is not on disk yet.
-    pub fn unsaved_usage(&self) -> impl Iterator<Item = (Hour, &str, Use)> {
-        self.pending.books().usage.iter().map(|((hour, user), used)| (*hour, user.as_str(), *used))
+    pub fn unsaved_usage(&self) -> impl Iterator<Item = (Hour, &Payer, Use)> {
+        self.pending.books().usage.iter().map(|((hour, payer), used)| (*hour, payer, *used))
     }
 
     /// The GPU-seconds that fair share goes by.

@@ -1,17 +1,15 @@
-//! Making bookings hold: stopping a job that takes what a neighbour has booked, telling the neighbour who did it, and
-//! taking GPUs back from a job that does nothing.
+//! Making bookings hold: stopping a job that takes what a neighbour has booked, and telling the neighbour who did it.
 
 use std::collections::BTreeSet;
 
 use super::{Engine, Level};
-use crate::job::{JobId, JobState, MoveMethod};
+use crate::job::JobId;
 use crate::ledger::Holder;
 use crate::moves::Purpose;
 use crate::policy::enforcement::{self, Overuse, describe_offence};
 use crate::policy::sizing;
 use crate::shortfall::Shortfall;
 use crate::text::list;
-use crate::units::Millis;
 
 impl Engine {
     /// Whenever the accounts have been settled.
@@ -71,6 +69,7 @@ impl Engine {
                 }
             }
         }
+        self.tell_idle_holders();
         if let Some(span) = self.settings.reclaim_idle {
             self.reclaim_idle_gpus(span);
         }
@@ -99,41 +98,6 @@ impl Engine {
         }
     }
 
-    fn reclaim_idle_gpus(&mut self, span: Millis) {
-        let idle: Vec<_> = self.watches.keys().copied().filter(|id| self.may_reclaim(*id, span)).collect();
-        // The GPUs of a job that is on its way out may be all that the waiting one needs.
-        if idle.is_empty() || !self.placement.leaving.is_empty() {
-            return;
-        }
-        let going =
-            self.started_jobs().filter(|job| job.cancelling().is_some() || job.label() == JobState::Moving);
-        let going: Vec<_> = going.map(|job| job.id).collect();
-        let Some((waiting, in_the_way)) = self.scheduler.idle_in_the_way(&idle, &going, self.now.wall())
-        else {
-            return;
-        };
-        let reason = format!(
-            "it held its GPU for {span} without using it, and job {waiting} waited for that (bookings.reclaim_idle)"
-        );
-        for id in in_the_way {
-            if self.jobs.get(id).is_some_and(|job| job.options.means == MoveMethod::Never) {
-                self.stop_for(id, &reason);
-            } else if self.suspend_for(id, Purpose::Request, &reason).is_ok() {
-                self.report_act(id, "suspend", &reason);
-            }
-        }
-    }
-
-    fn may_reclaim(&self, id: JobId, span: Millis) -> bool {
-        let (Some(job), Some(watch)) = (self.jobs.get(id), self.watches.get(&id)) else { return false };
-        let last_move = job.moves.last();
-        let has_just_refused = last_move
-            .is_some_and(|(_, last)| last.problem.is_some() && self.now.wall() - last.began_ms < span);
-        job.runs_undisturbed()
-            && watch.host_work.shows_idle(watch.usage.as_deref(), span, self.now)
-            && (job.options.means == MoveMethod::Never || (!has_just_refused && self.can_suspend(job)))
-    }
-
     /// In a round: has the jobs that can restart save before the server is to be empty.
     pub(super) fn empty_for_maintenance(&mut self) {
         let Some(closing) = self.placement.closes_at else { return };
@@ -146,12 +110,12 @@ impl Engine {
         }
     }
 
-    fn stop_for(&mut self, id: JobId, reason: &str) {
+    pub(super) fn stop_for(&mut self, id: JobId, reason: &str) {
         self.report_act(id, "cancel", reason);
         self.cancel(id, reason);
     }
 
-    fn report_act(&mut self, id: JobId, action: &str, reason: &str) {
+    pub(super) fn report_act(&mut self, id: JobId, action: &str, reason: &str) {
         self.log(Level::Info, format!("{action} job {id}: {reason}"));
         self.audit(None, action, &format!("job {id}: {reason}"), None);
     }

@@ -17,10 +17,11 @@ impl Engine {
     pub(super) fn obey(&mut self, request: RequestId, caller: Option<Identity>, command: Command) {
         let result = match command {
             Command::Submit(new) => self.submit(request, caller, *new),
-            Command::Cancel(jobs) => {
+            Command::Cancel { jobs, reason } => {
+                let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
                 // Later jobs go first, so that one that depends on another is cancelled in its own right.
                 for id in jobs.iter().rev() {
-                    self.cancel(*id, &self.on_whose_word(caller.as_ref(), *id));
+                    self.cancel(*id, &(self.on_whose_word(caller.as_ref(), *id) + &reason));
                 }
                 self.grant(request, Answer::Jobs(jobs));
                 Ok(())
@@ -40,6 +41,8 @@ impl Engine {
                 self.request_growth(request, token, gpu, bytes);
                 Ok(())
             }
+            Command::Reserve(new) => self.await_reading(request, MoveRequest::Reserve(new)),
+            Command::Unreserve { id, again } => self.unreserve(request, id, again),
             Command::Close(within) => self.close(request, within),
         };
         if let Err(rejection) = result {
@@ -108,7 +111,10 @@ impl Engine {
             let message = format!("a drain can be set at most {FURTHEST_CLOSING} ahead");
             return Err(Rejection::new(ErrorCode::Invalid, message));
         }
-        self.emit(Effect::Save(request, Setting::Closing(within.map(|within| self.now.wall() + within))));
+        self.emit(Effect::Save(
+            Some(request),
+            Setting::Closing(within.map(|within| self.now.wall() + within)),
+        ));
         Ok(())
     }
 
@@ -121,6 +127,7 @@ impl Engine {
                     self.await_calm(request);
                 }
             }
+            Setting::Reservations(reservations) => self.take_reservations(request, reservations),
             Setting::Closing(moment) => {
                 self.placement.closes_at = moment;
                 self.scheduler.close_at(moment);

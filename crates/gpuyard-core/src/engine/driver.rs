@@ -122,7 +122,13 @@ impl Driver {
 
     pub(super) fn placed(&self, grant: &Grant) -> Vec<Placed> {
         let devices = grant.devices().filter_map(|key| self.inventory()?.device(key));
-        devices.map(|device| Placed { label: device.label(), uuid: device.uuid.clone() }).collect()
+        devices
+            .map(|device| Placed {
+                label: device.label(),
+                uuid: device.uuid.clone(),
+                model: device.name.clone(),
+            })
+            .collect()
     }
 
     pub(super) fn indexes(&self, grant: &Grant) -> Vec<u32> {

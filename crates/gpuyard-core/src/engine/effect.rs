@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use super::{Annotation, RequestId, Setting};
+use super::{Annotation, Prospect, RequestId, Setting};
 use crate::audit::AuditEntry;
 use crate::group::GroupName;
 use crate::guard::{DriverLimit, Limit};
@@ -17,7 +17,7 @@ use crate::rejection::Rejection;
 use crate::scheduler::Grant;
 use crate::signal::Signal;
 use crate::units::Millis;
-use crate::usage::{Hour, Use};
+use crate::usage::{Hour, Payer, Use};
 
 #[derive(Debug)]
 pub enum Effect {
@@ -40,7 +40,7 @@ pub enum Effect {
     /// Store all of it or none, and answer with `Committed`.
     Commit(Changes),
     /// Answer with `Saved`, or refuse the request.
-    Save(RequestId, Setting),
+    Save(Option<RequestId>, Setting),
     /// Answer with `Annotate`, if the disk still has the job.
     Annotate(JobId, Annotation),
 
@@ -149,7 +149,7 @@ pub struct Changes {
 /// What a commit stores beside the jobs.
 #[derive(Debug, Clone, Default)]
 pub struct Books {
-    pub usage: BTreeMap<(Hour, String), Use>,
+    pub usage: BTreeMap<(Hour, Payer), Use>,
     pub audit: Vec<AuditEntry>,
     /// The names that stand for a new group from these jobs on.
     pub new_groups: Vec<(GroupName, JobId)>,
@@ -179,6 +179,9 @@ pub enum Answer {
     Jobs(Vec<JobId>),
     Moves(Vec<MoveRecord>),
     Plans(Vec<PlannedMoves>),
+    Prospect(Prospect),
+    /// The id of the latest reservation.
+    Reserved(u64),
 }
 
 /// Moves that the rebalancer would make together. Gains and costs are seconds.

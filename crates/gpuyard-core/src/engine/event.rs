@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use super::Settings;
+use super::{PastJob, Settings};
 use crate::guard::{Counts, DriverLimit};
 use crate::identity::Identity;
 use crate::inventory::{DeviceKey, Inventory};
@@ -19,6 +19,7 @@ use crate::policy::sizing::{Estimate, Signature};
 use crate::process::{JobCgroup, ProcessId};
 use crate::raw::Raw;
 use crate::request::Request;
+use crate::reservation::{Beneficiary, Reservations};
 use crate::time::Moment;
 use crate::units::{Bytes, MilliCpus, Millis};
 use crate::usage::{Hour, Use};
@@ -113,7 +114,10 @@ pub struct RequestId(pub u64);
 pub enum Command {
     Submit(Box<NewJobs>),
     /// In order of id. It is done once they have been told to stop.
-    Cancel(Vec<JobId>),
+    Cancel {
+        jobs: Vec<JobId>,
+        reason: Option<String>,
+    },
     Amend {
         jobs: Vec<Rc<Job>>,
         change: Change,
@@ -135,6 +139,11 @@ pub enum Command {
     },
     /// Have the server empty in this time, or with `None` open again.
     Close(Option<Millis>),
+    Reserve(NewReservation),
+    Unreserve {
+        id: u64,
+        again: bool,
+    },
     Rebalance,
     /// What `Rebalance` would do.
     Plan,
@@ -145,6 +154,16 @@ pub enum Command {
         gpu: usize,
         bytes: Bytes,
     },
+}
+
+#[derive(Debug)]
+pub struct NewReservation {
+    pub ticket: u64,
+    pub beneficiary: Beneficiary,
+    pub gpus: u32,
+    pub models: Vec<String>,
+    pub from: Millis,
+    pub until: Millis,
 }
 
 /// One job, or a sweep that is accepted whole or not at all.
@@ -161,6 +180,8 @@ pub struct NewJobs {
     pub continues_group: bool,
     /// They are only judged.
     pub is_dry_run: bool,
+    /// With the jobs that have lately succeeded, a dry run is answered with its prospect.
+    pub past: Option<Vec<PastJob>>,
 }
 
 /// How one job of a sweep differs from the others.
@@ -198,6 +219,7 @@ pub enum Setting {
     Drained(BTreeSet<DeviceKey>),
     /// When the server is to be empty.
     Closing(Option<Millis>),
+    Reservations(Reservations),
 }
 
 #[derive(Debug, Clone, Default)]

@@ -8,6 +8,7 @@ use super::watch::Link;
 use crate::group::GroupName;
 use crate::job::{Job, JobId, MoveTally, Suspension};
 use crate::metrics::usage::Consumer;
+use crate::policy::limits::Caps;
 use crate::scheduler::{Shortage, Wait};
 use crate::selector;
 use crate::text::count;
@@ -67,6 +68,20 @@ impl Engine {
     /// When the server is to be empty.
     pub fn closes_at(&self) -> Option<Millis> {
         self.placement.closes_at
+    }
+
+    /// What a user's jobs have booked now, and how many of them run.
+    pub fn held_by(&self, uid: u32) -> Caps {
+        let jobs = self.started_jobs().filter(|job| job.uid() == Some(uid));
+        let attempts: Vec<_> = jobs.filter_map(|job| job.attempt()).collect();
+        Caps {
+            milli_gpus: Some(
+                attempts.iter().map(|attempt| (attempt.charge.gpus * 1000.0).round() as u64).sum(),
+            ),
+            cpus: Some(attempts.iter().map(|attempt| attempt.grant.cpus).sum()),
+            ram: Some(attempts.iter().map(|attempt| attempt.grant.ram).sum()),
+            running: Some(attempts.len()),
+        }
     }
 
     pub fn move_tallies(&self) -> Vec<MoveTally> {

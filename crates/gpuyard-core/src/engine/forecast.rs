@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::Engine;
 use crate::job::{Job, JobId};
-use crate::scheduler::{Future, Grant, Scheduler};
+use crate::scheduler::{Estimate, Future, Grant, Scheduler, Submission};
 use crate::units::Millis;
 
 /// Jobs beyond this many get no estimate, which bounds the cost.
@@ -24,6 +26,27 @@ struct Expectation<'a> {
     /// The median lengths, by owner and command or group.
     commands: BTreeMap<(u32, u64), Millis>,
     groups: BTreeMap<(u32, String), Millis>,
+    /// Stands for every job that the engine doesn't have.
+    newcomer: Option<&'a Job>,
+}
+
+/// What a forecast says.
+#[derive(Debug, Default)]
+pub struct Forecast {
+    pub starts: BTreeMap<JobId, Estimate>,
+    /// Of running jobs, and of those that have a start.
+    pub ends: BTreeMap<JobId, Millis>,
+}
+
+/// How jobs would fare if they were submitted now.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Prospect {
+    /// How long the first few would wait, as far as that is known. The shortest comes first.
+    pub waits: Vec<Millis>,
+    /// How many of the GPUs suit them.
+    pub gpus: usize,
+    /// How many GPUs the jobs that run or wait have asked for.
+    pub demand: usize,
 }
 
 fn medians<Key: Ord>(lengths: impl Iterator<Item = (Key, Millis)>) -> BTreeMap<Key, Millis> {
@@ -42,6 +65,7 @@ impl<'a> Expectation<'a> {
     fn new(engine: &'a Engine, past: &[&PastJob]) -> Self {
         Self {
             engine,
+            newcomer: None,
             commands: medians(
                 past.iter().filter_map(|job| Some(((job.uid, job.command_digest?), job.length))),
             ),
@@ -75,7 +99,7 @@ impl Future for Expectation<'_> {
     }
 
     fn length(&self, id: JobId) -> Option<Millis> {
-        let job = self.engine.jobs.get(id)?;
+        let job = self.engine.jobs.get(id).map(|job| &**job).or(self.newcomer)?;
         self.usual_rest(job).into_iter().chain(job.request.time.map(|limit| limit - job.time_spent)).min()
     }
 
@@ -93,20 +117,48 @@ impl Future for Expectation<'_> {
 
 impl Engine {
     /// By time limits, and by how long `past` jobs with the same command or group have taken.
-    pub fn forecast(&self, past: &[&PastJob]) -> BTreeMap<JobId, Millis> {
+    pub fn forecast(&self, past: &[&PastJob]) -> Forecast {
         let future = Expectation::new(self, past);
+        let end_of = |job: &JobId| Some((*job, future.end(*job, self.scheduler.grant_of(*job)?)?));
+        let mut forecast =
+            Forecast { starts: BTreeMap::new(), ends: self.watches.keys().filter_map(end_of).collect() };
         // Copying a long queue takes a while, and tells nothing if nothing is known to happen.
-        if self.scheduler.is_at_a_standstill(&future) {
-            return BTreeMap::new();
+        if self.scheduler.jobs().count() > self.watches.len() && !self.scheduler.is_at_a_standstill(&future) {
+            forecast.starts = self.forecast_on(self.scheduler.clone(), &future);
         }
-        self.forecast_on(self.scheduler.clone(), &future)
+        for (job, estimate) in &forecast.starts {
+            forecast.ends.extend(future.length(*job).map(|length| (*job, estimate.start + length)));
+        }
+        forecast
     }
 
     pub(super) fn forecast_by_limits(&self, scheduler: Scheduler) -> BTreeMap<JobId, Millis> {
-        self.forecast_on(scheduler, &Expectation::new(self, &[]))
+        let starts = self.forecast_on(scheduler, &Expectation::new(self, &[]));
+        starts.into_iter().map(|(job, estimate)| (job, estimate.start)).collect()
     }
 
-    fn forecast_on(&self, scheduler: Scheduler, future: &Expectation) -> BTreeMap<JobId, Millis> {
+    /// For `count` jobs like one that has passed the gate. The scheduler must know its owner.
+    pub(super) fn prospect(&self, job: &Job, count: usize, past: &[PastJob]) -> Prospect {
+        let Some(needs) = &job.needs else { return Prospect::default() };
+        let mut scheduler = self.scheduler.clone();
+        for id in (job.id.0..).map(JobId).take(count.min(MOST_STARTS)) {
+            let (owner, priority) = (job.uid().unwrap_or(0), job.options.priority);
+            scheduler.submit(Submission { owner, priority, ..Submission::new(id, needs.clone()) });
+        }
+        let future =
+            Expectation { newcomer: Some(job), ..Expectation::new(self, &past.iter().collect::<Vec<_>>()) };
+        let starts = self.forecast_on(scheduler, &future);
+        let suited = self.scheduler.accounts().filter(|account| {
+            account.problem().is_none() && needs.portion(&account.device, &account.key).is_some()
+        });
+        Prospect {
+            waits: starts.range(job.id..).map(|(_, estimate)| estimate.start - self.now.wall()).collect(),
+            gpus: suited.count(),
+            demand: self.jobs.live().filter_map(|job| Some(job.needs.as_ref()?.gpus as usize)).sum(),
+        }
+    }
+
+    fn forecast_on(&self, scheduler: Scheduler, future: &Expectation) -> BTreeMap<JobId, Estimate> {
         let mut starts = 0;
         scheduler.forecast(self.now.wall(), future, |_| {
             starts += 1;

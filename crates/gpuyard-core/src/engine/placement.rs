@@ -8,6 +8,7 @@ use crate::inventory::{Device, DeviceKey};
 use crate::job::JobId;
 use crate::ledger::{Account, Ledger, Owner, Tenant};
 use crate::request::Host;
+use crate::reservation::Reservations;
 use crate::scheduler::{Start, Trust};
 use crate::selector;
 use crate::shortfall::{Shortfall, Shortfalls};
@@ -39,6 +40,7 @@ pub(super) struct Placement {
     pub drained: BTreeSet<DeviceKey>,
     /// When the server is to be empty.
     pub closes_at: Option<Millis>,
+    pub reservations: Reservations,
     /// Attempts that have left their GPUs. Those are free once a later reading shows what they left behind.
     pub leaving: Vec<Leaver>,
     /// The pass that waits for its survey.
@@ -182,14 +184,17 @@ impl Engine {
         if pass.has_new_reading {
             self.verify_moves();
         }
+        if may_give_gpus || pass.has_new_reading {
+            self.improve_reservations();
+        }
         if pass.wants_round && may_give_gpus {
             self.serve_waiting_growth();
             self.make_round();
         } else if !pass.wants_round && pass.has_new_reading && pass.is_current {
             self.uphold_bookings();
         }
-        // Nothing is put on a GPU that is about to be drained. The next reading follows at once.
-        if pass.may_start && self.unsaved_drain().is_none() {
+        // Nothing is put on a GPU that is about to be drained or reserved. The next reading follows at once.
+        if pass.may_start && !self.is_saving_setting() {
             let trust = match self.driver.fault() {
                 Some(_) => Trust::None,
                 None if may_give_gpus => Trust::Current,

@@ -93,6 +93,7 @@ impl Engine {
     pub(super) fn take_launch(&mut self, id: JobId) {
         let is_moving = self.jobs.get(id).is_some_and(|job| job.active_move().is_some());
         if !self.intake.announced.remove(&id) && !is_moving {
+            self.count_wait(id);
             self.announce(id, NotifyEvent::Start, None);
         }
     }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use uuid::Uuid;
 
 use super::placement::NODE;
-use super::{Answer, Effect, Engine, NewJobs, Reply, RequestId, Variant, groups};
+use super::{Answer, Effect, Engine, NewJobs, PastJob, Prospect, Reply, RequestId, Variant, groups};
 use crate::identity::Identity;
 use crate::job::{Dependencies, Ending, Job, JobId, Origin};
 use crate::policy::admission::{self, Gate, SLOW_DRIVER};
@@ -87,7 +87,11 @@ impl Engine {
                     Reply::Notice(format!("it would be cancelled at once: {}", blocker.reason)),
                 );
             }
-            self.reply(request, Reply::Done(Answer::Jobs(Vec::new())));
+            let answer = match new.past {
+                Some(past) => Answer::Prospect(self.judge_prospect(model, &new.variants, &past)),
+                None => Answer::Jobs(Vec::new()),
+            };
+            self.reply(request, Reply::Done(answer));
             return Ok(());
         }
         self.reply(request, Reply::Numbered(first));
@@ -132,6 +136,17 @@ impl Engine {
             self.settle_accounts();
         }
         Ok(())
+    }
+
+    fn judge_prospect(&mut self, mut job: Job, variants: &[Variant], past: &[PastJob]) -> Prospect {
+        job.command_digest = variants.first().and_then(|variant| Some(variant.signature.as_ref()?.command));
+        let Some(owner) = job.owner.clone() else { return self.prospect(&job, variants.len(), past) };
+        // The scheduler knows only the quotas and reservations of those who have jobs.
+        self.users.count_in(&owner);
+        self.update_shares();
+        let prospect = self.prospect(&job, variants.len(), past);
+        self.users.count_out(owner.uid);
+        prospect
     }
 
     fn add_job(&mut self, model: &Job, Variant { name, output, affinity, signature, history }: Variant) {

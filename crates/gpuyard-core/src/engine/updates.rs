@@ -105,7 +105,7 @@ impl Engine {
                 if job.request.time != old.request.time {
                     grant.until = Some(self.new_deadline(old, &job)?);
                     if !access::sees_everything(&self.settings.team, caller.as_ref()) {
-                        self.check_extension(scheduler, id, &grant)?;
+                        self.check_extension(scheduler, &job, &grant)?;
                     }
                 }
                 scheduler.regrant(id, grant.clone());
@@ -210,7 +210,8 @@ impl Engine {
     }
 
     /// A job may have passed others, or started before a drain, only because it was to end in time.
-    fn check_extension(&self, scheduler: &Scheduler, id: JobId, grant: &Grant) -> Result<(), Rejection> {
+    fn check_extension(&self, scheduler: &Scheduler, job: &Job, grant: &Grant) -> Result<(), Rejection> {
+        let id = job.id;
         let refuse = |harm: String| {
             Err(Rejection::new(ErrorCode::Forbidden, format!("{harm}, which only an admin may allow")))
         };
@@ -219,6 +220,12 @@ impl Engine {
         }
         if self.placement.closes_at.is_some_and(|closing| grant.until > Some(closing)) {
             return refuse("it would still run when the server is to be empty".to_owned());
+        }
+        if let Some(reservation) = self.reservation_against(job, grant, self.now.wall()) {
+            return refuse(format!(
+                "it would run into reservation {}, for {}",
+                reservation.id, reservation.beneficiary
+            ));
         }
         let before = self.forecast_by_limits(scheduler.clone());
         let mut extended = scheduler.clone();

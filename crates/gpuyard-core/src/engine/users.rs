@@ -42,6 +42,10 @@ impl Users {
         self.known.contains_key(&uid)
     }
 
+    pub fn identities(&self) -> impl Iterator<Item = &Identity> {
+        self.known.values().map(|user| &user.identity)
+    }
+
     pub fn uid_of(&self, name: &str) -> Option<u32> {
         self.known.iter().find(|(_, user)| user.name == name).map(|(uid, _)| *uid)
     }
@@ -58,7 +62,7 @@ impl Users {
         self.known.values()
     }
 
-    pub(super) fn job_count(&self, uid: u32) -> usize {
+    pub fn job_count(&self, uid: u32) -> usize {
         self.known.get(&uid).map_or(0, |user| user.jobs)
     }
 

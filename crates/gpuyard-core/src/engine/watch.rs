@@ -28,6 +28,8 @@ pub(super) struct Watch {
     pub stop_deadline: StopDeadline,
     pub cpu_weight: Option<u32>,
     pub has_told_of_gpu_use: bool,
+    /// It is idle, and its owner has been told that somebody waits.
+    pub knows_of_waiter: bool,
     /// It is being stopped for taking a neighbour's memory.
     pub is_offender: bool,
     /// When somebody last had memory that it had booked, and a sentence that says who.
@@ -73,6 +75,7 @@ impl Watch {
             stop_deadline: StopDeadline::default(),
             cpu_weight: None,
             has_told_of_gpu_use: false,
+            knows_of_waiter: false,
             is_offender: false,
             harm: None,
             failed_at: None,

@@ -62,6 +62,8 @@ impl From<Charge> for (f64, Millis) {
 pub struct Placed {
     pub label: DeviceLabel,
     pub uuid: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
 }
 
 pub fn new_token(job: JobId, random: u64) -> String {

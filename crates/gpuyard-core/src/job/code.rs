@@ -12,6 +12,9 @@ pub struct Code {
     pub revision: Option<Revision>,
     /// The archive that it runs from, with `--snapshot`.
     pub snapshot: Option<Raw>,
+    /// The snapshot was taken on another machine, so the real folder may have other code, or none.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_travelled: bool,
 }
 
 /// How a checkout stands.

@@ -34,6 +34,9 @@ pub struct Options {
     pub means: MoveMethod,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
+    /// What `usage` puts it down to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub project: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_running: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]

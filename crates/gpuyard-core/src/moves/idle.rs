@@ -28,7 +28,7 @@ impl Scheduler {
         }
         waiting.into_iter().find_map(|job| {
             let search = Search {
-                waiter: &trial.waiter(job)?,
+                waiter: &trial.waiter(job, now)?,
                 displaceable: &|job, _| idle.iter().find(|other| other.job == job).cloned(),
                 may_use: &|_, _| true,
                 most_displaced: usize::MAX,

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::limits::Team;
-use super::{access, sizing};
+use super::{access, enforcement, sizing};
 use crate::identity::Identity;
 use crate::inventory::{DeviceKey, Inventory};
 use crate::job::{Job, MoveMethod};
@@ -91,7 +91,7 @@ impl Gate<'_> {
         if job.options.means == MoveMethod::Live {
             self.check_live(job, needs.as_ref())?;
         }
-        job.needs = needs;
+        job.needs = needs.map(|needs| Needs { notice: enforcement::notice(job), ..needs });
         Ok(())
     }
 

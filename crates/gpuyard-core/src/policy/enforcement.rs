@@ -26,6 +26,11 @@ const BOOST: u32 = 3;
 /// A job is told to save this long before its grace would reach a drain's deadline, since that is looked at once a second.
 const CLOSING_MARGIN: Millis = Millis::seconds(2);
 
+/// How long a job that has failed to give way is left alone.
+pub const RETRY_AFTER: Millis = Millis::seconds(10);
+/// Enough to copy the largest GPU's memory out, at 2 GB a second.
+const LIVE_NOTICE: Millis = Millis::seconds(120);
+
 /// What is done to a job that takes memory which a neighbour has booked.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Overuse {
@@ -137,6 +142,20 @@ impl HostWork {
         usage.and_then(|usage| usage.totals.idle_ms) >= Some(span)
             && self.idle_since.is_some_and(|since| now.since(since) >= span.as_duration())
     }
+}
+
+/// How long before its GPUs must be free a job is told to leave them. `None` if it can't be told.
+pub fn notice(job: &Job) -> Option<Millis> {
+    match job.options.means {
+        MoveMethod::Never => None,
+        MoveMethod::Restart => Some(job.grace + CLOSING_MARGIN),
+        MoveMethod::Live => Some(LIVE_NOTICE),
+    }
+}
+
+/// Whether its last move has failed within `span`.
+pub fn has_just_refused(job: &Job, span: Millis, now: Millis) -> bool {
+    job.moves.last().is_some_and(|(_, last)| last.problem.is_some() && now - last.began_ms < span)
 }
 
 /// Whether a job may still run when the server is to be empty.

@@ -6,7 +6,7 @@ use crate::charges::part_of;
 use crate::inventory::Inventory;
 use crate::ledger::Booking;
 use crate::metrics::IDLE_PERCENT;
-use crate::metrics::usage::Consumer;
+use crate::metrics::usage::{Consumer, GpuUse};
 use crate::scheduler::{Grant, decayed};
 use crate::time::{Moment, Now};
 use crate::units::Millis;
@@ -69,18 +69,15 @@ pub fn gpus_in(grant: &Grant, inventory: Option<&Inventory>) -> f64 {
     grant.bookings.iter().map(|booking| part(booking).unwrap_or(1.0)).sum()
 }
 
-/// Idle time and energy, which only a sample shows.
-pub fn sampled_use(consumer: &Consumer, inventory: Option<&Inventory>, seconds: f64) -> Use {
-    let joules = consumer.gpu_power_watts.map(|watts| f64::from(watts) * seconds);
-    let mut used = Use { joules, ..Use::default() };
-    for gpu in &consumer.gpus {
-        let mut devices = inventory.iter().flat_map(|inventory| &inventory.devices);
-        let device = devices.find(|device| device.label() == gpu.label());
-        let bytes = gpu.booked_bytes.max(gpu.memory_bytes);
-        let held = device.zip(bytes).and_then(|(device, bytes)| part_of(device, bytes)).unwrap_or(0.0);
-        let idle =
-            gpu.utilization_percent.map(|percent| if percent <= IDLE_PERCENT { held * seconds } else { 0.0 });
-        used += Use { idle, ..Use::default() };
-    }
-    used
+/// Idle time and energy on one of a consumer's GPUs, which only a sample shows. Its energy is divided evenly.
+pub fn sampled_use(consumer: &Consumer, gpu: &GpuUse, inventory: Option<&Inventory>, seconds: f64) -> Use {
+    let joules =
+        consumer.gpu_power_watts.map(|watts| f64::from(watts) * seconds / consumer.gpus.len() as f64);
+    let mut devices = inventory.iter().flat_map(|inventory| &inventory.devices);
+    let device = devices.find(|device| device.label() == gpu.label());
+    let bytes = gpu.booked_bytes.max(gpu.memory_bytes);
+    let held = device.zip(bytes).and_then(|(device, bytes)| part_of(device, bytes)).unwrap_or(0.0);
+    let idle =
+        gpu.utilization_percent.map(|percent| if percent <= IDLE_PERCENT { held * seconds } else { 0.0 });
+    Use { idle, joules, ..Use::default() }
 }

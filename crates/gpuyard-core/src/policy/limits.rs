@@ -82,6 +82,11 @@ impl Team {
         self.users.get(&uid).unwrap_or(&self.everybody)
     }
 
+    /// For reports: the first of the config's groups that has the user, or else their primary group.
+    pub fn group_of(&self, who: &Identity) -> u32 {
+        self.groups.iter().map(|group| group.gid).find(|gid| who.is_in(*gid)).unwrap_or(who.gid)
+    }
+
     /// The user's own, and those of their groups.
     pub fn quotas(&self, who: &Identity, name: &str) -> Vec<Quota> {
         let mut quotas = self.limits(who.uid).at_once.quotas(name);

@@ -28,6 +28,9 @@ pub struct Needs {
     /// How much of each GPU's time it is known to want.
     #[serde(skip_serializing_if = "is_zero")]
     pub busy_percent: u32,
+    /// How long it takes to give its GPUs up, if it can be moved or suspended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notice: Option<Millis>,
 }
 
 /// Jobs that are known to want more of a GPU's time than this between them are not put together. It is above 100, so
@@ -78,13 +81,16 @@ impl Needs {
             .filter(|_| self.gpus == 1 || !model.mig)
     }
 
-    /// An "80 GB" card holds a little less, so a request up to 8% above a card's size means the whole card.
-    fn portion_of(&self, name: Option<&str>, total_and_capacity: Option<(Bytes, Bytes)>) -> Option<Portion> {
+    pub(crate) fn takes_model(&self, name: Option<&str>) -> bool {
         let names = |name: &str, model: &str| {
             if self.exact_models { name == model } else { names_model(name, model) }
         };
-        let model_fits = |name: &str| self.models.iter().any(|model| names(name, model));
-        if !self.models.is_empty() && !name.is_some_and(model_fits) {
+        self.models.is_empty() || name.is_some_and(|name| self.models.iter().any(|model| names(name, model)))
+    }
+
+    /// An "80 GB" card holds a little less, so a request up to 8% above a card's size means the whole card.
+    fn portion_of(&self, name: Option<&str>, total_and_capacity: Option<(Bytes, Bytes)>) -> Option<Portion> {
+        if !self.takes_model(name) {
             return None;
         }
         let Some(mem) = self.mem else { return Some(Portion::Whole) };

@@ -26,6 +26,13 @@ pub enum Wait {
     Quota(Quota, Filled),
     /// It may not be gone in this time, when the server is to be empty.
     Closing(Millis),
+    /// It would fit but for an administrator's reservation.
+    Reservation {
+        id: u64,
+        beneficiary: String,
+        begins_in: Millis,
+        ends_in: Millis,
+    },
     /// The queue is strict, and this job, which is ahead, can't start.
     Behind(JobId),
     /// The driver has given no reading that can be trusted.
@@ -148,6 +155,11 @@ impl DeviceState {
     }
 }
 
+fn roughly(time: Millis) -> Millis {
+    let unit = if time > Millis::seconds(120) { 60_000 } else { 1000 };
+    Millis(time.0 / unit * unit)
+}
+
 impl fmt::Display for Wait {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -170,13 +182,20 @@ impl fmt::Display for Wait {
             Self::Closing(left) if *left < Millis::seconds(1) => {
                 out.write_str("the server is drained for maintenance")
             }
-            Self::Closing(left) => {
-                let unit = if *left > Millis::seconds(120) { 60_000 } else { 1000 };
-                write!(
-                    out,
-                    "the server is to be empty in {}, so only jobs whose --time and --grace end by then start",
-                    Millis(left.0 / unit * unit)
-                )
+            Self::Closing(left) => write!(
+                out,
+                "the server is to be empty in {}, so only jobs whose --time and --grace end by then start",
+                roughly(*left)
+            ),
+            Self::Reservation { id, beneficiary, begins_in, ends_in } => {
+                write!(out, "it needs GPUs that reservation {id} keeps for {beneficiary} ")?;
+                match roughly(*begins_in) {
+                    Millis::ZERO => write!(out, "for another {}", roughly(*ends_in)),
+                    left => write!(
+                        out,
+                        "in {left}; until then they take jobs whose --time and --grace end first, or that have --move"
+                    ),
+                }
             }
             Self::Driver => out.write_str("the GPU driver has not answered yet"),
             Self::Starting => out.write_str("about to start"),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Grant, Scheduler, Start, Trust};
+use crate::inventory::DeviceKey;
 use crate::job::JobId;
 use crate::units::Millis;
 
@@ -18,6 +19,13 @@ pub trait Future {
     }
 }
 
+/// When and where a waiting job would start.
+#[derive(Debug, Clone)]
+pub struct Estimate {
+    pub start: Millis,
+    pub gpus: Vec<DeviceKey>,
+}
+
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Happening {
     End(JobId),
@@ -30,6 +38,7 @@ impl Scheduler {
         let has_known_end = |job| self.grant_of(job).is_some_and(|grant| future.end(job, grant).is_some());
         !(self.has_news() || self.awaits_reading || self.cluster.running_jobs().any(has_known_end))
             && self.leaving.is_empty()
+            && self.reservations.is_empty()
             && future.begins().is_empty()
     }
 
@@ -39,7 +48,7 @@ impl Scheduler {
         mut now: Millis,
         future: &impl Future,
         mut is_enough: impl FnMut(JobId) -> bool,
-    ) -> BTreeMap<JobId, Millis> {
+    ) -> BTreeMap<JobId, Estimate> {
         let end_of = |job| Some((future.end(job, self.grant_of(job)?)?, Happening::End(job)));
         let mut ahead: BTreeSet<_> = self.cluster.running_jobs().filter_map(end_of).collect();
         ahead.extend(future.begins().into_iter().map(|(moment, job)| (moment, Happening::Begin(job))));
@@ -60,15 +69,21 @@ impl Scheduler {
                 }
                 ahead.pop_first();
             }
-            for Start { job, .. } in self.plan(now, trust) {
-                starts.insert(job, now);
+            for Start { job, grant, .. } in self.plan(now, trust) {
+                starts.insert(job, Estimate { start: now, gpus: grant.devices().cloned().collect() });
                 if is_enough(job) {
                     return starts;
                 }
                 ahead.extend(future.length(job).map(|length| (now + length, Happening::End(job))));
             }
-            match ahead.first() {
-                Some((next, _)) if self.cluster.running_jobs().len() < self.entries.len() => now = *next,
+            match ahead
+                .first()
+                .map(|(moment, _)| *moment)
+                .into_iter()
+                .chain(self.next_end_of_reservation())
+                .min()
+            {
+                Some(next) if self.cluster.running_jobs().len() < self.entries.len() => now = next,
                 _ => return starts,
             }
         }

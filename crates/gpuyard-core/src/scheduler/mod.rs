@@ -23,6 +23,7 @@ pub(crate) mod pool;
 pub(crate) mod queue;
 mod quotas;
 mod relocation;
+mod reservations;
 mod reserve;
 mod settings;
 mod trial;
@@ -34,7 +35,7 @@ use self::dependencies::Dependencies;
 use self::device::{DeviceState, Presence};
 pub use self::explain::{Obstacle, Wait};
 pub use self::fleet::{Fleet, FleetJob, Lack};
-pub use self::forecast::Future;
+pub use self::forecast::{Estimate, Future};
 pub use self::grant::Grant;
 use self::groups::Group;
 pub use self::growth::Ceilings;
@@ -44,6 +45,7 @@ pub use self::pool::Shortage;
 use self::queue::{Queue, Rank};
 pub use self::quotas::{Filled, Limit, Quota};
 pub use self::relocation::Blocked;
+pub use self::reservations::SetAside;
 pub use self::settings::{QueuePolicy, Settings};
 pub(crate) use self::trial::{Trial, Waiter};
 use crate::inventory::DeviceKey;
@@ -130,6 +132,7 @@ pub struct Scheduler {
     groups: BTreeMap<String, Group>,
     owners: Owners,
     closes_at: Option<Millis>,
+    reservations: Vec<SetAside>,
     largest_gpu: Bytes,
     settings: Settings,
     /// The nodes as the last pass left them, reservations included.
@@ -296,6 +299,12 @@ impl Scheduler {
         self.cluster.set_host(node, host);
     }
 
+    /// Narrows `needs` to the GPUs that reservations and quotas let a job take, and gives a reason.
+    fn narrowed(&self, entry: &Entry, needs: &Needs, now: Millis) -> Option<(Needs, Wait)> {
+        let unreserved = self.off_reserved(entry, needs, now);
+        self.within_quotas(entry, unreserved.as_ref().map_or(needs, |(needs, _)| needs)).or(unreserved)
+    }
+
     fn gpus(&self) -> impl Iterator<Item = &DeviceState> + Clone {
         self.cluster.pools().iter().flat_map(|pool| &pool.gpus)
     }
@@ -351,12 +360,12 @@ impl Scheduler {
                         let waits = self.cluster.pools().iter().map(|pool| pool.explain(rank, needs, now));
                         waits.min_by_key(Wait::distance).unwrap_or(Wait::Driver)
                     };
-                    match (explain(needs), self.narrowed(entry, needs)) {
-                        (Wait::Starting, Some((narrowed, wait))) if explain(&narrowed) != Wait::Starting => {
-                            wait
-                        }
-                        (wait, _) => wait,
-                    }
+                    let unlimited = explain(needs);
+                    let limits = [self.off_reserved(entry, needs, now), self.narrowed(entry, needs, now)];
+                    let mut limits = limits.into_iter().flatten().filter(|_| unlimited == Wait::Starting);
+                    limits
+                        .find(|(narrowed, _)| explain(narrowed) != Wait::Starting)
+                        .map_or(unlimited.clone(), |(_, wait)| wait)
                 }
             },
             _ => Wait::Driver,

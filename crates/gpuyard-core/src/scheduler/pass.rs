@@ -1,7 +1,7 @@
 //! One pass over the queue: who starts, and who reserves.
 
 use super::queue::Rank;
-use super::{Grant, QueuePolicy, Scheduler, Start, Submission, Trust};
+use super::{Grant, QueuePolicy, Scheduler, Start, Submission, Trust, Wait};
 use crate::placement::Offer;
 use crate::request::Needs;
 use crate::units::Millis;
@@ -21,6 +21,7 @@ impl Scheduler {
     /// Only the first of the jobs with equal needs is tried, and a pass goes on from where the last one ended
     /// unless room may have changed. So a submission costs the same however long the queue is.
     pub fn plan(&mut self, now: Millis, trust: Trust) -> Vec<Start> {
+        self.end_reservations(now);
         let driver_changed = self.driver_down != (trust == Trust::None);
         self.driver_down = trust == Trust::None;
         if self.considered.is_none() || driver_changed || (self.awaits_reading && trust == Trust::Current) {
@@ -55,7 +56,7 @@ impl Scheduler {
         }
         let entry = self.entries.get(&rank.job)?;
         let needs = entry.needs.clone().filter(|needs| needs.gpus == 0 || !self.driver_down)?;
-        let narrowed = self.narrowed(entry, &needs).map(|(needs, _)| needs);
+        let (narrowed, limit) = self.narrowed(entry, &needs, now).unzip();
         let is_narrowed = narrowed.is_some();
         let needs = narrowed.unwrap_or(needs);
         // A job that differs from one that failed only by running longer is in line behind that one.
@@ -67,10 +68,12 @@ impl Scheduler {
         }
         let leaves_it_to_moves = needs.gpus > 0 && self.is_behind_kept(rank) && !self.is_overdue(entry);
         let is_strict = self.settings.queue == QueuePolicy::Fifo;
-        let place = self.cluster.place(&needs, entry.affinity, now);
+        let own = self.on_own_reservation(entry, &needs, now);
+        let place =
+            own.iter().chain([&needs]).find_map(|needs| self.cluster.place(needs, entry.affinity, now));
         if place.is_none() {
             self.unplaced.insert(general, duration);
-            if is_narrowed {
+            if let Some(Wait::Quota(..)) = limit {
                 self.keep_quota_if_passed(rank, now);
             }
         }
@@ -83,7 +86,7 @@ impl Scheduler {
             (None, Some(grant)) => self.keep_place(rank, &grant),
             (None, None) if !is_strict && leaves_it_to_moves => {}
             (None, None) if !is_strict => self.cluster.reserve(rank, &needs),
-            // A quota keeps nobody else waiting.
+            // A quota or a reservation keeps nobody else waiting.
             (None, None) if is_narrowed || self.cluster.waits_for_a_parent(&needs) => {}
             (None, None) => self.barrier = Some(rank),
         }

@@ -247,7 +247,7 @@ impl Scheduler {
     }
 
     /// Narrows `needs` to the GPUs that a job may take without its owner being on too many, and says which quota did.
-    pub(super) fn narrowed(&self, entry: &Entry, needs: &Needs) -> Option<(Needs, Wait)> {
+    pub(super) fn within_quotas(&self, entry: &Entry, needs: &Needs) -> Option<(Needs, Wait)> {
         let mut narrowed: Option<(Needs, Wait)> = None;
         for quota in self.quotas_of(entry.owner) {
             let Some(most) = quota.most_gpus().filter(|_| needs.gpus > 0) else { continue };

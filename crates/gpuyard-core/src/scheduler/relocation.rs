@@ -42,7 +42,7 @@ impl Scheduler {
     /// Why [`Scheduler::place_for`] finds none on the job's node.
     pub fn obstacles(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<Wait> {
         let needs = gpus_alone(needs);
-        let quota = self.narrowed(self.entries.get(&job)?, &needs).map(|(_, wait)| wait);
+        let quota = self.narrowed(self.entries.get(&job)?, &needs, now).map(|(_, wait)| wait);
         let node = self.grant_of(job)?.node;
         let mut trial = self.trial();
         trial.remove(job);
@@ -125,11 +125,11 @@ impl Scheduler {
         self.entries.get(&job).map_or(0, |entry| entry.rank.priority())
     }
 
-    pub(crate) fn waiter(&self, job: JobId) -> Option<Waiter> {
+    pub(crate) fn waiter(&self, job: JobId, now: Millis) -> Option<Waiter> {
         let entry = self.entries.get(&job)?;
         Some(Waiter {
             rank: self.queue.standing(entry.owner, entry.rank),
-            needs: self.within_quota(job, entry.needs.as_ref()?),
+            needs: self.within_limits(job, entry.needs.as_ref()?, now),
             affinity: entry.affinity,
         })
     }
@@ -138,8 +138,8 @@ impl Scheduler {
         self.entries.get(&job).map_or(0, |entry| entry.affinity)
     }
 
-    pub(super) fn within_quota(&self, job: JobId, needs: &Needs) -> Needs {
-        let narrowed = self.entries.get(&job).and_then(|entry| self.narrowed(entry, needs));
+    pub(super) fn within_limits(&self, job: JobId, needs: &Needs, now: Millis) -> Needs {
+        let narrowed = self.entries.get(&job).and_then(|entry| self.narrowed(entry, needs, now));
         narrowed.map_or_else(|| needs.clone(), |(needs, _)| needs)
     }
 }

@@ -80,7 +80,7 @@ impl Trial<'_> {
     /// A running job's best place, if that is another and in no way worse, with the GPUs of waste that it would save.
     pub fn thriftier_place(&mut self, job: JobId, needs: &Needs, now: Millis) -> Option<(Grant, f64)> {
         let old = self.grant_of(job)?.clone();
-        let needs = self.needs_to_move(job, needs);
+        let needs = self.needs_to_move(job, needs, now);
         let mut trial = self.trial();
         let (new, cost) =
             trial.find_place(job, &needs, |_| true, now).filter(|(new, _)| !new.has_place_of(&old))?;
@@ -89,9 +89,9 @@ impl Trial<'_> {
         (cost < staying).then(|| (new, staying.gpus() - cost.gpus()))
     }
 
-    fn needs_to_move(&self, job: JobId, needs: &Needs) -> Needs {
-        // Without a duration it keeps off every reservation.
-        let needs = Needs { duration: None, ..self.within_quota(job, needs) };
+    fn needs_to_move(&self, job: JobId, needs: &Needs, now: Millis) -> Needs {
+        // Without a duration it keeps off all room that is kept for waiting jobs.
+        let needs = Needs { duration: None, ..self.within_limits(job, needs, now) };
         if self.pools().len() == 1 { gpus_alone(&needs) } else { needs }
     }
 
@@ -103,7 +103,7 @@ impl Trial<'_> {
         may_use: impl Fn(usize) -> bool,
         now: Millis,
     ) -> Option<(Grant, Cost)> {
-        let needs = self.needs_to_move(job, needs);
+        let needs = self.needs_to_move(job, needs, now);
         let affinity = self.affinity_of(job);
         let old = self.0.cluster.remove_job(job)?.grant;
         let (offer, new) = self.0.cluster.place_where(&needs, affinity, now, may_use)?;

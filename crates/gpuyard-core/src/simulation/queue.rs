@@ -129,7 +129,7 @@ impl Replay<'_> {
     fn estimate(&mut self, job: JobId) {
         if self.runs[job.0 as usize].is_none() {
             let starts = self.scheduler.clone().forecast(self.now, self, |started| started == job);
-            self.estimates.extend(starts.get(&job).map(|start| (job, *start)));
+            self.estimates.extend(starts.get(&job).map(|estimate| (job, estimate.start)));
         }
     }
 

@@ -5,6 +5,7 @@ mod admission;
 mod commits;
 mod endings;
 mod records;
+mod reservations;
 mod restarts;
 mod rig;
 mod updates;

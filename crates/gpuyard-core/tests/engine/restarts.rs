@@ -69,7 +69,7 @@ fn a_start_that_was_postponed_before_a_reboot_is_queued() {
 fn a_job_that_is_cancelled_before_its_shim_took_it_never_started() {
     let mut rig = Rig::new();
     let job = rig.submit(foreground(), share(10), Options::default()).unwrap();
-    rig.command(Command::Cancel(vec![job])).unwrap();
+    rig.command(Command::Cancel { jobs: vec![job], reason: None }).unwrap();
     rig.hear(job, AttemptNews::Inspected(Inspection::Void));
     rig.turn();
     let job = &rig.disk[&job];

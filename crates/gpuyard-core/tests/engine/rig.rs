@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gpuyard_core::engine::{
     AttemptAction, AttemptNews, Command, Effect, Engine, Event, HostReading, Inspection, Instance, NewJobs,
-    Reply, RequestId, Settings, Survey, Variant,
+    Reply, RequestId, Setting, Settings, Survey, Variant,
 };
 use gpuyard_core::identity::Identity;
 use gpuyard_core::inventory::{Device, Inventory, Memory};
@@ -28,6 +28,7 @@ pub struct Rig {
     pub now: Now,
     pub disk: BTreeMap<JobId, Rc<Job>>,
     pub is_disk_full: bool,
+    settings: Vec<Setting>,
     /// All that the engine has asked for, in order.
     pub effects: Vec<Effect>,
 }
@@ -75,7 +76,14 @@ impl Rig {
     pub fn new() -> Self {
         let now = Now { offset: 1_800_000_000_000, ..Now::default() };
         let engine = engine(now, BOOT, JobId(0));
-        let mut rig = Self { engine, now, disk: BTreeMap::new(), is_disk_full: false, effects: Vec::new() };
+        let mut rig = Self {
+            engine,
+            now,
+            disk: BTreeMap::new(),
+            is_disk_full: false,
+            settings: Vec::new(),
+            effects: Vec::new(),
+        };
         rig.start();
         rig.turn();
         rig
@@ -91,6 +99,9 @@ impl Rig {
         self.tell(Event::User { identity: alice(), name: "alice".to_owned() });
         for job in self.disk.clone().into_values().filter(|job| !job.has_ended()) {
             self.tell(Event::Restore(job));
+        }
+        for setting in self.settings.clone() {
+            self.tell(Event::Saved { request: None, setting });
         }
         self.tell(Event::Host(HostReading {
             cpus: MilliCpus::cores(16),
@@ -134,7 +145,8 @@ impl Rig {
                 Event::Committed(Ok(()))
             }
             Effect::Save(request, setting) => {
-                Event::Saved { request: Some(*request), setting: setting.clone() }
+                self.settings.push(setting.clone());
+                Event::Saved { request: *request, setting: setting.clone() }
             }
             Effect::Attempt { token, action: AttemptAction::Launch } => {
                 Event::Attempt { token: token.clone(), news: AttemptNews::Launched }
@@ -151,6 +163,7 @@ impl Rig {
         let gpu = |index| Device {
             index,
             uuid: Some(format!("GPU-{index}")),
+            name: Some("NVIDIA H100".to_owned()),
             memory: Some(Memory::own(Bytes::gib(80), None, Bytes::gib(80))),
             processes: Some(Vec::new()),
             ..Device::default()
@@ -184,6 +197,7 @@ impl Rig {
             blocker: None,
             continues_group: false,
             is_dry_run: false,
+            past: None,
         };
         self.command(Command::Submit(Box::new(jobs))).map(|()| self.engine.last_id())
     }

@@ -37,7 +37,7 @@ fn mem(gib: u64) -> Update {
 
 /// To the hour.
 fn starts_in(rig: &Rig, job: JobId, past: &[&PastJob]) -> Option<u64> {
-    let start = *rig.engine.forecast(past).get(&job)?;
+    let start = rig.engine.forecast(past).starts.get(&job)?.start;
     Some(((start - rig.now.wall()).0 + hours(1).0 / 2) / hours(1).0)
 }
 

@@ -9,7 +9,9 @@ use gpuyard_core::job::{Job, JobId, JobState, MoveMethod, MoveOutcome};
 use gpuyard_core::ledger::Booking;
 use gpuyard_core::moves::Purpose;
 use gpuyard_core::policy::limits::Caps;
-use gpuyard_core::units::Bytes;
+use gpuyard_core::reservation::{Beneficiary, Reservations};
+use gpuyard_core::scheduler::Grant;
+use gpuyard_core::units::{Bytes, Millis};
 
 use crate::dice::Dice;
 use crate::machine::{CAPACITY, Machine};
@@ -86,6 +88,47 @@ impl Disk {
                 JobState::Succeeded,
                 "job {id} was to run after job {other}"
             );
+        }
+    }
+
+    pub fn reservations(&self) -> Reservations {
+        let saved = self.settings.iter().rev().find_map(|setting| match setting {
+            Setting::Reservations(all) => Some(all.clone()),
+            _ => None,
+        });
+        saved.unwrap_or_default()
+    }
+
+    /// No GPU is reserved twice.
+    pub fn check_reservations(&self, now: Millis) {
+        let all = self.reservations().all;
+        let all: Vec<_> = all.iter().filter(|reservation| reservation.until > now).collect();
+        for (position, one) in all.iter().enumerate() {
+            for other in &all[..position] {
+                assert!(
+                    one.until <= other.from || other.until <= one.from || one.gpus.is_disjoint(&other.gpus),
+                    "{one:?} clashes with {other:?}"
+                );
+            }
+        }
+    }
+
+    /// A job is started on a GPU that is reserved for another only if it will have ended, or can have saved, by then.
+    pub fn check_place(&self, job: &Job, grant: &Grant, now: Millis, dice: &mut Dice) {
+        for reservation in self.reservations().all {
+            if reservation.until <= now || !grant.devices().any(|gpu| reservation.gpus.contains(gpu)) {
+                continue;
+            }
+            if matches!(reservation.beneficiary, Beneficiary::User { uid, .. } if uid == job.uid().unwrap_or(0))
+            {
+                dice.note("started on its reservation");
+                continue;
+            }
+            let ends_first =
+                job.request.time.is_some_and(|limit| now + (limit - job.time_spent) <= reservation.from);
+            let can_give_way = job.options.means != MoveMethod::Never && now + job.grace < reservation.from;
+            assert!(ends_first || can_give_way, "job {} is started in the way of {reservation:?}", job.id);
+            dice.note("started before a reservation");
         }
     }
 
@@ -175,6 +218,9 @@ fn note_changes(before: Option<&Job>, job: &Job, dice: &mut Dice) {
     let Some((_, record)) = job.moves.last().filter(|(ticket, _)| Some(*ticket) != known) else { return };
     if !matches!(record.purpose, Purpose::Request | Purpose::Resumption) {
         dice.note("moved unasked");
+    }
+    if record.reason.starts_with("reservation ") {
+        dice.note("gave way to a reservation");
     }
     dice.note(match record.means {
         _ if record.outcome == Some(MoveOutcome::Failed) => "move failed",

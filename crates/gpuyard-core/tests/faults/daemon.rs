@@ -142,7 +142,8 @@ impl Daemon {
             }
             Effect::Save(request, setting) => {
                 disk.settings.push(setting.clone());
-                return vec![Event::Saved { request: Some(request), setting }];
+                disk.check_reservations(self.engine.now().wall());
+                return vec![Event::Saved { request, setting }];
             }
             Effect::Annotate(job, annotation) => {
                 return Vec::from_iter(
@@ -179,6 +180,11 @@ impl Daemon {
         match action {
             AttemptAction::Prepare { job, grant, .. } => {
                 assert!(self.tracked.insert(token.to_owned()));
+                // A move has chosen its place earlier, and an adopted process has had its own all along.
+                let was_moving = disk.live.get(&job.id).is_some_and(|stored| stored.active_move().is_some());
+                if !was_moving && job.active_move().is_none() && job.adopted().is_none() {
+                    disk.check_place(&job, &grant, self.engine.now().wall(), dice);
+                }
                 let cgroup =
                     JobCgroup { folders: vec![token.to_owned()], is_version_2: true, ..JobCgroup::default() };
                 let mut news = Vec::from_iter(job.owner.as_ref().map(|_| AttemptNews::Confined(cgroup)));

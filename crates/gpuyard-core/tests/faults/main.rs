@@ -46,6 +46,9 @@ const MUST_HAPPEN: &[&str] = &[
     "booking grown",
     "sized by a guess",
     "guessed too low",
+    "started on its reservation",
+    "started before a reservation",
+    "gave way to a reservation",
 ];
 
 /// A failure on one thread ends the other's runs too.

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use gpuyard_core::engine::{Answer, Blocker, Command, Engine, Event, NewJobs, Reply, RequestId, Variant};
+use gpuyard_core::engine::{
+    Answer, Blocker, Command, Engine, Event, NewJobs, NewReservation, Reply, RequestId, Variant,
+};
 use gpuyard_core::identity::Identity;
 use gpuyard_core::job::{
     Change, Dependencies, Job, JobId, JobState, Mem, MoveCommand, MoveMethod, NotifyEvent, Options, Origin,
@@ -14,6 +16,7 @@ use gpuyard_core::policy::outcome::never_succeeded;
 use gpuyard_core::policy::sizing::{Estimate, Run, Signature};
 use gpuyard_core::rejection::{ErrorCode, Rejection};
 use gpuyard_core::request::{Auto, Request};
+use gpuyard_core::reservation::Beneficiary;
 use gpuyard_core::time::Now;
 use gpuyard_core::units::{Bytes, Millis};
 
@@ -118,6 +121,10 @@ impl Users {
                     self.acknowledged.push(id);
                 }
             }
+            Reply::Done(Answer::Reserved(id)) => assert!(
+                disk.reservations().last_id >= id,
+                "reservation {id} was acknowledged before it was on disk"
+            ),
             Reply::Done(_) => {}
         }
         self.requests.remove(&request);
@@ -135,9 +142,22 @@ impl Users {
         let has_room = engine.jobs().len() < MOST_LIVE_JOBS;
         let gpus = machine.gpus.len() as u32;
         let live = dice.pick(engine.jobs().live().map(|job| job.id));
-        let command = match dice.random.u8(..78) {
+        let command = match dice.random.u8(..81) {
+            78 | 79 => {
+                let uid = dice.pick(USERS).filter(|_| self.is_service).unwrap_or(dice.random.u32(..2));
+                let from = now.wall() + dice.millis(0..8000).into();
+                Command::Reserve(NewReservation {
+                    ticket: dice.random.u64(..),
+                    beneficiary: Beneficiary::User { uid, name: name(uid) },
+                    gpus: dice.random.u32(1..3),
+                    models: Vec::new(),
+                    from,
+                    until: from + dice.millis(500..6000).into(),
+                })
+            }
+            80 => Command::Unreserve { id: dice.pick(engine.reservations())?.id, again: false },
             0..14 if has_room => return Some(self.submit(engine, disk, machine, dice)),
-            14 => Command::Cancel(vec![live?]),
+            14 => Command::Cancel { jobs: vec![live?], reason: None },
             15 | 16 => {
                 let change =
                     dice.pick([Change::Hold, Change::Release, Change::Priority(-1), Change::Priority(1)])?;
@@ -262,6 +282,7 @@ impl Users {
             blocker: awaited.filter(has_failed).map(|job| Blocker { job, reason: never_succeeded(job) }),
             continues_group: false,
             is_dry_run: false,
+            past: None,
         };
         // One in ten takes more than it books.
         let memory = Bytes(mem.unwrap_or(Bytes::gib(40)).0 / 10 * if dice.chance(0.1) { 15 } else { 9 });
@@ -309,6 +330,7 @@ impl Users {
             blocker: None,
             continues_group: false,
             is_dry_run: false,
+            past: None,
         };
         let owner = USERS.into_iter().find(|uid| self.is_service && name(*uid) == process.user).map(identity);
         Some(self.ask(owner, Command::Submit(Box::new(jobs)), Vec::new()))
@@ -328,6 +350,13 @@ impl Users {
         let mut events = Vec::new();
         if !self.requests.is_empty() {
             return events;
+        }
+        // The clock may have been set far back.
+        if let Some(far) = engine
+            .reservations()
+            .find(|reservation| reservation.until > engine.now().wall() + Millis::seconds(20))
+        {
+            return vec![self.ask(None, Command::Unreserve { id: far.id, again: false }, Vec::new())];
         }
         if engine.closes_at().is_some() {
             events.push(self.ask(None, Command::Close(None), Vec::new()));

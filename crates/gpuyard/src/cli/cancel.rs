@@ -12,6 +12,7 @@ Examples:
   gpuyard cancel 12 13
   gpuyard cancel --group lr
   gpuyard cancel --state queued
+  gpuyard cancel --user bob --reason 'the disk is full'
 
 Without ids, a group or --user, the filters choose among your own jobs. A running job gets its --signal, and KILL after \
 its --grace.";
@@ -27,6 +28,9 @@ pub struct Cancel {
     group: Option<String>,
     #[command(flatten)]
     filter: Filter,
+    /// Why, for the jobs' owners and the audit trail
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    reason: Option<String>,
 }
 
 impl Cancel {
@@ -35,8 +39,12 @@ impl Cancel {
         let named = ids::flatten(&self.ids);
         if self.filter.is_empty() {
             match &self.group {
-                Some(name) => client.cancel_group(name)?,
-                None => client.cancel(named)?,
+                Some(name) if self.reason.is_none() => client.cancel_group(name)?,
+                Some(name) => {
+                    let members = client.members(name, false)?;
+                    client.cancel(members, self.reason)?
+                }
+                None => client.cancel(named, self.reason)?,
             }
             return Ok(ExitCode::SUCCESS);
         }
@@ -53,7 +61,7 @@ impl Cancel {
         if chosen.is_empty() {
             output::notice("no such job is running or queued, so none was cancelled");
         } else {
-            client.cancel(chosen.clone())?;
+            client.cancel(chosen.clone(), self.reason)?;
             output::line(format!("{} cancelled: {}", count(chosen.len(), "job"), list(&chosen, 12)))?;
         }
         Ok(ExitCode::SUCCESS)

@@ -23,10 +23,11 @@ pub fn record(command: &Command) -> Option<Box<Code>> {
         revision: Some(checkout.revision().ok()?),
         root: checkout.root.into(),
         snapshot: None,
+        has_travelled: false,
     }))
 }
 
-pub fn snapshot(command: &Command) -> anyhow::Result<Box<Code>> {
+pub fn snapshot(command: &Command, travels: bool) -> anyhow::Result<Box<Code>> {
     let checkout = Checkout::around(command.cwd.as_path())
         .context("--snapshot needs a git checkout, to tell code from data; run `git init`, and have git ignore the data")?;
     ensure!(
@@ -35,15 +36,19 @@ pub fn snapshot(command: &Command) -> anyhow::Result<Box<Code>> {
     );
     let has_hook = Config::load(&Home::locate()?.config)?.jobs.hook
         && std::env::var_os("GPUYARD_HOOK").is_none_or(|value| value != "0");
-    ensure!(has_hook, "--snapshot needs the hook, which is turned off (GPUYARD_HOOK=0, or jobs.hook)");
+    ensure!(
+        has_hook || travels,
+        "--snapshot needs the hook, which is turned off (GPUYARD_HOOK=0, or jobs.hook)"
+    );
     let revision = checkout
         .revision()
         .map_err(|problem| anyhow::anyhow!("no snapshot can be taken, since {problem}"))?;
-    let archive = tidy_store()?.add_snapshot(&checkout)?;
+    let archive = tidy_store()?.add_snapshot(&checkout, travels)?;
     Ok(Box::new(Code {
         root: checkout.root.into(),
         revision: Some(revision),
         snapshot: Some(archive.into()),
+        has_travelled: travels,
     }))
 }
 

@@ -102,3 +102,13 @@ pub fn traffic(who: &Consumer) -> Option<String> {
     let bytes = who.read_bytes_per_second?.saturating_add(who.written_bytes_per_second?);
     Some(format!("{}/s", size(Bytes(bytes))))
 }
+
+/// For a job that leaves some of its GPUs alone.
+pub fn unused_gpus(job: &gpuyard_api::view::JobView) -> Option<String> {
+    let used = job.gpus.len().checked_sub(job.unused_gpus.len()).filter(|_| !job.unused_gpus.is_empty())?;
+    Some(format!(
+        "it has computed on only {used} of its {} GPUs, and never on GPU {}; ask for --gpus {used}, or start a process for each, as torchrun does",
+        job.gpus.len(),
+        gpuyard_core::text::packed(&job.unused_gpus)
+    ))
+}

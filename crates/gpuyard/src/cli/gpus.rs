@@ -44,11 +44,23 @@ impl Gpus {
             }
             None => {}
         }
-        if !gpus.is_empty() {
-            let rows = gpus.iter().flat_map(|gpu| [gpu].into_iter().chain(&gpu.mig_instances)).map(row);
-            table::print(&["GPU", "NAME", "USED", "ROOM", "BUSY", "HELD BY"], rows)?;
+        self.print(&gpus).map(|()| ExitCode::SUCCESS)
+    }
+
+    pub fn print(&self, gpus: &[GpuView]) -> anyhow::Result<()> {
+        if self.json {
+            return output::json(&gpus);
         }
-        Ok(ExitCode::SUCCESS)
+        if gpus.is_empty() {
+            return Ok(());
+        }
+        let is_merged = gpus.iter().any(|gpu| gpu.server.is_some());
+        let rows = gpus.iter().flat_map(|gpu| {
+            let parts = [gpu].into_iter().chain(&gpu.mig_instances);
+            parts.map(|part| gpu.server.iter().map(cell).chain(row(part)).collect())
+        });
+        let header = ["SERVER", "GPU", "NAME", "USED", "ROOM", "BUSY", "HELD BY"];
+        table::print(&header[usize::from(!is_merged)..], rows)
     }
 }
 
@@ -61,6 +73,7 @@ fn row(gpu: &GpuView) -> Vec<Cell> {
         .iter()
         .chain(&gpu.concerns)
         .cloned()
+        .chain(gpu.reservation.as_ref().map(super::reserve::brief))
         .chain(gpu.held_idle.then(|| figures::idleness(gpu.idle_ms)));
     let holders = optional(
         Some(owners)

@@ -11,8 +11,8 @@ const GROUPS: [(&str, &[&str]); 7] = [
         "Change jobs",
         &["cancel", "update", "rerun", "hold", "release", "priority", "move", "suspend", "resume"],
     ),
-    ("See the GPUs", &["gpus", "top", "metrics", "usage", "exporter"]),
-    ("Run the server", &["doctor", "daemon", "drain", "rebalance", "audit"]),
+    ("See the GPUs", &["gpus", "top", "web", "metrics", "usage", "limits", "exporter"]),
+    ("Run the server", &["doctor", "daemon", "reserve", "drain", "rebalance", "audit"]),
     ("Clusters and other tools", &["labels", "kube", "slurm", "mcp", "completions"]),
     ("Try it out", &["demo", "simulate"]),
 ];

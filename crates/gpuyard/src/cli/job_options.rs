@@ -4,18 +4,19 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::str::FromStr;
 
+use gpuyard_agent::client::Batch;
 use gpuyard_agent::helpers::code::outside_own_copy;
 use gpuyard_agent::sys::invocation::{self, command_here};
-use gpuyard_api::invocation::Command;
+use gpuyard_api::invocation::Context;
 use gpuyard_core::job::{Mem, MoveMethod, NotifyEvent, Options, Subscription, Update};
 use gpuyard_core::request::{Auto, Request};
 use gpuyard_core::selector::Selector;
 use gpuyard_core::signal::Signal;
 use gpuyard_core::units::{Bytes, MilliCpus, Millis};
 
-use super::code;
 use super::ids::{self, Ids};
 use super::moment::{self, Moment};
+use super::{code, variables};
 
 // What `update` and `rerun` take too.
 #[derive(clap::Args)]
@@ -104,6 +105,12 @@ pub struct JobOptions {
     /// Put it in a group, which ps, wait, cancel and others take as a whole
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     group: Option<String>,
+    /// What `gpuyard usage --by project` puts its use down to
+    #[arg(long, value_name = "NAME", env = "GPUYARD_PROJECT", hide_env_values = true)]
+    project: Option<String>,
+    /// Give it this variable, which matters most with --server: a job there gets no others of yours
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
     /// Let only this many of its group run at once
     #[arg(long, value_name = "N", value_parser = at_least_one, allow_negative_numbers = true)]
     max_running: Option<usize>,
@@ -180,7 +187,13 @@ fn mem(text: &str) -> Result<Mem, String> {
 }
 
 impl JobOptions {
-    pub fn resolve(self, command: Vec<OsString>) -> anyhow::Result<(Request, Options, Command)> {
+    /// For `run` and `shell`, whose job inherits this process's environment.
+    pub fn adopt_variables(&self) -> anyhow::Result<()> {
+        variables::adopt(&variables::resolve(&self.env)?)
+    }
+
+    /// A job that `travels` to another server gets its context, its GPUs' mask and the record of its code there.
+    pub fn resolve(self, command: Vec<OsString>, travels: bool) -> anyhow::Result<Batch> {
         mention_late_option(&command);
         let Self {
             resources,
@@ -198,7 +211,13 @@ impl JobOptions {
             max_running,
             notify,
             notify_group,
+            project,
+            env,
         } = self;
+        let mut context = if travels { Context::default() } else { invocation::capture_context() };
+        for (name, value) in variables::resolve(&env)? {
+            context.set(name, value);
+        }
         let Resources { gpus, mem, model: models, pin, exclude, cpus, ram, time, begin } = resources;
         let wants_whole = mem == Some(Mem::Whole);
         let (mem, auto) = match mem {
@@ -215,7 +234,7 @@ impl JobOptions {
             cpus,
             ram,
             time,
-            viewpoint: invocation::viewpoint(),
+            viewpoint: if travels { Default::default() } else { invocation::viewpoint() },
             pin,
             exclude,
         };
@@ -224,29 +243,31 @@ impl JobOptions {
         if let Some(real) = outside_own_copy(command.cwd.as_path()) {
             command.cwd = real.into();
         }
-        let code = if snapshot { Some(code::snapshot(&command)?) } else { code::record(&command) };
-        Ok((
-            request,
-            Options {
-                is_named: name.is_some(),
-                name,
-                priority,
-                after: ids::flatten(&after),
-                after_groups: after_group,
-                retries,
-                signal,
-                grace,
-                uuids,
-                means,
-                group,
-                max_running,
-                notify: notify.subscription(),
-                notify_group: notify.with(notify_group),
-                begin: begin.map(Moment::future),
-                code,
-                ..Options::default()
-            },
-            command,
-        ))
+        let code = match (snapshot, travels) {
+            (true, _) => Some(code::snapshot(&command, travels)?),
+            (false, true) => None,
+            (false, false) => code::record(&command),
+        };
+        let options = Options {
+            project: project.filter(|name| !name.is_empty()),
+            is_named: name.is_some(),
+            name,
+            priority,
+            after: ids::flatten(&after),
+            after_groups: after_group,
+            retries,
+            signal,
+            grace,
+            uuids,
+            means,
+            group,
+            max_running,
+            notify: notify.subscription(),
+            notify_group: notify.with(notify_group),
+            begin: begin.map(Moment::future),
+            code,
+            ..Options::default()
+        };
+        Ok(Batch { request, options, command, context, more: Vec::new() })
     }
 }

@@ -22,6 +22,7 @@ mod job_options;
 #[cfg(feature = "kube")]
 mod kube;
 mod labels;
+mod limits;
 mod logs;
 mod manual;
 mod mcp;
@@ -34,10 +35,12 @@ mod profile;
 mod ps;
 mod rebalance;
 mod report;
+mod reserve;
 mod resume;
 mod run;
 mod script;
 mod selection;
+mod servers;
 mod sharing;
 mod shell;
 mod show;
@@ -50,7 +53,9 @@ mod table;
 mod top;
 mod update;
 mod usage;
+mod variables;
 mod wait;
+mod web;
 
 use std::process::ExitCode;
 
@@ -62,6 +67,7 @@ use gpuyard_core::policy::outcome::OWN_FAILURE;
 use gpuyard_core::rejection::{ErrorCode, Rejection};
 
 use self::selection::Selection;
+use self::servers::Call;
 pub use self::top::run_helper;
 
 const EXAMPLES: &str = "\
@@ -71,9 +77,18 @@ Examples:
   gpuyard ps                                   See what runs, and why the rest waits
   gpuyard top                                  Watch the GPUs, the jobs and the queue";
 
+/// It is here for help and completions. [`Call`] takes it out of the line before that is parsed.
+fn server_option() -> clap::Arg {
+    clap::Arg::new("server")
+        .long("server")
+        .value_name("NAME")
+        .help("Run the command on this server, over SSH; or on all of them, or any that has room")
+}
+
 /// Runs each job on a GPU that has room for it
 #[derive(Parser)]
 #[command(name = "gpuyard", version, after_help = EXAMPLES, max_term_width = 110, defer = true)]
+#[command(arg = server_option())]
 enum Verb {
     /// Wait for GPUs, run a command in the foreground, and exit with its status
     Run(run::Run),
@@ -113,6 +128,8 @@ enum Verb {
     Resume(resume::Resume),
     /// Empty a GPU, or the whole server by a deadline
     Drain(drain::Drain),
+    /// Set GPUs aside for a user or a group over a period, or list what is set aside
+    Reserve(reserve::Reserve),
     /// Make the moves that pay, now
     Rebalance(rebalance::Rebalance),
     /// Say where a job's training time goes, and what to fix
@@ -123,10 +140,14 @@ enum Verb {
     Gpus(gpus::Gpus),
     /// Watch the GPUs, the jobs and the queue
     Top(top::Top),
+    /// Serve a web page of the GPUs, the jobs and their use
+    Web(web::Web),
     /// Measure the machine, its GPUs and who uses them, now or in the past
     Metrics(metrics::ShowMetrics),
-    /// Say how many GPU-hours and how much energy each user has had
+    /// Say how many GPU-hours and how much energy each user, group or project has had
     Usage(usage::Usage),
+    /// List your limits on the system service, and how much of each you use
+    Limits(limits::Limits),
     /// List who did what on the system service
     Audit(audit::Audit),
     /// Serve metrics to Prometheus
@@ -156,32 +177,39 @@ enum Verb {
     Completions(completions::Completions),
     #[command(hide = true)]
     Manual(manual::Manual),
+    #[command(hide = true)]
+    Remote(servers::Remote),
 }
 
 pub fn main() -> ExitCode {
+    let call = call();
     // Under these, every other status may be the job's.
-    let under_run = std::env::args_os()
-        .nth(1)
-        .is_some_and(|verb| ["run", "profile", "shell", "container"].iter().any(|name| verb == *name));
+    let under_run = call.as_ref().is_ok_and(|call| {
+        ["run", "profile", "shell", "container"].contains(&call.verb())
+            || (call.verb() == "remote" && call.has("run"))
+    });
     let failure = |usual: u8| ExitCode::from(if under_run { OWN_FAILURE } else { usual });
-    let mut wants_json = false;
-    let result = labels::execute().unwrap_or_else(|| match parse(&mut wants_json) {
-        Ok(verb) => execute(verb),
-        Err(error) => {
-            _ = error.print();
-            if !error.use_stderr() {
-                return Ok(ExitCode::SUCCESS);
-            }
-            if !under_run && std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json")
-            {
-                output::json_error(ErrorCode::Invalid, &first_words(&error));
-            }
-            Ok(failure(2))
-        }
+    let mentions_json =
+        !under_run && std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
+    let mut wants_json = mentions_json;
+    let result = labels::execute().unwrap_or_else(|| match call {
+        Ok(call) if call.is_local() || call.has("--help") => execute(parse(&mut wants_json)?),
+        Ok(call) => servers::execute(&call, || Ok(parse(&mut wants_json)?)),
+        Err(problem) => Err(clap::Error::raw(clap::error::ErrorKind::InvalidValue, problem + "\n").into()),
     });
     result.unwrap_or_else(|error| {
         if error.is::<output::ReaderLeft>() {
             return ExitCode::SUCCESS;
+        }
+        if let Some(error) = error.downcast_ref::<clap::Error>() {
+            _ = error.print();
+            if !error.use_stderr() {
+                return ExitCode::SUCCESS;
+            }
+            if mentions_json {
+                output::json_error(ErrorCode::Invalid, &first_words(error));
+            }
+            return failure(2);
         }
         let message = format!("{error:#}");
         output::notice(&message);
@@ -190,6 +218,17 @@ pub fn main() -> ExitCode {
         }
         failure(1)
     })
+}
+
+fn call() -> Result<Call, String> {
+    Call::parse(std::env::args_os().skip(1).collect(), describe)
+}
+
+fn describe(verb: &str) -> Option<clap::Command> {
+    let mut verb = Verb::command().find_subcommand(verb)?.clone();
+    // A verb has no options until it is built.
+    verb.build();
+    Some(verb)
 }
 
 fn parse(wants_json: &mut bool) -> Result<Verb, clap::Error> {
@@ -218,20 +257,17 @@ fn code_of(error: anyhow::Error) -> ErrorCode {
     }
 }
 
+/// The command line, without the names of servers.
 fn arguments() -> Vec<std::ffi::OsString> {
-    ids::join_after(std::env::args_os().collect(), |verb| {
-        let mut verb = Verb::command().find_subcommand(verb)?.clone();
-        // A verb has no options until it is built.
-        verb.build();
-        Some(verb)
-    })
+    let words = call().unwrap_or_default().words(|_| true);
+    ids::join_after(std::env::args_os().take(1).chain(words).collect(), describe)
 }
 
 fn execute(verb: Verb) -> anyhow::Result<ExitCode> {
     match verb {
-        Verb::Run(verb) => verb.execute(),
-        Verb::Submit(verb) => verb.execute(),
-        Verb::Shell(verb) => verb.execute(),
+        Verb::Run(verb) => verb.execute(None),
+        Verb::Submit(verb) => verb.execute(None),
+        Verb::Shell(verb) => verb.execute(None),
         Verb::Adopt(verb) => verb.execute(),
         Verb::Container(verb) => verb.execute(),
         Verb::Ps(verb) => verb.execute(),
@@ -255,7 +291,11 @@ fn execute(verb: Verb) -> anyhow::Result<ExitCode> {
         Verb::Gpus(verb) => verb.execute(),
         Verb::Top(verb) => verb.execute(),
         Verb::Metrics(verb) => verb.execute(),
-        Verb::Usage(verb) => verb.execute(),
+        Verb::Usage(verb) => verb.execute(&[]),
+        Verb::Limits(verb) => verb.execute(),
+        Verb::Reserve(verb) => verb.execute(),
+        Verb::Web(verb) => verb.execute(),
+        Verb::Remote(verb) => verb.execute(),
         Verb::Audit(verb) => verb.execute(),
         Verb::Exporter(verb) => verb.execute(),
         #[cfg(feature = "kube")]

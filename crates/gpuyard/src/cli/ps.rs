@@ -54,10 +54,28 @@ impl Ps {
         if client.home.is_service && !client.home.is_private {
             mention_own_daemon();
         }
+        self.print(jobs, &omitted, client.home.is_service).map(|()| ExitCode::SUCCESS)
+    }
+
+    /// What each server is asked, in the words of any release.
+    pub fn query(&self) -> Vec<String> {
+        let all = (self.all || self.filter.wants_ended()).then(|| "--all".to_owned());
+        let group = self.group.as_ref().map(|name| format!("--group={name}"));
+        ["ps".to_owned(), "--json".to_owned()].into_iter().chain(all).chain(group).collect()
+    }
+
+    pub fn print_merged(&self, mut jobs: Vec<JobView>) -> anyhow::Result<()> {
+        jobs.retain(|job| self.filter.allows(job));
+        let has_users = jobs.iter().any(|job| job.uid.is_some());
+        self.print(jobs, &[], has_users)
+    }
+
+    fn print(&self, mut jobs: Vec<JobView>, omitted: &[Omitted], has_users: bool) -> anyhow::Result<()> {
         if self.json {
-            output::json(&jobs)?;
-        } else if jobs.is_empty() {
-            let among = self.group.map(|group| format!(" of group {group}")).unwrap_or_default();
+            return output::json(&jobs);
+        }
+        if jobs.is_empty() {
+            let among = self.group.as_ref().map(|group| format!(" of group {group}")).unwrap_or_default();
             output::notice(&if !self.filter.is_empty() {
                 "there is no such job".to_owned()
             } else if self.all {
@@ -65,19 +83,18 @@ impl Ps {
             } else {
                 format!("no job{among} is running or queued; --all shows those that have ended")
             });
-        } else {
-            // The past, the present, then the queue in its order.
-            jobs.sort_by_key(|job| {
-                (job.state == JobState::Queued, !job.state.is_final(), job.position.unwrap_or(usize::MAX))
-            });
-            let columns = Columns {
-                user: client.home.is_service,
-                phase: jobs.iter().any(|job| job.training.is_some()),
-                start: jobs.iter().any(|job| job.state == JobState::Queued),
-            };
-            columns.print(&jobs, &omitted, self.group.is_none() && self.filter.is_empty())?;
+            return Ok(());
         }
-        Ok(ExitCode::SUCCESS)
+        // The past, the present, then the queue in its order.
+        jobs.sort_by_key(|job| {
+            (job.state == JobState::Queued, !job.state.is_final(), job.position.unwrap_or(usize::MAX))
+        });
+        let columns = Columns {
+            user: has_users,
+            phase: jobs.iter().any(|job| job.training.is_some()),
+            start: jobs.iter().any(|job| job.state == JobState::Queued),
+        };
+        columns.print(&jobs, omitted, self.group.is_none() && self.filter.is_empty())
     }
 }
 
@@ -104,13 +121,14 @@ struct Columns {
 
 impl Columns {
     fn print(self, jobs: &[JobView], omitted: &[Omitted], folds: bool) -> anyhow::Result<()> {
-        fn key(job: &JobView) -> Option<(&str, &str)> {
-            Some((&job.user, job.group.as_deref()?))
+        type Key<'a> = (&'a str, &'a str, &'a Option<String>);
+        fn key(job: &JobView) -> Option<Key<'_>> {
+            Some((&job.user, job.group.as_deref()?, &job.server))
         }
-        let rest_of = |(user, name): (&str, &str)| {
+        let rest_of = |(user, name, _): Key| {
             omitted.iter().find(|rest| rest.user == user && rest.group.as_deref() == Some(name))
         };
-        let mut groups: BTreeMap<(&str, &str), Vec<&JobView>> = BTreeMap::new();
+        let mut groups: BTreeMap<Key, Vec<&JobView>> = BTreeMap::new();
         for job in jobs.iter().filter(|_| folds) {
             if let Some(group) = key(job) {
                 groups.entry(group).or_default().push(job);
@@ -187,7 +205,10 @@ fn folded(name: &str, members: &[&JobView], rest: Option<&Omitted>, columns: Col
         live.filter_map(|job| job.reason.as_ref()).next().map(|reason| format!("; next: {reason}"));
     let counts = list(counts.iter().map(|(state, count)| format!("{count} {state}")), usize::MAX);
     let mut cells = vec![
-        cell(format!("{}-{}", ids.clone().min().unwrap_or(0), ids.max().unwrap_or(0))),
+        cell(table::on_server(
+            &members[0].server,
+            format!("{}-{}", ids.clone().min().unwrap_or(0), ids.max().unwrap_or(0)),
+        )),
         cell(table::shortened(name, 20)),
         cell("group"),
         optional((!gpus.is_empty()).then(|| list(gpus, 8).replace(", ", ","))),
@@ -222,13 +243,16 @@ fn row(job: &JobView, above: Option<&JobView>, columns: Columns) -> Vec<Cell> {
             cell(format!("its GPU has been {}", super::figures::idleness(job.totals.idle_ms)))
                 .fg(Color::DarkYellow)
         }
+        (None, None) if let Some(advice) = super::figures::unused_gpus(job) => {
+            cell(advice).fg(Color::DarkYellow)
+        }
         (None, None) => {
             let progress = job.training.as_ref().map(|training| text::live(training).0 + ": ");
             cell(progress.unwrap_or_default() + &table::shortened(&table::command(job), 100))
         }
     };
     let mut cells = vec![
-        cell(job.id),
+        cell(table::on_server(&job.server, job.id)),
         optional((!job.name.is_empty()).then(|| table::shortened(&job.name, 20))),
         table::state(job.state),
         optional(table::gpus(job)),

@@ -3,6 +3,7 @@ use std::io::{IsTerminal, stderr};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use gpuyard_agent::client::Batch;
 use gpuyard_agent::foreground::{self, Progress};
 use gpuyard_agent::helpers::hook;
 use gpuyard_api::invocation::Command;
@@ -13,6 +14,7 @@ use gpuyard_core::text::list;
 use gpuyard_core::units::Millis;
 
 use super::job_options::JobOptions;
+use super::servers::submission::{Destination, Parcel};
 use super::{moment, output};
 
 /// A file or a pipe gets a new line about the wait at most this often.
@@ -36,19 +38,34 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let (request, options, command) = self.job.resolve(self.command)?;
-        attend(request, options, command)
+    pub fn execute(self, destination: Option<&Destination>) -> anyhow::Result<ExitCode> {
+        if destination.is_none() {
+            self.job.adopt_variables()?;
+        }
+        start(self.job.resolve(self.command, destination.is_some())?, destination)
+    }
+}
+
+pub fn start(batch: Batch, destination: Option<&Destination>) -> anyhow::Result<ExitCode> {
+    match destination {
+        Some(destination) => destination.attend(&Parcel::new(batch, None)?),
+        None => attend(batch.request, batch.options, batch.command),
     }
 }
 
 pub fn attend(request: Request, options: Options, command: Command) -> anyhow::Result<ExitCode> {
+    let asks_for_several = request.gpus > Some(1);
     let mut narrator = Narrator::default();
     let mut client = super::client()?;
     let ending =
         foreground::run(&mut client, request, options, command, &mut |progress| narrator.tell(progress))?;
     if let Some(reason) = &ending.reason {
         output::notice(reason);
+    }
+    if asks_for_several
+        && let Some(advice) = client.show(ending.job).ok().and_then(|job| super::figures::unused_gpus(&job))
+    {
+        output::notice(&advice);
     }
     let report = Report::of(&hook::stored(&client.home.of_this_user(), ending.job));
     if report.steps > Some(0) {

@@ -1,3 +1,4 @@
+use std::ffi::OsString;
 use std::io::{IsTerminal, stdin};
 use std::process::ExitCode;
 
@@ -5,6 +6,7 @@ use gpuyard_core::signal::Signal;
 
 use super::job_options::JobOptions;
 use super::output;
+use super::servers::submission::{self, Destination};
 
 const HELP: &str = "\
 Examples:
@@ -19,10 +21,18 @@ pub struct Shell {
     job: JobOptions,
 }
 
+pub fn program() -> OsString {
+    std::env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into())
+}
+
 impl Shell {
-    pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let program = std::env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into());
-        let (request, mut options, command) = self.job.resolve(vec![program])?;
+    pub fn execute(self, destination: Option<&Destination>) -> anyhow::Result<ExitCode> {
+        if destination.is_none() {
+            self.job.adopt_variables()?;
+        }
+        let program = if destination.is_some() { submission::SHELL.into() } else { program() };
+        let mut batch = self.job.resolve(vec![program], destination.is_some())?;
+        let options = &mut batch.options;
         anyhow::ensure!(
             options.retries == 0 && options.means == Default::default(),
             "a shell can't be retried or moved; leave out --retries and --move"
@@ -37,7 +47,7 @@ impl Shell {
                 "run your commands in this shell as they are, without `gpuyard run`; `exit` gives its GPUs back",
             );
         }
-        let status = super::run::attend(request, options, command)?;
+        let status = super::run::start(batch, destination)?;
         if is_interactive {
             output::notice("the shell has ended, and holds no GPU");
         }

@@ -86,6 +86,7 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
         ("job", Some(cell(job.id))),
         ("name", (!job.name.is_empty()).then(|| cell(&job.name))),
         ("group", job.group.as_ref().map(cell)),
+        ("project", job.project.as_ref().map(cell)),
         ("user", Some(cell(&job.user))),
         ("state", Some(table::state(job.state))),
         ("reason", job.reason.as_ref().map(cell)),
@@ -151,6 +152,7 @@ pub fn fields(job: &JobView) -> impl Iterator<Item = (&'static str, Cell)> {
             training.and_then(|training| training.allocator).map(|figures| cell(text::allocator(&figures))),
         ),
         ("GPU held", job.held_idle.then(|| cell(figures::idleness(totals.idle_ms)).fg(Color::DarkYellow))),
+        ("GPU unused", figures::unused_gpus(job).map(|advice| cell(advice).fg(Color::DarkYellow))),
         (
             "GPU energy",
             figures::energy(totals).map(|energy| {

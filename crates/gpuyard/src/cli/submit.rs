@@ -2,9 +2,9 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use gpuyard_agent::client::{Batch, Client};
-use gpuyard_agent::sys::invocation::{capture_context, is_on_path};
-use gpuyard_api::invocation::Command;
+use gpuyard_agent::client::Batch;
+use gpuyard_agent::sys::invocation::is_on_path;
+use gpuyard_api::invocation::{Command, Context};
 use gpuyard_api::protocol::Point;
 use gpuyard_core::job::{ARRAY_MARK, JobId};
 use gpuyard_core::raw::Raw;
@@ -13,6 +13,7 @@ use gpuyard_core::text::{count, list, printable};
 
 use super::job_options::JobOptions;
 use super::script::{self, Script};
+use super::servers::submission::{Destination, Parcel};
 use super::{output, output_path, sweep, table};
 
 const HELP: &str = "\
@@ -66,15 +67,32 @@ fn exists(program: &Path) -> bool {
 }
 
 impl Submit {
-    pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let Some(path) = &self.script else { return self.queue(None) };
-        let script = Script::read(path)?;
-        script.options()?.queue(Some(script))
+    pub fn execute(self, destination: Option<&Destination>) -> anyhow::Result<ExitCode> {
+        let script = self.script.as_deref().map(Script::read).transpose()?;
+        let submit = script.as_ref().map_or(Ok(self), |script| script.options(destination))?;
+        match destination {
+            Some(destination) => submit.send(script, destination),
+            None => submit.queue(script),
+        }
+    }
+
+    fn send(self, script: Option<Script>, destination: &Destination) -> anyhow::Result<ExitCode> {
+        let (is_dry_run, wants_json) = (self.dry_run, self.json);
+        let (batch, script) = self.into_batch(script, true)?;
+        let parcel = Parcel::new(batch, script)?;
+        let division = destination.divide(&parcel)?;
+        if !is_dry_run {
+            return destination.submit(parcel, division, wants_json);
+        }
+        for (server, share) in division.into_iter().flatten() {
+            output::notice(&format!("{} would go to {}", count(share, "job"), server.label()));
+        }
+        print_rehearsal(&rehearsals(&parcel.batch), wants_json)
     }
 
     fn queue(self, script: Option<Script>) -> anyhow::Result<ExitCode> {
         let (is_dry_run, wants_json) = (self.dry_run, self.json);
-        let batch = self.into_batch(script)?;
+        let (batch, _) = self.into_batch(script, false)?;
         let mut client = super::client()?;
         // It may still appear before the job starts, so this is no reason to refuse.
         let may_appear = !batch.options.after.is_empty() || !batch.options.after_groups.is_empty();
@@ -94,10 +112,12 @@ impl Submit {
         };
         if is_dry_run {
             mention_missing("the job".to_owned());
-            return rehearse(&mut client, batch, wants_json);
+            let jobs = rehearsals(&batch);
+            client.try_submitting(batch)?;
+            return print_rehearsal(&jobs, wants_json);
         }
         let group = batch.options.group.clone();
-        let ids = client.submit(batch)?;
+        let ids = client.submit(batch, None)?;
         mention_missing(format!("job {}", list(ids.first(), 1)));
         if let [first, .., _] = ids[..] {
             let group = group.unwrap_or_else(|| format!("sweep-{first}"));
@@ -111,14 +131,25 @@ impl Submit {
         Ok(ExitCode::SUCCESS)
     }
 
-    fn into_batch(mut self, script: Option<Script>) -> anyhow::Result<Batch> {
-        let mut context = capture_context();
-        let mut is_array = false;
+    /// Also gives the path of the script's copy.
+    fn into_batch(
+        mut self,
+        script: Option<Script>,
+        travels: bool,
+    ) -> anyhow::Result<(Batch, Option<PathBuf>)> {
+        let is_array = script.as_ref().is_some_and(Script::has_array);
+        let mut scripts_own = Context::default();
+        let mut copy = None;
         if let Some(script) = script {
-            is_array = script.has_array();
-            self.command = script.prepare(self.command, &mut self.each, &mut context)?;
+            let (command, path) = script.prepare(self.command, &mut self.each, &mut scripts_own)?;
+            self.command = command;
+            copy = Some(path);
         }
-        let (request, mut options, mut command) = self.job.resolve(self.command)?;
+        let Batch { request, mut options, mut command, mut context, .. } =
+            self.job.resolve(self.command, travels)?;
+        for (name, value) in scripts_own.variables {
+            context.set(name, value);
+        }
         options.array = is_array.then_some(JobId(0));
         if self.script.is_none() {
             script::mention_unread_directives(&command.argv);
@@ -141,7 +172,7 @@ impl Submit {
             options.max_running = None;
             options.notify = options.notify.or(options.notify_group.take());
         }
-        Ok(Batch { request, options, command, context, more: points })
+        Ok((Batch { request, options, command, context, more: points }, copy))
     }
 }
 
@@ -152,7 +183,7 @@ struct Rehearsal {
     output: Option<String>,
 }
 
-fn rehearse(client: &mut Client, batch: Batch, wants_json: bool) -> anyhow::Result<ExitCode> {
+fn rehearsals(batch: &Batch) -> Vec<Rehearsal> {
     let words = |words: &[Raw]| words.iter().map(Raw::lossy).collect::<Vec<_>>();
     let rehearsal = |name: &Option<String>, argv: &[Raw], output: &[Raw]| Rehearsal {
         name: name.clone().unwrap_or_else(|| Command::name_of_words(argv)),
@@ -161,7 +192,10 @@ fn rehearse(client: &mut Client, batch: Batch, wants_json: bool) -> anyhow::Resu
     };
     let mut jobs = vec![rehearsal(&batch.options.name, &batch.command.argv, &batch.options.output)];
     jobs.extend(batch.more.iter().map(|Point(name, argv, output)| rehearsal(name, argv, output)));
-    client.try_submitting(batch)?;
+    jobs
+}
+
+fn print_rehearsal(jobs: &[Rehearsal], wants_json: bool) -> anyhow::Result<ExitCode> {
     if wants_json {
         output::json(&jobs)?;
     } else {

@@ -127,6 +127,11 @@ pub fn state(state: JobState) -> Cell {
     })
 }
 
+/// "gpu2:12", for what is another server's.
+pub fn on_server(server: &Option<String>, number: impl std::fmt::Display) -> String {
+    server.as_ref().map_or_else(|| number.to_string(), |server| format!("{server}:{number}"))
+}
+
 /// "0,1", or "2:1" for a MIG instance.
 pub fn gpus(job: &JobView) -> Option<String> {
     let labels = job.gpus.iter().map(|index| DeviceLabel { index: *index, mig: job.mig_slot });

@@ -4,6 +4,7 @@ use gpuyard_api::protocol::{LONGEST_NAME, Mode, Submission};
 use gpuyard_core::inventory::Vendor;
 use gpuyard_core::job::{Code, MoveMethod, Update};
 use gpuyard_core::raw::Raw;
+use gpuyard_core::reservation::Beneficiary;
 use gpuyard_core::selector::{MOST_SELECTORS, Selector};
 
 use crate::helpers::notifier::LONGEST_LINE;
@@ -13,11 +14,12 @@ const MOST_AWAITED_GROUPS: usize = 64;
 const LONGEST_PATH: usize = 4096;
 const MOST_MODELS: usize = 16;
 const MOST_RETRIES: u32 = 1000;
+const LONGEST_REASON: usize = 1000;
 const LONGEST_MASK: usize = 4096;
 
 pub fn check_limits(submission: &Submission) -> Result<(), String> {
     let Submission { request, options, command, more, mode, .. } = submission;
-    let mut names = [&options.name, &options.group]
+    let mut names = [&options.name, &options.group, &options.project]
         .into_iter()
         .chain(more.iter().map(|point| &point.0))
         .flatten()
@@ -29,7 +31,7 @@ pub fn check_limits(submission: &Submission) -> Result<(), String> {
     } else if command.argv.is_empty() || more.iter().any(|point| point.1.is_empty()) {
         "the command is empty".to_owned()
     } else if names.any(|name| name.len() > LONGEST_NAME) {
-        format!("--name, like --group, is limited to {LONGEST_NAME} bytes")
+        format!("--name, like --group and --project, is limited to {LONGEST_NAME} bytes")
     } else if !more.is_empty() && !matches!(mode, Mode::Detached(_)) {
         "a sweep can't run in the foreground".to_owned()
     } else if options.max_running.is_some() && options.group.is_none() && more.is_empty() {
@@ -83,6 +85,21 @@ pub fn check_update(Update { models, pin, exclude, retries, .. }: &Update) -> Re
     excess(models, pin, exclude, retries.unwrap_or(0)).map_or(Ok(()), Err)
 }
 
+pub fn check_reason(reason: &str) -> Result<(), String> {
+    if reason.len() <= LONGEST_REASON {
+        Ok(())
+    } else {
+        Err(format!("--reason is limited to {LONGEST_REASON} bytes"))
+    }
+}
+
+pub fn check_reservation(beneficiary: &Beneficiary, models: &[String]) -> Result<(), String> {
+    if beneficiary.to_string().len() > LONGEST_NAME {
+        return Err(format!("a name is limited to {LONGEST_NAME} bytes"));
+    }
+    excess(models, &[], &[], 0).map_or(Ok(()), Err)
+}
+
 /// In what both a submission and an update can give.
 fn excess(models: &[String], pin: &[Selector], exclude: &[Selector], retries: u32) -> Option<String> {
     if pin.len().max(exclude.len()) > MOST_SELECTORS {
@@ -96,7 +113,7 @@ fn excess(models: &[String], pin: &[Selector], exclude: &[Selector], retries: u3
     }
 }
 
-fn is_too_large(Code { root, revision, snapshot }: &Code) -> bool {
+fn is_too_large(Code { root, revision, snapshot, .. }: &Code) -> bool {
     let commit = revision.as_ref().and_then(|revision| revision.commit.as_ref());
     snapshot.iter().chain([root]).any(|path| path.as_os_str().len() > LONGEST_PATH)
         || commit.is_some_and(|commit| commit.len() > LONGEST_NAME)

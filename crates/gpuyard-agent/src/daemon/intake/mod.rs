@@ -17,12 +17,13 @@ use gpuyard_core::rejection::Rejection;
 use gpuyard_core::units::Bytes;
 
 use self::footprint::Footprint;
-pub use self::limits::{check_limits, check_update};
+pub use self::limits::{check_limits, check_reason, check_reservation, check_update};
 pub use self::processes::{has_outgrown_daemon, relative_viewpoint};
 use super::attempts::Attempts;
 use super::database::Commands;
 use super::housekeeper::Housekeeper;
 use super::shared::Shared;
+use crate::formats::store::MOST_PAST_JOBS;
 use crate::helpers::hook;
 
 /// A submission, and what the kernel says of its client.
@@ -58,7 +59,13 @@ pub fn examine(
     }
     housekeeper.check_disk(shared.home(), footprint.total)?;
 
-    let Submission { token, request, mut options, command, mode, more, is_dry_run, .. } = submission;
+    let Submission { token, request, mut options, command, mode, more, is_dry_run, wants_prospect, .. } =
+        submission;
+    let past = if wants_prospect {
+        Some(shared.store().successes_since(0, MOST_PAST_JOBS)?.into_iter().map(|(.., job)| job).collect())
+    } else {
+        None
+    };
     let (origin, mut context) = match mode {
         Mode::Detached(context) => (Origin::Submitted, Some(context)),
         Mode::Foreground(client, context) => {
@@ -98,7 +105,17 @@ pub fn examine(
         earlier_group.is_some_and(|old| !starts_afresh(old.was_waited_for, old.since_last_end));
     let size = if caller.is_some() { footprint.each } else { Bytes::ZERO };
     Ok((
-        NewJobs { origin, request, options, variants, dependencies, blocker, continues_group, is_dry_run },
+        NewJobs {
+            origin,
+            request,
+            options,
+            variants,
+            dependencies,
+            blocker,
+            continues_group,
+            is_dry_run,
+            past,
+        },
         Commands { token, cwd: command.cwd, context, argvs, size },
     ))
 }

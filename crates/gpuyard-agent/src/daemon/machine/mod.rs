@@ -2,6 +2,7 @@
 
 mod capacity;
 mod faults;
+mod logins;
 
 use std::time::Instant;
 
@@ -27,6 +28,7 @@ use crate::helpers::mover::self_test;
 use crate::sys::clock;
 
 pub struct Machine {
+    logins: logins::LoginFence,
     sensor: Sensor,
     faults: StoredFaults,
     has_stored_library_path: bool,
@@ -44,6 +46,7 @@ impl Machine {
         }
         sensor.want();
         Self {
+            logins: Default::default(),
             sensor,
             faults,
             has_stored_library_path: false,
@@ -54,6 +57,14 @@ impl Machine {
 
     pub fn capacity(&self) -> &Capacity {
         &self.capacity
+    }
+
+    pub fn keep_logins_off(&mut self, site: &Site) {
+        self.logins.follow(site.home().is_service && site.config().service.jobs_only);
+    }
+
+    pub fn logins_problem(&self) -> Option<&str> {
+        self.logins.problem()
     }
 
     pub fn problem(&self) -> Option<&str> {

@@ -1,13 +1,13 @@
 //! Which right each request takes under the service, what its caller is shown, and what the audit trail says of it.
 
 use gpuyard_api::protocol::{Mode, Reply, Request};
-use gpuyard_api::view::JobView;
+
 use gpuyard_core::identity::Identity;
 use gpuyard_core::job::job_of_token;
 use gpuyard_core::job::{Change, JobId, MoveCommand};
 use gpuyard_core::policy::access::{self, Right};
 use gpuyard_core::rejection::{ErrorCode, Rejection};
-use gpuyard_core::text::{list, packed};
+use gpuyard_core::text::{count, list, packed};
 
 use crate::daemon::shared::Shared;
 
@@ -30,6 +30,11 @@ pub fn audit_action(request: &Request) -> Option<AuditAction> {
             Mode::Adopted(..) => ("adopt", String::new()),
         },
         Request::Cancel(ids) => ("cancel", jobs(ids)),
+        Request::CancelBecause { jobs: ids, reason } => ("cancel", format!("{}: {reason}", jobs(ids))),
+        Request::Reserve { beneficiary, gpus, .. } => {
+            ("reserve", format!("{} for {beneficiary}", count(*gpus as usize, "GPU")))
+        }
+        Request::Unreserve(id) => ("unreserve", format!("reservation {id}")),
         Request::CancelGroup(name) => ("cancel", format!("group {name}")),
         Request::Amend { jobs: ids, change, .. } => match change {
             Change::Hold => ("hold", jobs(ids)),
@@ -71,13 +76,17 @@ pub fn permit(shared: Shared, caller: Option<&Identity>, request: &Request) -> R
             None => Err(Rejection::new(ErrorCode::Invalid, "that is no attempt's token")),
         },
         Request::Move { job, .. } => check_job(job, Right::OwnerOrAdmin),
-        Request::Cancel(jobs) | Request::Amend { jobs, .. } => {
+        Request::Cancel(jobs) | Request::CancelBecause { jobs, .. } | Request::Amend { jobs, .. } => {
             check_number(jobs)?;
             jobs.iter().try_for_each(|job| check_job(job, Right::OwnerOrAdmin))
         }
-        Request::Drain { .. } | Request::Close(_) | Request::Rebalance | Request::Stop => {
-            access::check_admin(shared.team(), caller)
-        }
+        Request::Limits(Some(uid)) if *uid != caller.uid => access::check_admin(shared.team(), caller),
+        Request::Reserve { .. }
+        | Request::Unreserve(_)
+        | Request::Drain { .. }
+        | Request::Close(_)
+        | Request::Rebalance
+        | Request::Stop => access::check_admin(shared.team(), caller),
         Request::Wait(jobs) | Request::Watch(jobs) | Request::WatchAny(jobs) => check_number(jobs),
         // What these give is the caller's own, or public, or goes through `censor`.
         Request::Submit(_)
@@ -94,6 +103,10 @@ pub fn permit(shared: Shared, caller: Option<&Identity>, request: &Request) -> R
         | Request::TopSnapshot
         | Request::RunningJobs
         | Request::Usage { .. }
+        | Request::UsageBy { .. }
+        | Request::Reservations
+        | Request::Limits(_)
+        | Request::LastEnded(_)
         | Request::Audit { .. }
         | Request::Subscribe
         | Request::Status => Ok(()),
@@ -130,21 +143,6 @@ pub fn censor(shared: Shared, caller: Option<&Identity>, reply: &mut Reply) {
         _ => return,
     };
     for job in jobs.iter_mut().filter(|job| job.uid != uid) {
-        redact(job);
+        job.redact();
     }
-}
-
-fn redact(job: &mut JobView) {
-    job.redacted = true;
-    job.command.clear();
-    job.cwd.clear();
-    job.output = None;
-    job.code = None;
-    if !job.is_named {
-        job.name.clear();
-    }
-    // These can quote the command, or what it printed.
-    job.warnings.clear();
-    job.training = None;
-    job.reason.take_if(|_| job.state.is_final());
 }

@@ -11,6 +11,7 @@ use gpuyard_core::policy::admission::SLOW_DRIVER;
 use gpuyard_core::rejection::{ErrorCode, Rejection};
 use gpuyard_core::time::Moment;
 use gpuyard_core::units::Millis;
+use gpuyard_core::usage::Breakdown;
 use gpuyard_core::visibility::Viewpoint;
 
 use super::connections::Client;
@@ -53,6 +54,10 @@ pub enum Query {
     Show(JobId),
     Overview,
     Usage { since: Millis, until: Millis },
+    UsageBy { by: Breakdown, since: Millis, until: Millis },
+    Reservations,
+    Limits(Option<u32>),
+    LastEnded(usize),
     Audit { since: Millis, after: u64 },
     TopSnapshot,
     RunningJobs,
@@ -106,6 +111,10 @@ impl Query {
             Self::Show(job) => Reply::Jobs { jobs: vec![views.job(*job)?], more: false },
             Self::Overview => views.overview()?,
             Self::Usage { since, until } => Reply::Usage(views.usage(*since, *until)?),
+            Self::UsageBy { by, since, until } => Reply::UsageBy(views.usage_by(*by, *since, *until)?),
+            Self::Reservations => Reply::Reservations(views.reservations()),
+            Self::Limits(uid) => Reply::Limits(views.limits(client.caller(), *uid)),
+            Self::LastEnded(most) => Reply::Jobs { jobs: views.last_ended(*most)?, more: false },
             Self::Audit { since, after } => {
                 let only = client.uid().filter(|_| !sees_everything(shared.team(), client.caller()));
                 Reply::Audit(shared.store().audit(only, *since, *after)?)
@@ -158,6 +167,8 @@ pub fn reply_for(answer: Answer) -> Reply {
     match answer {
         Answer::Submitted(last) => Reply::Submitted(last),
         Answer::Jobs(jobs) => Reply::Ids(jobs),
+        Answer::Prospect(prospect) => Reply::Prospect(prospect),
+        Answer::Reserved(id) => Reply::Reserved(id),
         Answer::Moves(moves) => Reply::Moves(moves),
         Answer::Plans(plans) => Reply::Plans(plans.into_iter().map(plan).collect()),
     }

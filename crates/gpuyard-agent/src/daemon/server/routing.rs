@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use gpuyard_api::protocol::{Reply, Request, Submission};
-use gpuyard_core::engine::{Command, Event, RequestId};
+use gpuyard_core::engine::{Command, Event, NewReservation, RequestId};
 use gpuyard_core::group::GroupName;
 use gpuyard_core::job::{Change, JobId, JobState, Update};
 use gpuyard_core::policy::amendment::{self, Selection};
@@ -15,7 +15,10 @@ use super::follower::Follower;
 use super::pending::{Pending, Query};
 use super::waits::{Goal, Scope, Wait};
 use crate::daemon::attempts::Attempts;
-use crate::daemon::intake::{check_limits, check_update, has_outgrown_daemon, precedent, relative_viewpoint};
+use crate::daemon::intake::{
+    check_limits, check_reason, check_reservation, check_update, has_outgrown_daemon, precedent,
+    relative_viewpoint,
+};
 use crate::daemon::shared::Shared;
 use crate::sys::clock;
 
@@ -69,12 +72,16 @@ impl Router<'_> {
             }
             Request::LackOfSpace => Route::default(),
 
-            Request::Cancel(jobs) => self.cancel(jobs, None)?,
+            Request::Cancel(jobs) => self.cancel(jobs, None, None)?,
+            Request::CancelBecause { jobs, reason } => {
+                check_reason(&reason).map_err(|problem| Rejection::new(ErrorCode::Invalid, problem))?;
+                self.cancel(jobs, None, Some(reason))?
+            }
             Request::CancelGroup(name) => {
                 let group = shared.find_group(self.client.caller(), &name)?;
                 let members =
                     shared.engine.jobs().live().filter(|job| job.group_name().as_ref() == Some(&group));
-                self.cancel(members.map(|job| job.id).collect(), Some(group))?
+                self.cancel(members.map(|job| job.id).collect(), Some(group), None)?
             }
             Request::Amend { jobs, change, strict, update } => self.amend(jobs, change, strict, update)?,
             Request::Move { job, command, ticket } => {
@@ -83,6 +90,19 @@ impl Router<'_> {
             Request::Grow { token, gpu, bytes } => self.command(Command::Grow { token, gpu, bytes }),
             Request::Drain { gpus, undo } => self.command(Command::Drain { gpus, undo }),
             Request::Close(within) => self.command(Command::Close(within)),
+            Request::Reserve { ticket, beneficiary, gpus, models, from, until } => {
+                check_reservation(&beneficiary, &models)
+                    .map_err(|problem| Rejection::new(ErrorCode::Invalid, problem))?;
+                self.command(Command::Reserve(NewReservation {
+                    ticket,
+                    beneficiary,
+                    gpus,
+                    models,
+                    from,
+                    until,
+                }))
+            }
+            Request::Unreserve(id) => self.command(Command::Unreserve { id, again: self.again }),
             Request::Rebalance => self.command(Command::Rebalance),
             Request::Plan => self.command(Command::Plan),
 
@@ -111,6 +131,12 @@ impl Router<'_> {
             Request::Usage { since, until } => {
                 Route { event: Some(Event::SettleBooks), ..ask(Query::Usage { since, until }) }
             }
+            Request::UsageBy { by, since, until } => {
+                Route { event: Some(Event::SettleBooks), ..ask(Query::UsageBy { by, since, until }) }
+            }
+            Request::Reservations => ask(Query::Reservations),
+            Request::Limits(uid) => ask(Query::Limits(uid)),
+            Request::LastEnded(most) => ask(Query::LastEnded(most)),
             Request::Audit { since, after } => {
                 Route { event: Some(Event::SettleBooks), ..ask(Query::Audit { since, after }) }
             }
@@ -175,7 +201,12 @@ impl Router<'_> {
     }
 
     /// A mistyped id cancels nothing.
-    fn cancel(&mut self, mut jobs: Vec<JobId>, group: Option<GroupName>) -> Result<Route, Rejection> {
+    fn cancel(
+        &mut self,
+        mut jobs: Vec<JobId>,
+        group: Option<GroupName>,
+        reason: Option<String>,
+    ) -> Result<Route, Rejection> {
         jobs.sort();
         jobs.dedup();
         let mut notices = Vec::new();
@@ -189,7 +220,7 @@ impl Router<'_> {
             self.client.tell(notice);
         }
         let pending = Some(Pending::Ends(Wait::new(jobs.clone(), Goal::Cancel(group))));
-        Ok(Route { pending, ..self.command(Command::Cancel(jobs)) })
+        Ok(Route { pending, ..self.command(Command::Cancel { jobs, reason }) })
     }
 
     fn amend(

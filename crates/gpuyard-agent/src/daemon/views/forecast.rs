@@ -1,29 +1,32 @@
 //! Keeping the engine's forecast for as long as making it again would cost too much.
 
-use std::cell::RefCell;
+use std::cell::{Ref, RefCell};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use gpuyard_core::engine::PastJob;
+use gpuyard_core::engine::{self, PastJob};
 use gpuyard_core::job::JobId;
-use gpuyard_core::units::Millis;
 
 use crate::daemon::shared::Shared;
+use crate::formats::store::MOST_PAST_JOBS;
 use crate::sys::clock;
 
-const MOST_PAST_JOBS: usize = 2000;
 /// One that takes less is made afresh for each turn's answers.
 const CHEAP: Duration = Duration::from_millis(5);
 /// Any other is kept for this many times as long as it took.
 const KEPT_FOR_COSTS: u32 = 50;
+/// The same for any, while no job has changed.
+const KEPT_UNCHANGED_FOR_COSTS: u32 = 2000;
+const LONGEST_KEPT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Forecast(RefCell<State>);
 
 #[derive(Default)]
 struct State {
-    starts: BTreeMap<JobId, Millis>,
-    kept_until: Option<Instant>,
+    latest: engine::Forecast,
+    /// When it was made, what that cost, and how many commits there had been.
+    made: Option<(Instant, Duration, u64)>,
     past: BTreeMap<JobId, PastJob>,
     /// When the last of those ended, by the store's clock.
     last_end: i64,
@@ -32,8 +35,15 @@ struct State {
 impl Forecast {
     pub fn refresh(&self, shared: Shared) {
         let state = &mut *self.0.borrow_mut();
-        if state.kept_until.is_some_and(|until| Instant::now() < until) {
-            return;
+        let commits = shared.database.commits();
+        if let Some((when, cost, commits_then)) = state.made {
+            let is_costly = cost > CHEAP && when.elapsed() < cost * KEPT_FOR_COSTS;
+            let is_current = commits == commits_then
+                && cost > CHEAP / 10
+                && when.elapsed() < LONGEST_KEPT.min(cost * KEPT_UNCHANGED_FOR_COSTS);
+            if is_costly || is_current {
+                return;
+            }
         }
         for (id, ended, job) in
             shared.store().successes_since(state.last_end, MOST_PAST_JOBS).unwrap_or_default()
@@ -45,12 +55,12 @@ impl Forecast {
             state.past.pop_first();
         }
         let began = clock::thread_time();
-        state.starts = shared.engine.forecast(&state.past.values().collect::<Vec<_>>());
+        state.latest = shared.engine.forecast(&state.past.values().collect::<Vec<_>>());
         let cost = clock::thread_time().saturating_sub(began);
-        state.kept_until = (cost > CHEAP).then(|| Instant::now() + cost * KEPT_FOR_COSTS);
+        state.made = Some((Instant::now(), cost, commits));
     }
 
-    pub fn start_of(&self, job: JobId) -> Option<Millis> {
-        self.0.borrow().starts.get(&job).copied()
+    pub fn latest(&self) -> Ref<'_, engine::Forecast> {
+        Ref::map(self.0.borrow(), |state| &state.latest)
     }
 }

@@ -6,6 +6,7 @@ use gpuyard_core::inventory::Inventory;
 use gpuyard_core::ledger::{Account, Holder, Owner};
 use gpuyard_core::metrics::IDLE_PERCENT;
 use gpuyard_core::rejection::{ErrorCode, Rejection};
+use gpuyard_core::reservation::Reservation;
 use gpuyard_core::units::Millis;
 use gpuyard_core::visibility::Viewpoint;
 
@@ -55,7 +56,11 @@ fn view(
     let sampled = sampled.find(|gpu| gpu.uuid == device.uuid && gpu.index == device.index);
     let idle = sampled.and_then(|gpu| gpu.idle_ms).filter(|_| is_held_unused).map(Millis);
     let driver_problem = driver.fault().map(|_| "the driver isn't working".to_owned());
+    let has_it =
+        |reservation: &&Reservation| inventory.with_instances(&reservation.gpus).contains(&account.key);
+    let reservation = shared.engine.reservations().filter(has_it).min_by_key(|reservation| reservation.from);
     GpuView {
+        server: None,
         index: device.index,
         mig_slot: device.label().mig,
         uuid: device.uuid.clone(),
@@ -82,6 +87,7 @@ fn view(
         utilization_percent: device.utilization_percent,
         owners: account.holders.iter().map(|holder| owner_view(shared, holder)).collect(),
         reserved_for: shared.engine.scheduler().reserver_of(&account.key),
+        reservation: reservation.map(|reservation| super::reservations::view(shared.engine, reservation)),
         compute_mode: device.compute_mode,
         bus_id: device.bus_id.clone(),
         core_mhz: device.core_mhz,

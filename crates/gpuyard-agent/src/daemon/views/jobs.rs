@@ -37,8 +37,14 @@ pub fn view(views: &Views, id: JobId) -> Result<JobView, Rejection> {
     // Its shim may have decided since the last reading.
     let guard = job.guard.or_else(|| guards::counts(&job)?.status);
     let past_moves = job.moves.iter().map(|(_, record)| record);
+    let estimate = wait.as_ref().and_then(|_| views.forecast().starts.get(&id).cloned());
+    let estimated_gpus = estimate
+        .iter()
+        .flat_map(|estimate| &estimate.gpus)
+        .filter_map(|key| engine.driver().inventory()?.device(key));
     Ok(JobView {
         id,
+        server: None,
         uuid: job.uuid,
         name: job.options.name.clone().unwrap_or_else(|| command.default_name()),
         user: engine.users().owner_name(&job),
@@ -53,6 +59,8 @@ pub fn view(views: &Views, id: JobId) -> Result<JobView, Rejection> {
         exit_code: ending.and_then(|ending| ending.exit_code),
         position: wait.as_ref().and_then(|_| views.position(id)),
         estimated_start_ms: wait.and_then(|_| views.estimated_start(id)),
+        estimated_gpus: estimated_gpus.map(|gpu| gpu.index).collect(),
+        estimated_end_ms: if job.has_ended() { None } else { views.forecast().ends.get(&id).copied() },
         reason,
         warnings: job.warnings.clone(),
         command: command.argv.iter().map(Raw::lossy).collect(),
@@ -61,6 +69,7 @@ pub fn view(views: &Views, id: JobId) -> Result<JobView, Rejection> {
         foreground: job.is_foreground(),
         priority: job.options.priority,
         group: job.options.group.clone(),
+        project: job.options.project.clone(),
         held: job.is_held(),
         array: job.options.array,
         adopted: job.adopted().is_some(),
@@ -78,6 +87,7 @@ pub fn view(views: &Views, id: JobId) -> Result<JobView, Rejection> {
         cpu_cores: usage.and_then(|usage| usage.cpu_cores),
         ram_bytes: usage.and_then(|usage| usage.ram_bytes),
         held_idle: usage.is_some_and(|usage| usage.held_idle),
+        unused_gpus: job.totals.unused_gpus(shared.config().metrics.idle_after).to_vec(),
         training: usage.and_then(|usage| usage.training.clone()),
         totals: (*job.totals).clone(),
         suggested_mem_bytes: job

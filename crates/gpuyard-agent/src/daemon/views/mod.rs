@@ -3,19 +3,23 @@
 mod forecast;
 mod gpus;
 mod jobs;
+mod limits;
 mod overview;
+mod reservations;
 mod usage;
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, Ref};
 
 use gpuyard_api::metrics::{RunningJobs, Snapshot};
 use gpuyard_api::protocol::Reply;
-use gpuyard_api::view::{GpuView, JobView, StatusView, TopSnapshot, UsageView};
-use gpuyard_core::engine::Problems;
+use gpuyard_api::view::{GpuView, JobView, LimitView, ReservationView, StatusView, TopSnapshot, UsageView};
+use gpuyard_core::engine::{self, Problems};
 use gpuyard_core::group::GroupName;
+use gpuyard_core::identity::Identity;
 use gpuyard_core::job::{JobId, JobState};
 use gpuyard_core::rejection::Rejection;
 use gpuyard_core::units::Millis;
+use gpuyard_core::usage::{Breakdown, Use};
 use gpuyard_core::visibility::Viewpoint;
 
 pub use self::forecast::Forecast;
@@ -76,12 +80,16 @@ impl<'a> Views<'a> {
         by_id.binary_search_by_key(&job, |(id, _)| *id).ok().map(|at| by_id[at].1)
     }
 
-    /// For a job that waits.
-    pub fn estimated_start(&self, job: JobId) -> Option<Millis> {
+    fn forecast(&self) -> Ref<'_, engine::Forecast> {
         if !self.has_refreshed_forecast.replace(true) {
             self.forecast.refresh(self.shared);
         }
-        self.forecast.start_of(job).map(|start| start.max(self.shared.engine.now().wall()))
+        self.forecast.latest()
+    }
+
+    /// For a job that waits.
+    pub fn estimated_start(&self, job: JobId) -> Option<Millis> {
+        Some(self.forecast().starts.get(&job)?.start.max(self.shared.engine.now().wall()))
     }
 
     pub fn job(&self, id: JobId) -> Result<JobView, Rejection> {
@@ -140,6 +148,7 @@ impl<'a> Views<'a> {
             snapshot: self.snapshot().cloned(),
             jobs: self.brief_jobs(started.chain(queued))?,
             queued_jobs: engine.jobs().in_state(JobState::Queued).count(),
+            reservations: self.reservations(),
         })
     }
 
@@ -158,6 +167,29 @@ impl<'a> Views<'a> {
 
     pub fn usage(&self, since: Millis, until: Millis) -> Result<Vec<UsageView>, Rejection> {
         usage::views(self.shared, since, until)
+    }
+
+    pub fn usage_by(
+        &self,
+        by: Breakdown,
+        since: Millis,
+        until: Millis,
+    ) -> Result<Vec<(Option<String>, Use)>, Rejection> {
+        Ok(usage::totals(self.shared, by, since, until)?.into_iter().collect())
+    }
+
+    pub fn reservations(&self) -> Vec<ReservationView> {
+        let engine = self.shared.engine;
+        engine.reservations().map(|reservation| reservations::view(engine, reservation)).collect()
+    }
+
+    /// Outside the service there are none.
+    pub fn limits(&self, caller: Option<&Identity>, uid: Option<u32>) -> Vec<LimitView> {
+        caller.map(|caller| limits::views(self.shared, caller, uid)).unwrap_or_default()
+    }
+
+    pub fn last_ended(&self, most: usize) -> Result<Vec<JobView>, Rejection> {
+        self.brief_jobs(self.shared.store().last_ended(most.min(PAGE_JOBS))?)
     }
 
     pub fn status(&self) -> StatusView {

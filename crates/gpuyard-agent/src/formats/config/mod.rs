@@ -2,6 +2,7 @@
 
 mod exporter;
 mod file;
+mod servers;
 mod team;
 mod values;
 
@@ -24,6 +25,7 @@ use serde::Deserialize;
 pub use self::exporter::{Address, HostLabel};
 pub(crate) use self::file::Watched;
 
+pub use self::servers::{ServerName, Servers};
 pub use self::team::{Bookings, GroupLimits, Limits, Service};
 use self::values::{absolute, deadline, log_limit, log_size, number, quantity, selectors, some, span};
 
@@ -42,6 +44,7 @@ pub struct Config {
     pub logs: Logs,
     pub metrics: Metrics,
     pub exporter: Exporter,
+    pub servers: Servers,
     pub bookings: Bookings,
     pub service: Service,
     pub limits: Limits,

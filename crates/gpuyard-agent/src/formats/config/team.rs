@@ -16,6 +16,7 @@ pub struct Service {
     #[serde(deserialize_with = "half_life")]
     pub half_life: Millis,
     pub fence: bool,
+    pub jobs_only: bool,
     pub live_moves: bool,
     #[serde(deserialize_with = "quantity")]
     pub keep_audit: Millis,
@@ -27,6 +28,7 @@ impl Default for Service {
             admin_group: None,
             half_life: Millis::days(7),
             fence: true,
+            jobs_only: false,
             live_moves: true,
             keep_audit: Millis::days(365),
         }

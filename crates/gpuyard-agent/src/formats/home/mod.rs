@@ -178,6 +178,10 @@ impl Home {
         self.state.join("maintenance.json")
     }
 
+    pub(crate) fn reservations(&self) -> PathBuf {
+        self.state.join("reservations.json")
+    }
+
     pub fn history(&self) -> PathBuf {
         self.state.join("history")
     }

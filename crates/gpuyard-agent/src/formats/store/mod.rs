@@ -26,6 +26,7 @@ use serde::de::DeserializeOwned;
 use self::clock::Clock;
 
 pub use self::pruning::{Forgotten, Spared};
+pub use self::runs::MOST_PAST_JOBS;
 use self::schema::MIGRATIONS;
 
 use crate::sys::error::{Error, Result};

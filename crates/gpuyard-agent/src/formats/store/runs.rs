@@ -34,7 +34,17 @@ pub(super) fn add(database: &Connection, runs: &[(u32, u64, Run)]) -> rusqlite::
     Ok(())
 }
 
+/// A forecast goes by this many.
+pub const MOST_PAST_JOBS: usize = 2000;
+
 impl Store {
+    /// The latest comes first.
+    pub fn last_ended(&self, most: usize) -> Result<Vec<JobId>> {
+        self.query("SELECT id FROM jobs WHERE ended NOTNULL ORDER BY ended DESC LIMIT ?", [most], |row| {
+            row.get(0).map(JobId)
+        })
+    }
+
     /// The latest jobs that have succeeded since `ended`, each with when it did, by the store's clock.
     pub fn successes_since(&self, ended: i64, most: usize) -> Result<Vec<(JobId, i64, PastJob)>> {
         let query = "SELECT id, ended, uid, record -> 'command_digest', group_name,

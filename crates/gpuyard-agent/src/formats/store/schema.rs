@@ -1,7 +1,7 @@
 //! The database's tables, as the steps that have made them.
 
 /// Step N takes the schema from version N to N + 1. Released steps never change.
-pub const MIGRATIONS: [&str; 5] = [
+pub const MIGRATIONS: [&str; 6] = [
     "
     CREATE TABLE contexts (id INTEGER PRIMARY KEY, context TEXT NOT NULL);
     CREATE TABLE jobs (
@@ -81,5 +81,26 @@ pub const MIGRATIONS: [&str; 5] = [
         is_complete INTEGER NOT NULL
     );
     CREATE INDEX commands_runs ON runs (uid, command);
+",
+    // A key can have no NULL, so -1 and empty text stand for none.
+    "
+    ALTER TABLE usage RENAME TO usage_by_user;
+    CREATE TABLE usage (
+        hour INTEGER NOT NULL,
+        user TEXT NOT NULL,
+        booked REAL NOT NULL,
+        outside REAL NOT NULL,
+        idle REAL,
+        joules REAL,
+        gid INTEGER NOT NULL DEFAULT -1,
+        project TEXT NOT NULL DEFAULT '',
+        model TEXT NOT NULL DEFAULT '',
+        starts INTEGER NOT NULL DEFAULT 0,
+        waited REAL NOT NULL DEFAULT 0,
+        longest_wait REAL NOT NULL DEFAULT 0,
+        PRIMARY KEY (hour, user, gid, project, model)
+    ) WITHOUT ROWID;
+    INSERT INTO usage (hour, user, booked, outside, idle, joules) SELECT * FROM usage_by_user;
+    DROP TABLE usage_by_user;
 ",
 ];

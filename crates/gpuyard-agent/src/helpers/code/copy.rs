@@ -158,6 +158,13 @@ impl WorkingCopy {
             && !(place.starts_with(&self.root) && is_new_code())
     }
 
+    /// Has this process, and so the job, work in the copy of `folder`. Gives that.
+    pub fn enter(&self, folder: &Path) -> io::Result<PathBuf> {
+        let copied = self.mirror(folder);
+        fs::create_dir_all(&copied)?;
+        std::env::set_current_dir(&copied).map(|()| copied)
+    }
+
     /// The hook then leads interpreters to the copy.
     pub fn apply(&self, job: &mut Command) {
         job.env(ROOT_VARIABLE, &self.root).env(COPY_VARIABLE, self.mirror(&self.root));

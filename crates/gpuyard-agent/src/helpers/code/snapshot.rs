@@ -24,8 +24,13 @@ pub fn open(archive: &Path) -> io::Result<tar::Archive<BufReader<File>>> {
 }
 
 enum Entry {
-    File { size: u64, is_executable: bool },
+    File {
+        size: u64,
+        is_executable: bool,
+    },
     Link(PathBuf),
+    /// One that git doesn't know yet, with its size. That is far more often a job's result than its configuration.
+    NewJson(u64),
 }
 
 /// Adds what is in `checkout`, which is the folder `inside` the root.
@@ -43,11 +48,7 @@ fn gather(root: &Path, inside: &Path, entries: &mut Vec<(PathBuf, Entry)>) -> Re
             continue;
         }
         plain_folder = folder.to_owned();
-        // A new JSON file is far more often a job's result than its configuration.
-        if !tracked.contains(own_path) && path.extension().is_some_and(|ending| ending == "json") {
-            entries.push((path, Entry::Link(place)));
-            continue;
-        }
+
         let found = match fs::symlink_metadata(&place) {
             Ok(found) => found,
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
@@ -55,7 +56,12 @@ fn gather(root: &Path, inside: &Path, entries: &mut Vec<(PathBuf, Entry)>) -> Re
             }
             Err(error) => return Err(format!("{} can't be read: {error}", path.display())),
         };
-        if found.is_file() {
+        if found.is_file()
+            && !tracked.contains(own_path)
+            && path.extension().is_some_and(|ending| ending == "json")
+        {
+            entries.push((path, Entry::NewJson(found.len())));
+        } else if found.is_file() {
             entries.push((path, Entry::File { size: found.len(), is_executable: found.mode() & 0o100 != 0 }));
         } else if found.is_symlink() {
             let target = link_target(root, &path)
@@ -106,9 +112,31 @@ fn check_size(entries: &[(PathBuf, Entry)]) -> Result<(), String> {
     ))
 }
 
-pub fn pack(checkout: &Checkout, sink: impl Write) -> Result<(), String> {
+fn link(archive: &mut Builder<impl Write>, mut header: Header, path: &Path, target: &Path) -> io::Result<()> {
+    header.set_entry_type(EntryType::Symlink);
+    header.set_mode(0o777);
+    archive.append_link(&mut header, path, target)
+}
+
+/// On another machine a link to the real thing would lead nowhere. There, the copy links to what that machine has.
+fn prepare_for_travel(root: &Path, entries: &mut Vec<(PathBuf, Entry)>) {
+    entries.retain_mut(|(path, entry)| {
+        let place = root.join(path);
+        match entry {
+            Entry::NewJson(size) => *entry = Entry::File { size: *size, is_executable: false },
+            Entry::Link(target) if *target == place => return false,
+            Entry::Link(_) | Entry::File { .. } => {}
+        }
+        true
+    });
+}
+
+pub fn pack(checkout: &Checkout, travels: bool, sink: impl Write) -> Result<(), String> {
     let mut entries = Vec::new();
     gather(&checkout.root, Path::new(""), &mut entries)?;
+    if travels {
+        prepare_for_travel(&checkout.root, &mut entries);
+    }
     check_size(&entries)?;
     let mut archive = Builder::new(sink);
     for (path, entry) in entries {
@@ -122,11 +150,8 @@ pub fn pack(checkout: &Checkout, sink: impl Write) -> Result<(), String> {
                 header.set_mode(if is_executable { 0o755 } else { 0o644 });
                 archive.append_data(&mut header, &path, &bytes[..])
             }),
-            Entry::Link(target) => {
-                header.set_entry_type(EntryType::Symlink);
-                header.set_mode(0o777);
-                archive.append_link(&mut header, &path, target)
-            }
+            Entry::Link(target) => link(&mut archive, header, &path, &target),
+            Entry::NewJson(_) => link(&mut archive, header, &path, &checkout.root.join(&path)),
         };
         added.map_err(|error| format!("{} can't be copied: {error}", path.display()))?;
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Seek, Write};
+use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -48,12 +48,25 @@ impl CodeStore {
         Ok(Self { folder: home.state.join("code") })
     }
 
-    pub fn add_snapshot(&self, checkout: &Checkout) -> Result<PathBuf> {
+    pub fn add_snapshot(&self, checkout: &Checkout, travels: bool) -> Result<PathBuf> {
         self.add(ARCHIVE.as_ref(), |file| {
-            snapshot::pack(checkout, BufWriter::new(file)).map_err(|problem| {
+            snapshot::pack(checkout, travels, BufWriter::new(file)).map_err(|problem| {
                 let place = format!("no snapshot can be taken of {}", checkout.root.display());
                 Error::Config { place, problem }
             })
+        })
+    }
+
+    /// For a file of another machine's store. A stream that ends early stores nothing.
+    pub fn receive(&self, name: &OsStr, size: u64, source: &mut impl Read) -> Result<PathBuf> {
+        self.add(name, |mut file| {
+            let copied =
+                io::copy(&mut source.take(size), &mut file).doing_to("store code in", &self.folder)?;
+            if copied == size {
+                Ok(())
+            } else {
+                Err(io::Error::from(io::ErrorKind::UnexpectedEof)).doing("receive the code")
+            }
         })
     }
 

@@ -136,6 +136,14 @@ pub fn start(
 
     let context = detached.as_ref().map(|detached| detached.context);
     let streams = detached.map(|detached| detached.apply_to(&mut job, &command.cwd)).transpose()?;
+    // On another server, the real folder's files may be older than the snapshot's, or missing.
+    if let Some(copy) = copy.filter(|_| order.code.as_ref().is_some_and(|code| code.has_travelled)) {
+        job.env(
+            "PWD",
+            copy.enter(command.cwd.as_path())
+                .map_err(|error| failure_to("enter the copy of its snapshot", error))?,
+        );
+    }
     let submitters = |wanted: &str| match &context {
         Some(context) => context
             .variables

@@ -3,36 +3,41 @@
 mod dcgm;
 mod gpus;
 mod host;
-mod http;
+
 mod jobs;
 mod page;
 mod pods;
 mod training;
 
 use std::net::{SocketAddr, TcpListener};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use axum::Router;
+use axum::http::{StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
 use gpuyard_api::metrics::Snapshot;
+use gpuyard_core::text::printable;
+use tokio::sync::oneshot;
 
-use self::http::Response;
 use self::page::Page;
 use crate::formats::config::{Address, HostLabel};
 use crate::monitor::Latest;
 use crate::sys::error::{Doing, Error, Result};
-use crate::sys::os;
+use crate::sys::http::{self, Limits};
 
 /// A sample is due every second, so one this old means that sampling is stuck.
 const STALE_AFTER: Duration = Duration::from_secs(5);
+const LIMITS: Limits = Limits { clients: 64, head: 8 << 10, exchange: http::TIME_LIMIT };
 const PAUSE: Duration = Duration::from_millis(10);
 const FIRST_SAMPLE_PAUSES: usize = 100;
 
 /// Serves from a thread of its own, until it is dropped.
 pub struct Server {
     pub address: SocketAddr,
-    running: Option<(UnixStream, JoinHandle<()>)>,
+    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
 impl Server {
@@ -42,16 +47,12 @@ impl Server {
             TcpListener::bind(address).map_err(|cause| Error::Listen { address: *address, cause })?;
         let start = || {
             listener.set_nonblocking(true)?;
-            let (address, (leash, stop)) = (listener.local_addr()?, UnixStream::pair()?);
-            let serve = move || {
-                // A scrape that comes at once waits in the backlog, rather than be told that there are no GPUs.
-                let mut pauses = 0..FIRST_SAMPLE_PAUSES;
-                while latest.get().is_none()
-                    && pauses.next().is_some()
-                    && os::readable([Some(stop.as_fd())], Some(PAUSE)) == [false]
-                {}
-                http::serve(&listener, &stop, |path| route(path, dcgm.as_ref(), &latest));
-            };
+            let address = listener.local_addr()?;
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
+            runtime.spawn(serve(listener, dcgm, latest));
+            let (leash, stop) = oneshot::channel();
+            let serve = move || _ = runtime.block_on(stop);
             let thread = std::thread::Builder::new().name("gpuyard-http".to_owned()).spawn(serve)?;
             std::io::Result::Ok(Self { address, running: Some((leash, thread)) })
         };
@@ -62,23 +63,40 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         if let Some((leash, thread)) = self.running.take() {
-            _ = leash.shutdown(std::net::Shutdown::Both);
+            drop(leash);
             _ = thread.join();
         }
     }
+}
+
+async fn serve(listener: tokio::net::TcpListener, dcgm: Option<HostLabel>, latest: Latest) {
+    // A scrape that comes at once waits in the backlog, rather than be told that there are no GPUs.
+    let mut pauses = 0..FIRST_SAMPLE_PAUSES;
+    while latest.get().is_none() && pauses.next().is_some() {
+        tokio::time::sleep(PAUSE).await;
+    }
+    let answer = move |uri: Uri| std::future::ready(route(uri.path(), dcgm.as_ref(), &latest));
+    http::serve(listener, Router::new().fallback_service(get(answer)), LIMITS).await;
+}
+
+fn text(status: StatusCode, line: &str) -> Response {
+    (status, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], format!("{}\n", printable(line))).into_response()
 }
 
 fn route(path: &str, dcgm: Option<&HostLabel>, latest: &Latest) -> Response {
     let taken = latest.get();
     let snapshot = taken.as_ref().map(|(when, snapshot)| (&**snapshot, when.elapsed() < STALE_AFTER));
     match path {
-        "/metrics" => Response::metrics(render(snapshot, dcgm)),
+        "/metrics" => {
+            ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], render(snapshot, dcgm))
+                .into_response()
+        }
         "/health" | "/healthz" => match restartable_problem(snapshot) {
-            Some(restartable_problem) => Response::text(503, &restartable_problem),
-            None => Response::text(200, "ok"),
+            Some(restartable_problem) => text(StatusCode::SERVICE_UNAVAILABLE, &restartable_problem),
+            None => text(StatusCode::OK, "ok"),
         },
-        "/" => Response::text(200, "gpuyard's exporter: see /metrics and /health"),
-        _ => Response::text(404, "not found; the metrics are at /metrics"),
+        "/" => text(StatusCode::OK, "gpuyard's exporter: see /metrics and /health"),
+        _ => text(StatusCode::NOT_FOUND, "not found; the metrics are at /metrics"),
     }
 }
 

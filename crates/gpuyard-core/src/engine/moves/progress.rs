@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
+use crate::engine::NewReservation;
 use crate::engine::RequestId;
 use crate::job::{Job, JobId, MoveCommand, MoveMethod, MoveOutcome, MoveRecord, MoveTally, State};
 use crate::live::{Report, SelfTest};
@@ -64,6 +65,7 @@ pub(in crate::engine) enum MoveRequest {
         gpus: Vec<u32>,
         undo: bool,
     },
+    Reserve(NewReservation),
     Rebalance,
     Plan,
     Moving {

@@ -1,4 +1,4 @@
-//! What users ask for: `move`, `suspend`, `resume`, `drain` and `rebalance`.
+//! What users ask for: `move`, `suspend`, `resume`, `drain`, `reserve` and `rebalance`.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -116,6 +116,7 @@ impl Engine {
             };
             let is_due = match &pending.request {
                 MoveRequest::Move { job, .. } => !is_starting(job),
+                MoveRequest::Reserve(_) => !self.is_saving_setting(),
                 MoveRequest::Drain { .. } | MoveRequest::Rebalance | MoveRequest::Plan => true,
                 MoveRequest::Moving { .. } | MoveRequest::Resuming { .. } | MoveRequest::Settling => false,
             };
@@ -161,8 +162,9 @@ impl Engine {
                 // Two in one round must not undo each other, so the second goes by the first.
                 let present = self.unsaved_drain().unwrap_or(&self.placement.drained);
                 let drained = if undo { present - &keys } else { present | &keys };
-                self.emit(Effect::Save(id, Setting::Drained(drained)));
+                self.emit(Effect::Save(Some(id), Setting::Drained(drained)));
             }
+            MoveRequest::Reserve(new) => self.reserve(id, new)?,
             MoveRequest::Rebalance => {
                 self.moves.asked.get_or_insert(self.now.wall());
                 self.reply(id, Reply::Accepted);
@@ -177,8 +179,13 @@ impl Engine {
         Ok(())
     }
 
+    /// Whether a request of this round is about to change which GPUs jobs may have.
+    pub(in crate::engine) fn is_saving_setting(&self) -> bool {
+        self.effects.iter().any(|effect| matches!(effect, Effect::Save(Some(_), _)))
+    }
+
     /// The GPUs that will be drained once a request of this round has been saved.
-    pub(in crate::engine) fn unsaved_drain(&self) -> Option<&BTreeSet<DeviceKey>> {
+    fn unsaved_drain(&self) -> Option<&BTreeSet<DeviceKey>> {
         self.effects.iter().rev().find_map(|effect| match effect {
             Effect::Save(_, Setting::Drained(drained)) => Some(drained),
             _ => None,
@@ -269,6 +276,11 @@ impl Engine {
                 ErrorCode::WrongState,
                 &not_running(self.latest(job).label()),
             )),
+            MoveRequest::Reserve(_)
+                if let Some(fault) = self.driver.fault().or(self.placement.stalled_by()) =>
+            {
+                Err(unavailable(format!("no GPU can be reserved now: {fault}")))
+            }
             // A job that was stopped now could not be started again.
             _ if let Some(fault) = self.driver.fault() => {
                 Err(unavailable(format!("no job is moved while {fault}")))
@@ -280,6 +292,7 @@ impl Engine {
             MoveRequest::Move { .. }
             | MoveRequest::Drain { .. }
             | MoveRequest::Rebalance
+            | MoveRequest::Reserve(_)
             | MoveRequest::Plan => Ok(Status::WaitingForReading),
         }
     }

@@ -21,11 +21,12 @@ impl Engine {
         moves.rebalancer.observe(&self.scheduler, |job| moves.progress.contains_key(&job), self.now.wall());
         self.restart_stopped_jobs();
         self.grant_move_requests();
-        if self.unsaved_drain().is_some() {
+        if self.is_saving_setting() {
             return;
         }
         self.uphold_bookings();
         self.empty_for_maintenance();
+        self.empty_reserved_gpus();
         self.rebalance();
     }
 
@@ -120,6 +121,21 @@ impl Engine {
     ) -> Result<(), String> {
         let job = self.movable(self.jobs.get(id).ok_or("it has ended")?)?;
         self.begin_move(&job, None, purpose, reason.to_owned(), None)
+    }
+
+    /// Gets a job off its GPUs. Returns the audit trail's word for how.
+    pub(in crate::engine) fn move_or_suspend(
+        &mut self,
+        id: JobId,
+        reason: &str,
+    ) -> Result<&'static str, String> {
+        let job = self.jobs.get(id).ok_or("it has ended")?;
+        // One that has just failed elsewhere would only come back again.
+        let may_move = job.moves.last().is_none_or(|(_, last)| last.problem.is_none());
+        let job = self.movable(job)?;
+        let target = self.scheduler.place_for(id, &job.needs, self.now.wall()).filter(|_| may_move);
+        let action = if target.is_some() { "move" } else { "suspend" };
+        self.begin_move(&job, target, Purpose::Drain, reason.to_owned(), None).map(|()| action)
     }
 
     /// Has a job that has outgrown its booking book more, elsewhere or once there is room. Returns the audit trail's word

@@ -160,7 +160,7 @@ impl Engine {
                 format!("it needs {}, which it may use, and those aren't", needs.describe_gpus())
             }
             Some(wait @ (Wait::Gpus { .. } | Wait::Host { .. })) => format!("it {wait}"),
-            Some(wait @ Wait::Quota(..)) => wait.to_string(),
+            Some(wait @ (Wait::Quota(..) | Wait::Reservation { .. })) => wait.to_string(),
             _ => "the room there is kept for a waiting job".to_owned(),
         })
     }

@@ -113,6 +113,7 @@ impl Consumer {
         self.gpu_power_watts = shares.iter().filter_map(|share| share.watts).reduce(|sum, watts| sum + watts);
 
         let span = Millis::from(time);
+        totals.count_untouched(uses.clone(), span);
         totals.gpu_memory_peak_bytes =
             uses.filter_map(|used| used.memory_bytes).max().max(totals.gpu_memory_peak_bytes);
         if let Some(percent) = self.gpu_utilization_percent.filter(|_| span > Millis::ZERO) {
@@ -135,6 +136,28 @@ impl Consumer {
 }
 
 impl Totals {
+    fn count_untouched<'a>(&mut self, uses: impl ExactSizeIterator<Item = &'a GpuUse> + Clone, span: Millis) {
+        if uses.len() < 2 {
+            return;
+        }
+        let is_idle =
+            |used: &&GpuUse| used.utilization_percent.is_some_and(|percent| percent <= IDLE_PERCENT);
+        let idle: Vec<u32> = uses.clone().filter(is_idle).map(|used| used.index).collect();
+        if self.measured_ms == Millis::ZERO {
+            self.untouched_gpus = idle;
+        } else {
+            self.untouched_gpus.retain(|index| idle.contains(index));
+        }
+        let is_busy = uses.into_iter().any(|used| used.utilization_percent > Some(IDLE_PERCENT));
+        let time = self.partly_busy_ms.unwrap_or_default() + if is_busy { span } else { Millis::ZERO };
+        self.partly_busy_ms = (!self.untouched_gpus.is_empty()).then_some(time);
+    }
+
+    /// The GPUs that it has left alone while it computed on others for `long_enough`.
+    pub fn unused_gpus(&self, long_enough: Millis) -> &[u32] {
+        if self.partly_busy_ms > Some(long_enough) { &self.untouched_gpus } else { &[] }
+    }
+
     /// A process that exits between two reads can be missed by both, and totals never fall for that.
     pub fn include(&mut self, counters: TaskCounters) {
         let (read, written) = counters.io.unzip();

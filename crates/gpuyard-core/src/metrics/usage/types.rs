@@ -92,6 +92,11 @@ pub struct Totals {
     pub energy_apportioned: bool,
     /// How long it has now held its GPUs without using any.
     pub idle_ms: Option<Millis>,
+    /// Of a job with several GPUs: those that it has never been seen to compute on, and how long it has on the others.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub untouched_gpus: Vec<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partly_busy_ms: Option<Millis>,
     pub cpu_ms: Option<Millis>,
     pub ram_peak_bytes: Option<Bytes>,
     pub read_bytes: Option<Bytes>,

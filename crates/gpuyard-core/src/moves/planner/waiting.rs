@@ -20,7 +20,7 @@ impl Planner<'_> {
         let mut one_starts = false;
         let mut unhelped = Vec::new();
         for (position, blocked) in queue.iter().copied().enumerate() {
-            let Some(waiter) = self.trial.waiter(blocked.job) else { continue };
+            let Some(waiter) = self.trial.waiter(blocked.job, self.context.now) else { continue };
             // Jobs that fit as things are go first, since they need no move. But they may not take what has been
             // cleared for another, or keep it waiting for ever.
             if !blocked.is_overdue && !blocked.has_room_kept {
@@ -85,7 +85,9 @@ impl Planner<'_> {
     fn is_passed(&mut self, blocked: Blocked, later: &[Blocked]) -> bool {
         let mut equals = later.iter().filter(|other| other.priority >= blocked.priority);
         self.context.asked.is_none()
-            && equals.any(|other| self.trial.waiter(other.job).is_some_and(|waiter| self.fits_now(&waiter)))
+            && equals.any(|other| {
+                self.trial.waiter(other.job, self.context.now).is_some_and(|waiter| self.fits_now(&waiter))
+            })
     }
 
     /// Tries moves, then suspensions, and for an overdue job then a place to clear bit by bit.

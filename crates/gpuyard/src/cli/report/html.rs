@@ -10,7 +10,7 @@ use super::text::{self, duration};
 const SPANS_SHOWN: usize = 56;
 const MOST_LANES: usize = 16;
 
-fn escaped(text: &str) -> String {
+pub fn escaped(text: &str) -> String {
     printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 

@@ -1,6 +1,6 @@
 //! `gpuyard report`, and the forms that it shares with `profile`.
 
-mod html;
+pub mod html;
 pub mod text;
 mod trace;
 

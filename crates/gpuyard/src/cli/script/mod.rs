@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, anyhow, ensure};
 use clap::{Args, FromArgMatches};
 use gpuyard_api::invocation::Context;
+use gpuyard_api::view::JobView;
 use gpuyard_core::raw::Raw;
 use gpuyard_core::sweep::Axis;
 use gpuyard_core::text::{list, read_text};
@@ -16,6 +17,9 @@ use gpuyard_core::units::Bytes;
 use gpuyard_probe::read_up_to;
 
 use self::sbatch::{Sbatch, TASK};
+use super::servers::ask::Question;
+use super::servers::ssh::Server;
+use super::servers::submission::Destination;
 use super::submit::Submit;
 use super::{code, output};
 
@@ -151,7 +155,7 @@ impl Script {
     }
 
     /// Those of its `#SBATCH` lines, then of its `#GPUYARD` lines, and then of the command line, which so win.
-    pub fn options(&self) -> anyhow::Result<Submit> {
+    pub fn options(&self, destination: Option<&Destination>) -> anyhow::Result<Submit> {
         let typed = super::arguments().into_iter().skip(2);
         let own: Vec<OsString> =
             self.own.iter().flat_map(|(_, words)| words).map(OsString::from).chain(typed).collect();
@@ -176,7 +180,7 @@ impl Script {
                 .filter(|flag| !is_overridden(flag))
                 .map(OsString::from),
         );
-        words.extend(self.awaited_tasks()?.map(OsString::from));
+        words.extend(self.awaited_tasks(destination)?.map(OsString::from));
         let mut found = parser().try_get_matches_from(words.iter().chain(&own))?;
         if !found.contains_id("name")
             && let Some(name) = self.path.file_name()
@@ -188,13 +192,21 @@ impl Script {
     }
 
     /// To Slurm, an array's id stands for all its tasks.
-    fn awaited_tasks(&self) -> anyhow::Result<Option<String>> {
+    fn awaited_tasks(&self, destination: Option<&Destination>) -> anyhow::Result<Option<String>> {
+        let here = Server::here();
+        let server =
+            destination.and_then(|destination| destination.servers.first()).map_or(&here, |server| server);
         let mut tasks = Vec::new();
         for id in &self.sbatch.awaited {
-            let mut client = super::client()?;
-            let job = client.show(*id)?;
+            let job: JobView = server
+                .json(&["show", "--json", &id.to_string()], Question::default())
+                .map_err(|failure| failure.on(server))?;
             if let Some(group) = job.group.filter(|_| job.array == Some(*id)) {
-                let members = client.list(true, Some(&group))?.into_iter();
+                let query = ["ps", "--json", "--all", &format!("--group={group}")];
+                let members = server
+                    .json::<Vec<JobView>>(&query, Question::default())
+                    .map_err(|failure| failure.on(server))?
+                    .into_iter();
                 tasks.extend(
                     members
                         .filter(|member| member.array == Some(*id) && member.id != *id)
@@ -209,17 +221,16 @@ impl Script {
         self.sbatch.array.is_some()
     }
 
-    /// Gives the command, which runs a copy of the script, so that it can be edited while its jobs wait.
+    /// Gives the command, and the copy of the script that it runs, so that the script can be edited while its jobs wait.
     pub fn prepare(
         self,
         arguments: Vec<OsString>,
         axes: &mut Vec<Axis>,
         context: &mut Context,
-    ) -> anyhow::Result<Vec<OsString>> {
+    ) -> anyhow::Result<(Vec<OsString>, PathBuf)> {
         let here = std::env::current_dir().context("can't find the current folder")?;
         for (name, value) in self.sbatch.variables(&here) {
-            context.variables.retain(|(other, _)| other.as_os_str() != name);
-            context.variables.push((name.into(), value));
+            context.set(name.into(), value);
         }
         if let Some((line, folder)) = &self.sbatch.folder {
             std::env::set_current_dir(folder)
@@ -235,9 +246,10 @@ impl Script {
             self.text.lines().next().and_then(|line| line.strip_prefix("#!")).unwrap_or("bash").trim();
         command.extend(interpreter.splitn(2, char::is_whitespace).map(|word| word.trim().into()));
         let name = self.path.file_name().unwrap_or("script".as_ref());
-        command.push(code::tidy_store()?.add_script(name, &self.text)?.into());
+        let copy = code::tidy_store()?.add_script(name, &self.text)?;
+        command.push(copy.clone().into());
         command.extend(arguments);
-        Ok(command)
+        Ok((command, copy))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The GPUs: a line each where that fits, a grid where it doesn't, and charts of one.
 
+use gpuyard_api::metrics::Snapshot;
 use gpuyard_core::metrics::GpuMetrics;
 use gpuyard_core::metrics::history::Point;
 use gpuyard_core::text::list;
@@ -85,11 +86,15 @@ fn line(pen: &mut Pen, state: &State, gpu: &GpuMetrics, widths: &Widths) {
     match figures::trouble(gpu) {
         Some((text, true)) => pen.put(&text, FAULT),
         Some(_) if gpu.concerns.is_empty() => pen.put(
-            &format!("{}: {}", figures::idleness(gpu.idle_ms.map(Millis)), holders(state, gpu)),
+            &format!(
+                "{}: {}",
+                figures::idleness(gpu.idle_ms.map(Millis)),
+                holders(state.look.snapshot.as_ref(), gpu)
+            ),
             WARNING,
         ),
         Some((text, false)) => pen.put(&text, WARNING),
-        None => pen.put(&holders(state, gpu), PLAIN),
+        None => pen.put(&holders(state.look.snapshot.as_ref(), gpu), PLAIN),
     };
 }
 
@@ -100,7 +105,7 @@ fn first_words(name: &str, width: u16) -> &str {
 }
 
 /// What is used, then what is booked beyond that, then the rest.
-fn bar(pen: &mut Pen, gpu: &GpuMetrics, width: u16) {
+pub fn bar(pen: &mut Pen, gpu: &GpuMetrics, width: u16) {
     let Some(memory) = gpu.memory_bytes else {
         pen.skip(width + 1);
         return;
@@ -118,8 +123,8 @@ fn bar(pen: &mut Pen, gpu: &GpuMetrics, width: u16) {
         .skip(1);
 }
 
-fn holders(state: &State, gpu: &GpuMetrics) -> String {
-    let all = state.look.snapshot.iter().flat_map(|snapshot| snapshot.jobs.iter().chain(&snapshot.processes));
+pub fn holders(snapshot: Option<&Snapshot>, gpu: &GpuMetrics) -> String {
+    let all = snapshot.iter().flat_map(|snapshot| snapshot.jobs.iter().chain(&snapshot.processes));
     let here = all.filter(|who| who.gpus.iter().any(|on| on.label() == figures::label(gpu)));
     let mut users: Vec<_> = here.map(|who| who.user.as_deref().unwrap_or("unknown")).collect();
     users.sort_unstable();

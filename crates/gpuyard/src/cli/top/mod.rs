@@ -5,6 +5,7 @@
 mod canvas;
 mod gpus;
 mod jobs;
+pub mod lab;
 mod pages;
 mod rows;
 mod screen;
@@ -49,6 +50,8 @@ enum Event {
     Signal(i32),
     TopSnapshot(Box<TopSnapshot>),
     Message(String),
+    /// From the server at this position.
+    Server(usize, Result<Box<TopSnapshot>, String>),
 }
 
 /// Where the daemon's notices go, since a line on standard error would spoil the screen.
@@ -60,22 +63,11 @@ fn client() -> gpuyard_agent::Result<Client> {
 
 impl Top {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        ensure!(
-            output::is_capable_terminal(std::io::stdout()) && std::io::stdin().is_terminal(),
-            "`top` needs a terminal; `gpuyard metrics --watch` suits a pipe"
-        );
+        require_terminal()?;
         let mut daemon = client()?;
         let mut state = State::new(daemon.home.clone(), daemon.top_snapshot()?);
         let (events, inbox) = mpsc::channel();
-        let mut signals =
-            signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGCONT])?;
-        let mut screen = Screen::open()?;
-        spawn(&events, move |events| {
-            for signal in signals.forever() {
-                _ = events.send(Event::Signal(signal));
-            }
-        })?;
-        spawn(&events, follow_keys)?;
+        let mut screen = open(&events)?;
         spawn(&events, move |events| follow_daemon(daemon, events))?;
         loop {
             state.message = NOTICE.lock().ok().and_then(|mut notice| notice.take()).or(state.message.take());
@@ -94,11 +86,33 @@ impl Top {
                     Event::Signal(signal) => return Ok(ExitCode::from(128 + signal as u8)),
                     Event::TopSnapshot(look) => state.update(*look),
                     Event::Message(text) => state.message = Some(text),
-                    Event::Resized => {}
+                    Event::Server(..) | Event::Resized => {}
                 }
             }
         }
     }
+}
+
+fn require_terminal() -> anyhow::Result<()> {
+    ensure!(
+        output::is_capable_terminal(std::io::stdout()) && std::io::stdin().is_terminal(),
+        "`top` needs a terminal; `gpuyard metrics --watch` suits a pipe"
+    );
+    Ok(())
+}
+
+/// Takes the terminal, and passes on its keys and this process's signals.
+fn open(events: &Sender<Event>) -> anyhow::Result<Screen> {
+    let mut signals =
+        signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGCONT])?;
+    let screen = Screen::open()?;
+    spawn(events, move |events| {
+        for signal in signals.forever() {
+            _ = events.send(Event::Signal(signal));
+        }
+    })?;
+    spawn(events, follow_keys)?;
+    Ok(screen)
 }
 
 fn spawn(events: &Sender<Event>, work: impl FnOnce(&Sender<Event>) + Send + 'static) -> std::io::Result<()> {
@@ -132,7 +146,7 @@ fn follow_daemon(mut daemon: Client, events: &Sender<Event>) {
 }
 
 fn cancel(job: JobId, events: &Sender<Event>) {
-    let outcome = client().and_then(|mut daemon| daemon.cancel(vec![job]));
+    let outcome = client().and_then(|mut daemon| daemon.cancel(vec![job], None));
     _ = events.send(Event::Message(
         outcome.map_or_else(|error| error.to_string(), |()| format!("job {job} has ended")),
     ));

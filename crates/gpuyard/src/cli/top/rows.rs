@@ -99,7 +99,11 @@ impl<'a> Row<'a> {
             gpuyard_agent::now() < view.began_ms + view.took_ms.unwrap_or_default() + MOVE_SHOWN_FOR
         };
         let moved = self.job.and_then(|job| job.moves.last()).filter(is_recent).map(MoveRecord::to_string);
-        let warning = alarm.or(moved).or(idle).or_else(|| self.job?.warnings.last().cloned());
+        let warning = alarm
+            .or(moved)
+            .or(idle)
+            .or_else(|| figures::unused_gpus(self.job?))
+            .or_else(|| self.job?.warnings.last().cloned());
         let plain = || match (&self.key, self.job) {
             (_, Some(job)) => match training.zip(live.as_ref()) {
                 Some((training, (progress, _))) => {

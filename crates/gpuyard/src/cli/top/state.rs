@@ -241,7 +241,7 @@ impl State {
     }
 }
 
-fn step(code: KeyCode) -> Option<isize> {
+pub fn step(code: KeyCode) -> Option<isize> {
     Some(match code {
         KeyCode::Up | KeyCode::Char('k') => -1,
         KeyCode::Down | KeyCode::Char('j') => 1,
