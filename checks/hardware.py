@@ -43,6 +43,7 @@ CHECKS: list[tuple[Check, int]] = [
     (jobs.job_is_suspended_and_resumed, 90),
     (jobs.job_is_moved_live, 90),
     (jobs.service_fences_its_jobs, 60),
+    (jobs.logins_are_kept_off_the_gpus, 60),
     (driver_costs.nvml_calls_are_timed, 60),
     (driver_costs.energy_is_read_in_other_ways, 40),
     (guard.guard_holds_pytorchs_allocators, 90),

@@ -6,8 +6,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from lab import Lab
+
 from rig import BUILD, REPOSITORY, Node
+from ssh_lab import Lab
 from team import Team
 
 

@@ -29,7 +29,8 @@ def boot(script, folder, arguments="", with_modules=False):
     pack = 'chmod -R a+rX . && find . | "$0" cpio -o -H newc > ../root.cpio'
     subprocess.run(["sh", "-c", pack, tools / "bin/busybox"], cwd=folder / "root", check=True)
 
-    machine = "-accel tcg -cpu max -smp 1 -m 384 -nodefaults -nic none -display none -serial stdio -no-reboot"
+    memory = 640 if with_modules else 384
+    machine = f"-accel tcg -cpu max -smp 1 -m {memory} -nodefaults -nic none -display none -serial stdio -no-reboot"
     command = [tools / "usr/bin/qemu-system-x86_64", *machine.split(), "-initrd", folder / "root.cpio"]
     command += [
         part

@@ -2,6 +2,7 @@
 
 import csv
 import signal
+import subprocess
 
 import pytest
 from rig import until
@@ -34,7 +35,13 @@ def test_a_reservation_starts_on_time_among_others_jobs_across_a_restart(team):
     assert [bob.json("show", job)["state"] for job in (fixed, movable, endless)] == ["running", "suspended", "queued"]
 
     alice.ok("cancel", hers)
-    assert "reserved for alice" in bob.ok("gpus")
+        assert "reserved for alice" in bob.ok("gpus")
+    mask = f"CUDA_VISIBLE_DEVICES={made['gpus'][0]}"
+    outsider = bob.start("env", mask, *HOLD[1:], stdout=subprocess.PIPE)
+    outsider.stdout.readline()
+    until(lambda: "keeps its GPU for alice" in bob.fails("adopt", outsider.pid), "its adoption is refused")
+    outsider.kill()
+
     carol.ok("reserve", "--cancel", made["id"])
     for job in (movable, endless):
         bob.reaches(job, "running")

@@ -43,7 +43,7 @@ def test_every_check_that_needs_no_pytorch_passes(idle_team):
     node.edit(gpus=[gpu | {"loaded_ms": 1} for gpu in node.description()["gpus"]])
     checks = rehearse(idle_team.root)
     assert with_outcome(checks, "failed") == []
-    skipped = ["guard_passes_its_self_test", "guard_has_the_drivers_limit"]
+    skipped = ["guard_passes_its_self_test", "guard_has_the_drivers_limit", "logins_are_kept_off_the_gpus"]
     skipped += [*GUARD_WITH_PYTORCH, *WITH_PYTORCH, *WITH_OTHER_PROGRAMS]
     assert with_outcome(checks, "skipped") == skipped
     assert checks["service_fences_its_jobs"]["figures"]["gpus_opened"] == [0, 1]

@@ -21,6 +21,11 @@ def submit(user, server, *arguments):
     return user.ok("--server", server, "submit", *arguments).split()
 
 
+def runs_there(pattern):
+    """On the first server."""
+    return subprocess.run(["pgrep", "-u", "60011", "-fx", pattern]).returncode == 0
+
+
 def test_commands_run_on_a_named_server_and_ids_name_jobs_anywhere(lab):
     laptop = lab.laptop
     [one] = submit(laptop, "a", "--name", "first", "--", "sh", "-c", "echo $PLACE; exit 3")
@@ -67,10 +72,37 @@ def test_arguments_arrive_byte_for_byte_and_only_named_variables_travel(lab):
 
 def test_a_run_has_our_input_and_status_and_ends_with_its_link(lab):
     assert lab.laptop.shell("echo in | gpuyard --server any run -- sh -c 'cat; exit 7'; echo $?") == "in\n7\n"
-    running = lab.laptop.start("gpuyard", "--server", "c", "run", *HOLD, stdout=subprocess.PIPE, start_new_session=True)
+    assert lab.laptop.run("--server", "c", "run", "--", "sh", "-c", "exit 255").returncode == 255
+    running = lab.laptop.start("gpuyard", "--server", "c", "run", *HOLD, stdout=subprocess.PIPE)
     assert running.stdout.readline().startswith("on ")
-    os.killpg(running.pid, signal.SIGINT)
-    lab["c"].user.reaches(1, "cancelled")
+    [job] = lab["c"].user.json("ps")
+    running.kill()
+    lab["c"].user.reaches(job["id"], "cancelled")
+
+
+@pytest.mark.parametrize("name", ["INT", "TERM"])
+def test_a_signal_reaches_a_run_which_can_still_print(lab, name):
+    script = f"trap 'echo saved; exit 9' {name}; echo ready; while :; do sleep 0.1; done"
+    options = {"stdout": subprocess.PIPE, "start_new_session": True}
+    running = lab.laptop.start("gpuyard", "--server", "a", "run", "--", "sh", "-c", script, **options)
+    assert running.stdout.readline() == "ready\n"
+    os.killpg(running.pid, signal.Signals[f"SIG{name}"])
+    assert (running.stdout.readline(), running.wait()) == ("saved\n", 9)
+
+
+def test_ctrl_c_ends_a_loop_of_runs_and_a_list_leaves_typed_input_alone(lab):
+    pane = Pane(lab.laptop)
+    try:
+        pane.press("gpuyard --server a gpus", "Enter", "echo typed-$((1+1))", "Enter")
+        pane.shows("H100|A100", "^typed-2")
+        pane.press("for n in 1 2; do gpuyard --server a run -- testjob --hold 1h; done", "Enter")
+        pane.shows("^on ")
+        pane.press("C-c")
+        until(lambda: not runs_there("gpuyard remote run .*"), "the run has ended")
+        until(lambda: pane.press("echo over-$((1+1))", "Enter") or "over-2" in pane.tmux("capture-pane", "-p"), "it reads")
+        assert len(lab["a"].user.json("ps", "--all")) == 1
+    finally:
+        pane.tmux("kill-server")
 
 
 def test_the_folder_and_the_program_are_checked_there_and_a_snapshot_travels(lab):
@@ -90,6 +122,10 @@ def test_the_folder_and_the_program_are_checked_there_and_a_snapshot_travels(lab
     assert laptop.ok("logs", job) == "new\nserver\n"
     assert there.shell("cat project/out/result project/config") == "new\nserver\nold\n"
     assert laptop.ok("--server", "b", "run", "--snapshot", "cat", "config") == "new\n"
+
+        laptop.shell("for f in go data/go; do printf '#!/bin/sh\\necho went' > $f; chmod +x $f; done")
+    assert "there is no data/go there" in laptop.fails("--server", "a", "submit", "--snapshot", "data/go")
+    laptop.ok("wait", *submit(laptop, "a", "--snapshot", "./go"))
 
     laptop.shell("printf '#SBATCH --array=1-2\\necho task $SLURM_ARRAY_TASK_ID in $PWD\\n' > job.sbatch")
     tasks = submit(laptop, "a", "--script", "job.sbatch")
@@ -179,20 +215,33 @@ def test_every_job_of_a_sweep_runs_once_while_links_are_cut(lab):
     assert sorted(map(int, itertools.chain(*ran))) == list(range(first)) and all(ran)
 
 
-def test_a_wait_outlasts_its_link(lab):
-    [job] = submit(lab.laptop, "a", "--", "testjob", "--until", "go")
-    waiting = lab.laptop.start("gpuyard", "wait", job, stderr=subprocess.PIPE)
-    until(lambda: subprocess.run(["pgrep", "-u", "60011", "-fx", "gpuyard wait 1"]).returncode == 0, "it waits there")
+def test_a_wait_outlasts_its_link_and_tells_of_a_failure_that_another_wait_has_heard(lab):
+    submit(lab.laptop, "a", "--", "sh", "-c", "testjob --until go; exit 3")
+    waiting = lab.laptop.start("gpuyard", "--server", "a", "wait", "--all", stderr=subprocess.PIPE)
+    until(lambda: runs_there("gpuyard wait --all"), "it waits there")
     lab["a"].drop_connections()
+    lab["a"].set_link("down")
     assert "tried again" in waiting.stderr.readline()
-    lab["a"].user.shell("touch go")
-    assert waiting.wait() == 0
+    lab["a"].user.shell("touch go; gpuyard wait --all; true")
+    lab["a"].set_link("up")
+    assert waiting.wait() == 1 and "exited with status 3" in waiting.stderr.read()
+
+
+@pytest.mark.parametrize("words", [["wait"], ["logs", "-f"]])
+def test_what_only_watches_ends_with_its_client(lab, words):
+    [job] = submit(lab.laptop, "a", *HOLD)
+    watching, line = lab.laptop.start("gpuyard", *words, job), " ".join(["gpuyard", *words, "1"])
+    until(lambda: runs_there(line), "it watches there")
+    watching.kill()
+    until(lambda: not runs_there(line), "it has ended there")
 
 
 def test_a_server_without_this_releases_additions_still_takes_jobs_and_is_listed(lab):
     lab["c"].wrap_program("""[ "$1" != remote ] || { echo "error: unrecognized subcommand 'remote'" >&2; exit 2; }""")
     assert submit(lab.laptop, "c", "--name", "it's old", *HOLD) == ["c:1"]
     assert [job["name"] for job in lab.laptop.json("--server", "all", "ps")] == ["it's old"]
+        lab.laptop.ok("wait", *lab.laptop.shell("printf 'echo a\\necho b\\n' | gpuyard --server c submit --gpus 0 --from -").split())
+    assert lab.laptop.ok("logs", "c:3") == "b\n"
     assert "c is passed over: its gpuyard is of an older release" in lab.laptop.run("--server", "any", "submit", "true").stderr
     submit(lab.laptop, "a", "--name", "newer", *HOLD)
     lab["b"].set_link("down")

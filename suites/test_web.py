@@ -46,7 +46,9 @@ class Window:
         self.send("POST", f"/element/{element}/click", {"": ""})
 
     def check(self, screen):
-        assert self.run("return document.documentElement.scrollWidth <= visualViewport.width * visualViewport.scale + 1"), screen
+        assert self.run(
+            "return document.documentElement.scrollWidth <= visualViewport.width * visualViewport.scale + 1"
+        ), screen
         assert not self.run("return document.querySelector('main img')")
         if folder := os.environ.get("SCREENSHOTS"):
             Path(folder, f"{screen}-{self.name}.png").write_bytes(base64.b64decode(self.send("GET", "/screenshot")))
@@ -72,7 +74,9 @@ def test_each_screen_shows_the_team_and_a_user_steers_their_own_jobs(team, width
 
         window.click("nav a[href='#timeline']")
         window.shows("bob", "for group lab", selector=".track")
-        assert window.run("return document.querySelectorAll('.stay[title*=\"wide (alice), will probably\"]').length") == 3
+        assert (
+            window.run("return document.querySelectorAll('.stay[title*=\"wide (alice), will probably\"]').length") == 3
+        )
         window.check("timeline")
 
         window.click("nav a[href='#jobs']")

@@ -7,10 +7,13 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
+
 
 from .trial import MIB, Trial, Unavailable, eventually, program
 
 ALLOCATION = 512 * MIB
+NOBODY = 65534
 
 
 def start(trial: Trial, *options: str) -> str:
@@ -134,3 +137,32 @@ def service_fences_its_jobs(trial: Trial) -> None:
     expect_its_own_gpu(trial, job)
     owners = trial.device(job)["owners"]
     trial.expect([owner["kind"] for owner in owners] == ["job"], f"its process isn't seen as the job's: {owners}")
+
+
+def logins_are_kept_off_the_gpus(trial: Trial) -> None:
+    logins = Path("/sys/fs/cgroup/user.slice")
+    if os.geteuid() != 0 or not (logins / "cgroup.controllers").exists() or not Path("/dev/nvidia-uvm").exists():
+        raise Unavailable("it takes root, systemd's user.slice in version 2 cgroups, and /dev/nvidia-uvm")
+    # The service must itself be outside every login.
+    (logins.parent / "cgroup.procs").write_text("0")
+    login = logins / "gpuyard-check"
+
+    def works(*command: str) -> bool:
+        def log_in() -> None:
+            (login / "cgroup.procs").write_text("0")
+            os.setuid(NOBODY)
+
+        login.mkdir(exist_ok=True)
+        try:
+            return subprocess.run(command, preexec_fn=log_in, cwd="/", capture_output=True).returncode == 0
+        finally:
+            login.rmdir()
+
+    compute = ["/usr/bin/python3", "-c", "import ctypes; exit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"]
+    if not Path(compute[0]).exists() or not works(*compute):
+        raise Unavailable("an ordinary user's /usr/bin/python3 can't open CUDA even without the setting")
+    (trial.home / "config.toml").write_text("service.jobs_only = true\n")
+    start_service(trial)
+    eventually(lambda: not works(*compute), lambda: f"a login still computes: {trial.gpuyard('daemon', 'status')}", 15)
+    trial.expect(works("nvidia-smi"), "nvidia-smi doesn't work in a login")
+    expect_its_own_gpu(trial, start(trial))

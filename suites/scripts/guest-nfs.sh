@@ -44,5 +44,6 @@ yard daemon stop
 say ended yard show "$job" --json
 say log yard logs "$job"
 say ran sort /export/u1/ran
-say complaints sh -c 'grep -hE "WARN|ERROR" /export/u1/.local/state/gpuyard/hosts/*/daemon.log'
+# An emulated machine can be too slow for the spawner, which the daemon then does without.
+say complaints sh -c 'grep -hE "WARN|ERROR" /export/u1/.local/state/gpuyard/hosts/*/daemon.log | grep -v spawner'
 reboot -f

@@ -18,4 +18,4 @@ pub use self::dispatch::run_helper;
 pub use self::sys::clock::now;
 pub use self::sys::error::{Error, Result};
 pub use self::sys::identity::{group_id, user_id};
-pub use self::sys::os::{exit_when_unread, random};
+pub use self::sys::os::{end_with_this_thread, exit_when_unread, ignores, is_a_shells_foreground, random};

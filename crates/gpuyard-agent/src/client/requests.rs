@@ -34,7 +34,10 @@ const FEWEST_PAGED: usize = 64;
 pub enum Awaited {
     Jobs(Vec<JobId>),
     Group(String),
-    All,
+    /// The wait has gone on for this long already, over a link that has dropped.
+    All {
+        waited: Millis,
+    },
 }
 
 /// What `submit` queues.
@@ -325,10 +328,10 @@ impl Client {
                 (Request::Watch(ids), total)
             }
             Awaited::Group(name) => (Request::WatchGroup(name), 0),
-            Awaited::All => (
+            Awaited::All { waited } => (
                 Request::WatchAll {
                     attempt: std::env::var(crate::formats::attempt::MARKER).ok(),
-                    began: gpuyard_probe::host::uptime(),
+                    began: gpuyard_probe::host::uptime() - waited,
                 },
                 0,
             ),

@@ -78,6 +78,31 @@ pub fn raise_with_default_action(signal: Signal) {
     _ = set.thread_block();
 }
 
+pub fn ignores(number: i32) -> bool {
+    Signal::try_from(number).is_ok_and(is_ignored)
+}
+
+/// Whether a shell waits for this process, with its terminal given over to us.
+pub fn is_a_shells_foreground() -> bool {
+    use nix::unistd::{getpgrp, getpid, getsid, tcgetpgrp};
+    let terminal = std::fs::File::open("/dev/tty");
+    terminal.is_ok_and(|terminal| tcgetpgrp(terminal) == Ok(getpgrp()))
+        && getsid(None).is_ok_and(|session| session != getpid())
+}
+
+/// Makes `command` end when the thread that starts it does, and keeps the `shielded` signals from it until then.
+pub fn end_with_this_thread(command: &mut Command, shielded: &[i32]) {
+    use rustix::process::{Signal as Ending, set_parent_process_death_signal};
+    let blocked: SigSet = shielded.iter().filter_map(|number| Signal::try_from(*number).ok()).collect();
+    let ending = if blocked.contains(Signal::SIGTERM) { Ending::KILL } else { Ending::TERM };
+    let prepare = move || {
+        blocked.thread_block()?;
+        Ok(set_parent_process_death_signal(Some(ending))?)
+    };
+    // SAFETY: the closure makes only async-signal-safe system calls.
+    unsafe { command.pre_exec(prepare) };
+}
+
 /// Makes `command` start as nobody's child, in a session of its own, with nothing of ours but its standard files.
 pub fn detach(command: &mut Command) {
     let prepare = || {

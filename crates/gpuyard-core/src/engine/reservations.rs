@@ -37,6 +37,22 @@ impl Engine {
         others.filter(|job| enforcement::notice(job).is_none()).map(|job| job.id).collect()
     }
 
+    /// A process that went around the queue must not gain a GPU by adoption that no job could have had.
+    pub(super) fn check_unreserved(&self, grant: &Grant, owner: Option<&Identity>) -> Result<(), Rejection> {
+        for reservation in self.reservations().filter(|reservation| reservation.from <= self.now.wall()) {
+            let gpus = self.with_instances(&reservation.gpus);
+            if !self.is_for(&reservation.beneficiary, owner) && grant.devices().any(|key| gpus.contains(key))
+            {
+                let message = format!(
+                    "it can't be adopted, since reservation {} keeps its GPU for {}; end it, and submit it instead",
+                    reservation.id, reservation.beneficiary
+                );
+                return Err(Rejection::new(ErrorCode::Unsatisfiable, message));
+            }
+        }
+        Ok(())
+    }
+
     /// With no identity, it is the daemon's own user.
     fn is_for(&self, beneficiary: &Beneficiary, who: Option<&Identity>) -> bool {
         match who {
@@ -131,9 +147,9 @@ impl Engine {
             .retain(|gpu| !withheld.contains(gpu.key) && wanted.takes_model(gpu.device.name.as_deref()));
         reservation.gpus = reserving::choose(&candidates, new.gpus as usize).ok_or_else(|| {
             let message = format!(
-                "{} can't be reserved, since only {} could be had then; `gpuyard reserve` lists the other reservations",
+                "{} can't be reserved, since {} could be had then; `gpuyard reserve` lists the other reservations",
                 wanted.describe_gpus(),
-                count(candidates.len(), "such GPU")
+                if candidates.is_empty() { "none".to_owned() } else { format!("only {}", count(candidates.len(), "such GPU")) }
             );
             Rejection::new(ErrorCode::Unsatisfiable, message)
         })?;

@@ -253,7 +253,8 @@ impl Engine {
         if let Some(owner) = &job.owner {
             self.check_room_in_quota(job.id, owner, needs)?;
         }
-        Ok(Grant { node: NODE, bookings, until, ..Grant::default() })
+        let grant = Grant { node: NODE, bookings, until, ..Grant::default() };
+        self.check_unreserved(&grant, job.owner.as_ref()).map(|()| grant)
     }
 
     /// An adopted process can't wait for its turn, so it must fit beside its owner's bookings now. What it uses has

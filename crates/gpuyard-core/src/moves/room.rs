@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::clearing::{Clearing, Displaceable};
 use crate::job::JobId;
 use crate::request::Needs;
-use crate::scheduler::device::{DeviceState, everyone, is_reserved};
+use crate::scheduler::device::{DeviceState, everyone, is_kept};
 use crate::scheduler::pool::Pool;
 use crate::scheduler::{Grant, Scheduler, Trial, Waiter};
 use crate::units::{MilliCpus, Millis};
@@ -47,7 +47,7 @@ impl Search<'_> {
     pub fn find(&self, trial: &mut Trial) -> Option<Room> {
         let Waiter { rank, needs, .. } = self.waiter;
         let mut trial = trial.trial();
-        trial.drop_reservations_from(*rank);
+        trial.drop_kept_room_from(*rank);
         if let Some(grant) = trial.place(self.waiter, |node| (self.may_use)(rank.job, node), self.now) {
             return Some(Room { grant, displaced: Vec::new(), remaining: Vec::new() });
         }
@@ -80,9 +80,9 @@ impl Search<'_> {
     /// that are possible now. The other jobs there can follow as GPUs come free.
     pub fn gather(&self, trial: &mut Trial) -> Option<Room> {
         let mut trial = trial.trial();
-        trial.drop_reservations_from(self.waiter.rank);
+        trial.drop_kept_room_from(self.waiter.rank);
         let clearing = self.nearest_clearing(&mut trial)?;
-        trial.reserve(self.waiter.rank, &clearing.grant);
+        trial.keep_room(self.waiter.rank, &clearing.grant);
         let mut room = Room { grant: clearing.grant.clone(), displaced: Vec::new(), remaining: Vec::new() };
         for job in self.hardest_first(&clearing) {
             match self.relocate(&mut trial, job, false) {
@@ -96,7 +96,7 @@ impl Search<'_> {
     /// Whether [`Search::gather`] would find a place.
     pub fn could_gather(&self, trial: &mut Trial) -> bool {
         let mut trial = trial.trial();
-        trial.drop_reservations_from(self.waiter.rank);
+        trial.drop_kept_room_from(self.waiter.rank);
         self.nearest_clearing(&mut trial).is_some()
     }
 
@@ -107,7 +107,7 @@ impl Search<'_> {
             let jobs = self.displaceable_on(trial, node);
             let clearing = Clearing::of(&trial.pools()[node], &self.waiter.needs, jobs, self.most_displaced)?;
             let mut trial = trial.trial();
-            trial.reserve(self.waiter.rank, &clearing.grant);
+            trial.keep_room(self.waiter.rank, &clearing.grant);
             clearing.displaced.iter().all(|job| self.could_ever_move(&trial, job)).then_some(clearing)
         })
     }
@@ -116,7 +116,7 @@ impl Search<'_> {
     fn nearest_nodes(&self, trial: &Trial) -> Vec<usize> {
         let Waiter { rank, needs, .. } = self.waiter;
         let distance = |pool: &Pool| {
-            let taken = pool.pick(needs, is_reserved, DeviceState::crowding)?;
+            let taken = pool.pick(needs, is_kept, DeviceState::crowding)?;
             let distance: u64 = taken.iter().map(|take| pool.gpus[take.slot].crowding(take.portion)).sum();
             Some((distance, pool.node))
         };
@@ -145,10 +145,10 @@ impl Search<'_> {
         Clearing::of(&trial.pools()[node], &self.waiter.needs, jobs, self.most_displaced)
     }
 
-    /// Whether any place but those that are reserved would suit the job, once it was empty.
+    /// Whether any place but those that are kept would suit the job, once it was empty.
     fn could_ever_move(&self, trial: &Trial, job: &Displaceable) -> bool {
         let mut allowed = trial.pools().iter().filter(|pool| (self.may_use)(job.job, pool.node));
-        allowed.any(|pool| pool.pick(&job.needs, is_reserved, |_, _| ()).is_some())
+        allowed.any(|pool| pool.pick(&job.needs, is_kept, |_, _| ()).is_some())
     }
 
     fn may_be_suspended(&self, job: &Displaceable) -> bool {
@@ -175,7 +175,7 @@ impl Search<'_> {
 
     fn try_clearing(&self, trial: &mut Trial, clearing: &Clearing, spreads: bool) -> Result<Room, JobId> {
         let grant = clearing.grant.clone();
-        trial.reserve(self.waiter.rank, &grant);
+        trial.keep_room(self.waiter.rank, &grant);
         let mut displaced = Vec::new();
         for job in self.hardest_first(clearing) {
             let target = self.relocate(trial, job, spreads);
@@ -189,7 +189,7 @@ impl Search<'_> {
         }
 
         // A job that stays on the node keeps its CPUs and RAM, so where those are short only a suspension helps.
-        trial.drop_reservations_from(self.waiter.rank);
+        trial.drop_kept_room_from(self.waiter.rank);
         let hardest = displaced.first().map_or(self.waiter.rank.job, |(job, _)| job.job);
         while trial.pools()[grant.node].host_lacks(&grant, everyone).is_some() {
             let moved =

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Grant;
-use super::device::{Presence, everyone, in_the_way, is_reserved};
+use super::device::{Presence, everyone, in_the_way, is_kept};
 use super::pool::{Occupancy, PlacedJob, Pool};
 use super::queue::Rank;
 use crate::job::JobId;
@@ -18,8 +18,8 @@ pub struct Cluster {
     pub placer: Placer,
     /// The node of each running job.
     node_of: BTreeMap<JobId, usize>,
-    /// The nodes that have reservations.
-    reserved: Vec<usize>,
+    /// The nodes that have kept room.
+    with_kept_room: Vec<usize>,
     /// The nodes that have changed since the placer last saw them.
     changed: Vec<usize>,
     /// The highest [`Device::core_mhz`](crate::inventory::Device::core_mhz) so far.
@@ -38,7 +38,7 @@ pub struct Cluster {
 struct Undo {
     pools: BTreeMap<usize, Occupancy>,
     node_of: BTreeMap<JobId, Option<usize>>,
-    reserved: Vec<usize>,
+    with_kept_room: Vec<usize>,
 }
 
 impl Cluster {
@@ -46,13 +46,13 @@ impl Cluster {
         self.node_of.keys().copied()
     }
 
-    /// Until [`Cluster::end_trial`], only jobs and reservations may be changed.
+    /// Until [`Cluster::end_trial`], only jobs and kept room may be changed.
     pub fn begin_trial(&mut self) {
         if self.undo.is_empty() {
             self.sync();
             self.placer.pause_learning();
         }
-        self.undo.push(Undo { reserved: self.reserved.clone(), ..Undo::default() });
+        self.undo.push(Undo { with_kept_room: self.with_kept_room.clone(), ..Undo::default() });
     }
 
     /// Undoes all that was done since the last [`Cluster::begin_trial`].
@@ -68,7 +68,7 @@ impl Cluster {
                 None => self.node_of.remove(&job),
             };
         }
-        self.reserved = undo.reserved;
+        self.with_kept_room = undo.with_kept_room;
         if self.undo.is_empty() {
             self.sync();
             self.placer.resume_learning();
@@ -82,10 +82,10 @@ impl Cluster {
         }
     }
 
-    /// Drops the reservations of this job and of those behind it.
-    pub fn drop_reservations_from(&mut self, rank: Rank) {
-        let is_dropped = |other, presence| other >= rank && is_reserved(other, presence);
-        for node in self.reserved.clone() {
+    /// Drops the room that is kept for this job and for those behind it.
+    pub fn drop_kept_room_from(&mut self, rank: Rank) {
+        let is_dropped = |other, presence| other >= rank && is_kept(other, presence);
+        for node in self.with_kept_room.clone() {
             self.pool_mut(node).remove_occupants(is_dropped);
         }
     }
@@ -191,22 +191,22 @@ impl Cluster {
         self.pool_mut(node).remove_job(job, true);
     }
 
-    /// The node of `grant`, to put a reservation on.
-    pub fn reserving(&mut self, grant: &Grant) -> &mut Pool {
-        if !self.reserved.contains(&grant.node) {
-            self.reserved.push(grant.node);
+    /// The node of `grant`, to keep room on.
+    pub fn keeping_room(&mut self, grant: &Grant) -> &mut Pool {
+        if !self.with_kept_room.contains(&grant.node) {
+            self.with_kept_room.push(grant.node);
         }
         self.pool_mut(grant.node)
     }
 
-    /// Reserves `grant` against every job, however soon that would be gone.
+    /// Keeps `grant` against every job, however soon that would be gone.
     pub fn keep_for(&mut self, rank: Rank, grant: &Grant) {
-        self.reserving(grant).occupy(rank, Presence::Reserved { from: None }, grant);
+        self.keeping_room(grant).occupy(rank, Presence::Kept { from: None }, grant);
     }
 
-    pub fn drop_reservations(&mut self) {
-        while let Some(node) = self.reserved.pop() {
-            self.pool_mut(node).remove_occupants(is_reserved);
+    pub fn drop_kept_room(&mut self) {
+        while let Some(node) = self.with_kept_room.pop() {
+            self.pool_mut(node).remove_occupants(is_kept);
         }
     }
 
@@ -233,7 +233,7 @@ impl Cluster {
     ) -> Option<(Offer, Grant)> {
         self.sync();
         let (pools, counts) = (&self.pools, in_the_way(needs, now));
-        let roomier = if needs.duration.is_some() { &self.reserved[..] } else { &[] };
+        let roomier = if needs.duration.is_some() { &self.with_kept_room[..] } else { &[] };
         let view = |node: usize| {
             (needs.allowed.is_some() || needs.busy_percent > 0 || roomier.contains(&node)).then(|| {
                 pools[node]

@@ -15,7 +15,7 @@ pub enum Presence {
         until: Option<Millis>,
     },
     /// Kept for a waiting job, which can start at `from` if that is known.
-    Reserved {
+    Kept {
         from: Option<Millis>,
     },
 }
@@ -48,14 +48,14 @@ pub fn is_running(_: Rank, presence: Presence) -> bool {
     matches!(presence, Presence::Running { .. })
 }
 
-pub fn is_reserved(_: Rank, presence: Presence) -> bool {
-    matches!(presence, Presence::Reserved { .. })
+pub fn is_kept(_: Rank, presence: Presence) -> bool {
+    matches!(presence, Presence::Kept { .. })
 }
 
-/// The occupants in the way of a job that starts now: all, but for reservations that begin after it must end.
+/// The occupants in the way of a job that starts now: all, but for room that is kept only from after it must end.
 pub fn in_the_way(needs: &Needs, now: Millis) -> impl Counts + use<> {
     let end = needs.duration.map(|duration| now + duration);
-    move |_, presence| !matches!((presence, end), (Presence::Reserved { from: Some(from) }, Some(end)) if end <= from)
+    move |_, presence| !matches!((presence, end), (Presence::Kept { from: Some(from) }, Some(end)) if end <= from)
 }
 
 #[derive(Debug, Clone)]

@@ -43,10 +43,10 @@ pub enum Wait {
         ready: usize,
         obstacles: Vec<(DeviceLabel, Obstacle)>,
     },
-    /// The host is short, perhaps only because of what is reserved for a job ahead.
+    /// The host is short, perhaps only because of what is kept for a job ahead.
     Host {
         shortage: Shortage,
-        reserved_for: Option<JobId>,
+        kept_for: Option<JobId>,
     },
     /// Nothing is in its way: it starts with the next pass.
     Starting,
@@ -55,7 +55,7 @@ pub enum Wait {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Obstacle {
     /// It has room, which is kept for a job ahead.
-    Reserved(JobId),
+    Kept(JobId),
     /// `free` is given when a share would fit but for the amount. `outside` is use that no holder explains.
     Held {
         free: Option<Bytes>,
@@ -92,18 +92,18 @@ impl Pool {
             let mut obstacles: Vec<_> =
                 verdicts.into_iter().filter_map(|(label, found)| Some((label, found?))).collect();
             obstacles.sort_by_key(|(_, obstacle)| match obstacle {
-                Obstacle::Reserved(_) => (0, 0),
+                Obstacle::Kept(_) => (0, 0),
                 Obstacle::Closed(_) | Obstacle::Busy => (1, 0),
                 Obstacle::Held { free, .. } => (2, u64::MAX - free.unwrap_or_default().0),
             });
             return Wait::Gpus { needs: needs.clone(), ready, obstacles };
         };
         let Some(shortage) = self.host_lacks(&grant, ahead) else { return Wait::Starting };
-        let reserver =
+        let waiter =
             self.on_host.iter().find(|other| !is_running(other.rank, other.presence) && other.rank < rank);
-        let reserved_for =
-            reserver.filter(|_| self.host_lacks(&grant, is_running).is_none()).map(|other| other.rank.job);
-        Wait::Host { shortage, reserved_for }
+        let kept_for =
+            waiter.filter(|_| self.host_lacks(&grant, is_running).is_none()).map(|other| other.rank.job);
+        Wait::Host { shortage, kept_for }
     }
 }
 
@@ -123,7 +123,7 @@ impl DeviceState {
         } else if self.fits(portion, is_running) {
             self.counted(ahead)
                 .find(|other| !is_running(other.rank, other.presence))
-                .map(|other| Obstacle::Reserved(other.rank.job))
+                .map(|other| Obstacle::Kept(other.rank.job))
         } else {
             Some(self.held(portion))
         };
@@ -216,9 +216,9 @@ impl fmt::Display for Wait {
                     more => write!(out, "; no room on {}", count(more, "other")),
                 }
             }
-            Self::Host { shortage, reserved_for } => {
+            Self::Host { shortage, kept_for } => {
                 write!(out, "{shortage}")?;
-                reserved_for.map_or(Ok(()), |job| write!(out, "; the rest is reserved for job {job}"))
+                kept_for.map_or(Ok(()), |job| write!(out, "; the rest is reserved for job {job}"))
             }
         }
     }
@@ -241,7 +241,7 @@ impl fmt::Display for Obstacle {
     /// The rest of a sentence that starts "GPU 2".
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Reserved(job) => write!(out, " is reserved for job {job}"),
+            Self::Kept(job) => write!(out, " is reserved for job {job}"),
             Self::Busy => out.write_str(" is kept busy by its jobs"),
             Self::Closed(problem) => write!(out, " is out of use: {problem}"),
             Self::Held { free, holders, outside } => {

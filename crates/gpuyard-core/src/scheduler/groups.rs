@@ -1,6 +1,6 @@
 //! Groups of jobs of which only so many may run at once.
 //!
-//! Only as many of a group are in the queue as may still start. So the rest reserve nothing, and cost a pass nothing.
+//! Only as many of a group are in the queue as may still start. So the rest have no room kept, and cost a pass nothing.
 
 use std::collections::BTreeSet;
 

@@ -42,7 +42,7 @@ impl Scheduler {
         let gpu = self.pools().get(grant.node)?.gpus.iter().find(|gpu| gpu.account.key == *device)?;
         let free = gpu.room(|rank: Rank, presence| rank.job != job && is_running(rank, presence));
         let kept = gpu.occupants.iter().filter_map(|waiter| {
-            let Presence::Reserved { from } = waiter.presence else { return None };
+            let Presence::Kept { from } = waiter.presence else { return None };
             let left = room_beside(gpu, job, waiter.rank, from);
             // A job that has to wait for this one's end anyway loses nothing.
             let is_gone_by_then = from.zip(grant.until).is_some_and(|(from, until)| until <= from);
@@ -56,7 +56,7 @@ impl Scheduler {
 fn room_beside(gpu: &DeviceState, job: JobId, waiter: Rank, from: Option<Millis>) -> Bytes {
     gpu.room(|rank: Rank, presence| match (presence, from) {
         _ if rank.job == job => false,
-        (Presence::Reserved { .. }, _) => rank <= waiter,
+        (Presence::Kept { .. }, _) => rank <= waiter,
         (Presence::Running { until }, Some(from)) => until.is_none_or(|until| until > from),
         (Presence::Running { .. }, None) => rank < waiter,
     })

@@ -2,7 +2,7 @@
 //! gives the jobs to start, and [`Scheduler::explain`] says why another one waits.
 //!
 //! Jobs are tried in order of rank. One that doesn't fit lets later ones pass for as long as something else
-//! keeps it out anyway. Once only later jobs, or jobs with a time limit, are in its way, it reserves what it
+//! keeps it out anyway. Once only later jobs, or jobs with a time limit, are in its way, room is kept for what it
 //! needs; so it waits at most one more job's run than it would have in a strict queue.
 //!
 //! It moves nothing itself. [`crate::moves`] plans that on a trial, and has it keep the place that is being cleared.
@@ -17,6 +17,7 @@ mod grant;
 mod groups;
 mod growth;
 mod invariants;
+mod kept_room;
 mod owners;
 mod pass;
 pub(crate) mod pool;
@@ -24,7 +25,6 @@ pub(crate) mod queue;
 mod quotas;
 mod relocation;
 mod reservations;
-mod reserve;
 mod settings;
 mod trial;
 
@@ -135,7 +135,7 @@ pub struct Scheduler {
     reservations: Vec<SetAside>,
     largest_gpu: Bytes,
     settings: Settings,
-    /// The nodes as the last pass left them, reservations included.
+    /// The nodes as the last pass left them, with kept room.
     cluster: Cluster,
     /// The last rank that a pass has considered; `None` when the next must start from the top.
     considered: Option<Rank>,
@@ -200,7 +200,7 @@ impl Scheduler {
         self.change(job, |entry| entry.needs = Some(needs));
     }
 
-    /// A parked job keeps its rank, but is not started and reserves nothing.
+    /// A parked job keeps its rank, but is not started and has no room kept.
     pub fn set_parked(&mut self, job: JobId, parked: bool) {
         self.change(job, |entry| entry.parked = parked);
     }
@@ -210,7 +210,7 @@ impl Scheduler {
         self.change(job, |entry| entry.rank = Rank::new(priority, job));
     }
 
-    /// Notes that a running job has submitted another, and so may be waiting for it. Reserving behind such a job
+    /// Notes that a running job has submitted another, and so may be waiting for it. Keeping room behind such a job
     /// could keep that other one out, and so wait for ever.
     pub fn note_parent(&mut self, job: JobId) {
         if self.entries.contains_key(&job) && self.cluster.parents.insert(job) {
@@ -320,11 +320,11 @@ impl Scheduler {
     }
 
     /// The first waiting job for which room is kept on a device.
-    pub fn reserver_of(&self, device: &DeviceKey) -> Option<JobId> {
+    pub fn kept_for(&self, device: &DeviceKey) -> Option<JobId> {
         let gpu = self.gpus().find(|gpu| gpu.account.key == *device)?;
         gpu.occupants
             .iter()
-            .find(|occupant| matches!(occupant.presence, Presence::Reserved { .. }))
+            .find(|occupant| matches!(occupant.presence, Presence::Kept { .. }))
             .map(|occupant| occupant.rank.job)
     }
 
@@ -361,7 +361,17 @@ impl Scheduler {
                         waits.min_by_key(Wait::distance).unwrap_or(Wait::Driver)
                     };
                     let unlimited = explain(needs);
-                    let limits = [self.off_reserved(entry, needs, now), self.narrowed(entry, needs, now)];
+                    let unreserved = self.off_reserved(entry, needs, now);
+                    let leaves_too_few = |left: &Needs| {
+                        left.allowed.as_ref().is_some_and(|gpus| gpus.len() < needs.gpus as usize)
+                    };
+                    if let Some((left, wait @ Wait::Reservation { begins_in: Millis::ZERO, .. })) =
+                        &unreserved
+                        && leaves_too_few(left)
+                    {
+                        return Some(wait.clone());
+                    }
+                    let limits = [unreserved, self.narrowed(entry, needs, now)];
                     let mut limits = limits.into_iter().flatten().filter(|_| unlimited == Wait::Starting);
                     limits
                         .find(|(narrowed, _)| explain(narrowed) != Wait::Starting)

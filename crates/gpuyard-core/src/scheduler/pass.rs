@@ -1,4 +1,4 @@
-//! One pass over the queue: who starts, and who reserves.
+//! One pass over the queue: who starts, and for whom room is kept.
 
 use super::queue::Rank;
 use super::{Grant, QueuePolicy, Scheduler, Start, Submission, Trust, Wait};
@@ -46,7 +46,7 @@ impl Scheduler {
         self.awaits_reading = false;
         self.unplaced.clear();
         self.owners.waiting.clear();
-        self.cluster.drop_reservations();
+        self.cluster.drop_kept_room();
     }
 
     /// Starts the job if it can, and otherwise keeps for it what it has a right to.
@@ -85,7 +85,7 @@ impl Scheduler {
             (Some(place), _) => return Some(self.start_queued(rank, place)),
             (None, Some(grant)) => self.keep_place(rank, &grant),
             (None, None) if !is_strict && leaves_it_to_moves => {}
-            (None, None) if !is_strict => self.cluster.reserve(rank, &needs),
+            (None, None) if !is_strict => self.cluster.keep_room(rank, &needs),
             // A quota or a reservation keeps nobody else waiting.
             (None, None) if is_narrowed || self.cluster.waits_for_a_parent(&needs) => {}
             (None, None) => self.barrier = Some(rank),

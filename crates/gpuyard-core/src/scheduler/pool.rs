@@ -1,4 +1,4 @@
-//! One node: its devices, its CPUs and RAM, and the jobs that run or have reserved room there.
+//! One node: its devices, its CPUs and RAM, and the jobs that run or have room kept there.
 
 use std::collections::BTreeSet;
 
@@ -36,7 +36,7 @@ pub struct Pool {
     pub jobs: Vec<PlacedJob>,
 }
 
-/// A copy of which jobs and reservations a node has.
+/// A copy of which jobs and kept room a node has.
 #[derive(Debug, Clone)]
 pub struct Occupancy {
     jobs: Vec<PlacedJob>,
@@ -59,7 +59,7 @@ impl Pool {
         }
     }
 
-    /// Returns whether the new accounts could change what fits. If so, its reservations are gone.
+    /// Returns whether the new accounts could change what fits. If so, its kept room is gone.
     pub fn set_accounts(&mut self, accounts: Vec<Account>, mut model_of: impl FnMut(Model) -> u16) -> bool {
         let mut changed = accounts.len() != self.gpus.len();
         let mut earlier = std::mem::take(&mut self.gpus).into_iter();
@@ -83,7 +83,7 @@ impl Pool {
         changed
     }
 
-    /// Drops the reservations, and charges the jobs afresh.
+    /// Drops the kept room, and charges the jobs afresh.
     pub fn rebuild_occupants(&mut self) {
         self.on_host.clear();
         for gpu in &mut self.gpus {

@@ -92,7 +92,7 @@ impl Scheduler {
     }
 
     /// Leaves it to moves to find room for a waiting job, in place of any that was named before. The job keeps exactly
-    /// this place from all behind it, which may be no GPUs at all, and GPU jobs behind it reserve only once they are
+    /// this place from all behind it, which may be no GPUs at all, and GPU jobs behind it have room kept only once they are
     /// overdue.
     pub fn keep_room(&mut self, kept: Option<(JobId, Grant)>) {
         if self.kept != kept {

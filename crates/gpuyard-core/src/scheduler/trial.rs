@@ -9,7 +9,7 @@ use crate::placement::{Cost, Placer};
 use crate::request::Needs;
 use crate::units::{Bytes, MilliCpus, Millis};
 
-/// A scheduler on which jobs and reservations can be rearranged, and nothing else. Dropping it puts them all back, at a
+/// A scheduler on which jobs and kept room can be rearranged, and nothing else. Dropping it puts them all back, at a
 /// cost that depends only on the nodes that it touched.
 pub(crate) struct Trial<'a>(&'a mut Scheduler);
 
@@ -125,12 +125,12 @@ impl Trial<'_> {
     }
 
     /// Keeps a place for a waiting job, against all others.
-    pub fn reserve(&mut self, rank: Rank, grant: &Grant) {
+    pub fn keep_room(&mut self, rank: Rank, grant: &Grant) {
         self.0.cluster.keep_for(rank, grant);
     }
 
-    /// Drops the reservations of this job and of those behind it.
-    pub fn drop_reservations_from(&mut self, rank: Rank) {
-        self.0.cluster.drop_reservations_from(rank);
+    /// Drops the room that is kept for this job and for those behind it.
+    pub fn drop_kept_room_from(&mut self, rank: Rank) {
+        self.0.cluster.drop_kept_room_from(rank);
     }
 }

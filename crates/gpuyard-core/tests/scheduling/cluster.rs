@@ -232,7 +232,7 @@ impl World {
         let scheduler = &self.scheduler;
         let of_job = |job| (job, scheduler.grant_of(job).cloned(), scheduler.explain(job, self.now));
         let jobs: Vec<_> = scheduler.jobs().map(of_job).collect();
-        let reservers: Vec<_> = scheduler.accounts().map(|gpu| scheduler.reserver_of(&gpu.key)).collect();
+        let reservers: Vec<_> = scheduler.accounts().map(|gpu| scheduler.kept_for(&gpu.key)).collect();
         (jobs, reservers, scheduler.has_news())
     }
 

@@ -110,7 +110,7 @@ pub struct JobOptions {
     project: Option<String>,
     /// Give it this variable, which matters most with --server: a job there gets no others of yours
     #[arg(long, value_name = "NAME[=VALUE]")]
-    env: Vec<OsString>,
+    pub env: Vec<OsString>,
     /// Let only this many of its group run at once
     #[arg(long, value_name = "N", value_parser = at_least_one, allow_negative_numbers = true)]
     max_running: Option<usize>,

@@ -52,22 +52,41 @@ pub fn local(moment: Millis) -> String {
     moment.to_zoned_datetime(TimeZone::system()).strftime("%F %T %Z").to_string()
 }
 
+fn time_of_day(text: &str) -> Option<jiff::civil::Time> {
+    let padded = format!("{:0>5}", text.trim());
+    padded.parse().ok().filter(|_| padded.as_bytes()[2] == b':')
+}
+
+fn next(time: jiff::civil::Time, after: Millis) -> Option<Moment> {
+    let start = jiff::Timestamp::from_millisecond(after.0 as i64).ok()?.to_zoned_datetime(TimeZone::system());
+    let day = if time > start.time() { start.date() } else { start.date().tomorrow().ok()? };
+    day.to_datetime(time).to_string().parse().ok()
+}
+
 /// For `--begin`, which also takes `now`, and a time of day as the next such.
 pub fn of_begin(text: &str) -> Result<Moment, &'static str> {
-    let next = |time: jiff::civil::Time| {
-        let now = jiff::Timestamp::now().to_zoned_datetime(TimeZone::system());
-        let day = if time > now.time() { now.date() } else { now.date().tomorrow().ok()? };
-        day.to_datetime(time).to_string().parse().ok()
-    };
-    let padded = format!("{:0>5}", text.trim());
-    match padded.parse() {
+    match time_of_day(text) {
         _ if text.trim() == "now" => Some(Moment::Relative(Millis::ZERO)),
-        Ok(time) if padded.as_bytes()[2] == b':' => next(time),
-        _ => text.parse().ok(),
+        Some(time) => next(time, gpuyard_agent::now()),
+        None => text.parse().ok(),
     }
     .ok_or(
         "it must be now, a duration such as 2h, a time such as 22:00, or a date such as '2027-01-31 09:00'",
     )
+}
+
+/// The end of a period. A time of day is the next such after its start.
+#[derive(Debug, Clone, Copy)]
+pub struct Until(Moment, Option<jiff::civil::Time>);
+
+impl Until {
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        Ok(Self(of_begin(text)?, time_of_day(text)))
+    }
+
+    pub fn after(self, start: Millis) -> Millis {
+        self.1.and_then(|time| next(time, start)).unwrap_or(self.0).future()
+    }
 }
 
 /// "in 12m", for a job that waits.

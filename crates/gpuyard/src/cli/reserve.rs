@@ -8,7 +8,7 @@ use gpuyard_core::reservation::Beneficiary;
 use gpuyard_core::text::{list, packed};
 
 use super::job_options::count;
-use super::moment::{self, Moment};
+use super::moment::{self, Moment, Until};
 use super::output;
 use super::table::{self, cell, optional};
 
@@ -40,8 +40,8 @@ pub struct Reserve {
     #[arg(long, value_name = "WHEN", value_parser = moment::of_begin, requires = "who")]
     from: Option<Moment>,
     /// When it ends
-    #[arg(long, value_name = "WHEN", value_parser = moment::of_begin, requires = "who")]
-    until: Option<Moment>,
+    #[arg(long, value_name = "WHEN", value_parser = Until::parse, requires = "who")]
+    until: Option<Until>,
     /// End this reservation
     #[arg(long, value_name = "ID", conflicts_with_all = ["who", "json"])]
     cancel: Option<u64>,
@@ -77,14 +77,18 @@ impl Reserve {
         }
     }
 
-    fn make(&self, client: &mut Client, gpus: u32, until: Moment) -> anyhow::Result<()> {
+    fn make(&self, client: &mut Client, gpus: u32, until: Until) -> anyhow::Result<()> {
         let from = self.from.map_or_else(gpuyard_agent::now, Moment::future);
-        let id = client.reserve(self.beneficiary(client)?, gpus, self.model.clone(), from..until.future())?;
+        let id =
+            client.reserve(self.beneficiary(client)?, gpus, self.model.clone(), from..until.after(from))?;
         let made = client.reservations()?.into_iter().find(|made| made.id == id);
         if let Some(made) = &made {
             output::notice(&format!(
-                "GPU {} is reserved for {} from {} until {}",
-                packed(&made.gpus),
+                "{} reserved for {} from {} until {}",
+                match packed(&made.gpus) {
+                    gpus if made.gpus.len() == 1 => format!("GPU {gpus} is"),
+                    gpus => format!("GPUs {gpus} are"),
+                },
                 made.beneficiary(),
                 moment::local(made.from_ms),
                 moment::local(made.until_ms)

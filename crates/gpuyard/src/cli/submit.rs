@@ -145,10 +145,19 @@ impl Submit {
             self.command = command;
             copy = Some(path);
         }
+        let named_variables = self.job.env.clone();
         let Batch { request, mut options, mut command, mut context, .. } =
             self.job.resolve(self.command, travels)?;
         for (name, value) in scripts_own.variables {
             context.set(name, value);
+        }
+        for axis in &self.each {
+            let mark = format!("{{{}}}", axis.name());
+            let mut named = named_variables.iter();
+            anyhow::ensure!(
+                !named.any(|word| word.to_string_lossy().contains(&mark)),
+                "--env is the same for all the jobs, so {mark} isn't filled in there; start the command with `env NAME={mark}`"
+            );
         }
         options.array = is_array.then_some(JobId(0));
         if self.script.is_none() {

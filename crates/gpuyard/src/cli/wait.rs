@@ -46,9 +46,13 @@ pub struct Wait {
 impl Wait {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         let deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout.as_duration()));
+        let waited = super::servers::follow_link()?;
         let mut client = super::client()?;
-        let status =
-            if self.any { self.first(&mut client, deadline)? } else { self.every(&mut client, deadline)? };
+        let status = if self.any {
+            self.first(&mut client, deadline)?
+        } else {
+            self.every(&mut client, deadline, waited)?
+        };
         Ok(status.unwrap_or_else(|| {
             let message =
                 format!("the wait has timed out after {}; the jobs go on", self.timeout.unwrap_or_default());
@@ -88,9 +92,14 @@ impl Wait {
     }
 
     /// `None` if the time runs out.
-    fn every(&self, client: &mut Client, deadline: Option<Instant>) -> anyhow::Result<Option<ExitCode>> {
+    fn every(
+        &self,
+        client: &mut Client,
+        deadline: Option<Instant>,
+        waited: Millis,
+    ) -> anyhow::Result<Option<ExitCode>> {
         let awaited = match &self.jobs.group {
-            _ if self.all => Awaited::All,
+            _ if self.all => Awaited::All { waited },
             Some(name) => Awaited::Group(name.clone()),
             None => Awaited::Jobs(self.jobs.ids()),
         };

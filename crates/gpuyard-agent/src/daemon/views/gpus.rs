@@ -86,7 +86,7 @@ fn view(
         }),
         utilization_percent: device.utilization_percent,
         owners: account.holders.iter().map(|holder| owner_view(shared, holder)).collect(),
-        reserved_for: shared.engine.scheduler().reserver_of(&account.key),
+        reserved_for: shared.engine.scheduler().kept_for(&account.key),
         reservation: reservation.map(|reservation| super::reservations::view(shared.engine, reservation)),
         compute_mode: device.compute_mode,
         bus_id: device.bus_id.clone(),

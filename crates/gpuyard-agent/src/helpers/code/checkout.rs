@@ -67,6 +67,10 @@ impl Checkout {
         subprocess::output(git, DEADLINE).map_err(|problem| format!("git {problem}"))
     }
 
+    pub fn ignores(&self, path: &Path) -> bool {
+        self.git(&["check-ignore", "--quiet", "--", &path.to_string_lossy()]).is_ok()
+    }
+
     /// `git ls-files` with these options, from the root.
     pub(super) fn list(&self, options: &[&str]) -> Result<BTreeSet<PathBuf>, String> {
         let listing = self.git(&[&["ls-files", "-z", "--exclude-standard"], options].concat())?;

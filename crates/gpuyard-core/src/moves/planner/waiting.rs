@@ -38,8 +38,8 @@ impl Planner<'_> {
             let fits_now = room.displaced.is_empty() && room.remaining.is_empty();
             // Room for a later job could be what this one will need, so the look ends here even if nothing pays yet.
             let Some(plan) = self.weigh(blocked, room) else { return one_starts };
-            self.trial.drop_reservations_from(waiter.rank);
-            self.trial.reserve(waiter.rank, &grant);
+            self.trial.drop_kept_room_from(waiter.rank);
+            self.trial.keep_room(waiter.rank, &grant);
             if fits_now {
                 one_starts = true;
             } else {
@@ -48,13 +48,13 @@ impl Planner<'_> {
                 return one_starts || moves_any;
             }
         }
-        self.waive_reservations(unhelped);
+        self.waive_kept_room(unhelped);
         one_starts
     }
 
-    /// A reservation idles GPUs until the jobs in the way end. Where those could be moved instead, a job needs none
+    /// Kept room idles GPUs until the jobs in the way end. Where those could be moved instead, a job needs none
     /// before it is overdue.
-    fn waive_reservations(&mut self, unhelped: Vec<(Blocked, Waiter)>) {
+    fn waive_kept_room(&mut self, unhelped: Vec<(Blocked, Waiter)>) {
         if !self.rebalancer.settings.automatic {
             return;
         }
@@ -77,7 +77,7 @@ impl Planner<'_> {
 
     fn fits_now(&mut self, waiter: &Waiter) -> bool {
         let mut trial = self.trial.trial();
-        trial.drop_reservations_from(waiter.rank);
+        trial.drop_kept_room_from(waiter.rank);
         trial.place(waiter, |_| true, self.context.now).is_some()
     }
 

@@ -45,6 +45,7 @@ fn line_count(text: &str) -> Result<usize, String> {
 
 impl Logs {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
+        super::servers::follow_link()?;
         match (self.id, &self.group) {
             (Some(id), _) => self.print_job(id)?,
             (None, Some(name)) => group::print(name, self.lines, self.follow)?,

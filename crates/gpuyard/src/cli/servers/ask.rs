@@ -120,6 +120,9 @@ impl Server {
         let began = Instant::now();
         let session = Session { is_marked: true, ..question.session };
         let mut command = self.command(words, &session).map_err(Failure::own)?;
+        if question.deadline.is_none() {
+            gpuyard_agent::end_with_this_thread(&mut command, &[]);
+        }
         let program = command.get_program().display().to_string();
         let run = || {
             let (output, remarks) = (tempfile::tempfile()?, tempfile::tempfile()?);

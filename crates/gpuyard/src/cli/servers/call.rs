@@ -122,6 +122,14 @@ impl Call {
         self.words(|_| true).iter().take_while(|word| *word != "--").any(|word| word == flag)
     }
 
+    /// Where an option and its value are among [`Self::words`].
+    pub fn value(&self, option: &str) -> Option<std::ops::RangeInclusive<usize>> {
+        let words = self.words(|_| true);
+        let is_it = |word: &OsString| word.to_string_lossy().split('=').next() == Some(option);
+        let at = words.iter().take_while(|word| *word != "--").position(is_it)?;
+        Some(at..=(at + usize::from(words[at] == option)).min(words.len() - 1))
+    }
+
     /// Those that its ids name, each once. `None` stands for ids without a name.
     pub fn servers(&self) -> Vec<Option<ServerName>> {
         let mut servers = Vec::new();

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read};
 use std::process::{ChildStdout, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use gpuyard_agent::client::Client;
+use gpuyard_agent::client::{Client, Events};
 use gpuyard_agent::formats::history;
 use gpuyard_agent::formats::home::Home;
 use gpuyard_api::view::{JobView, TopSnapshot};
@@ -20,6 +20,9 @@ use super::ask::{self, Failure, Question};
 use super::ssh::{LINK_FAILED, Server, Session};
 
 const INTERVAL: Duration = Duration::from_millis(850);
+/// While no job changes its state, a large server is asked less often, so that watching it stays cheap.
+const RESTS_FOR_COSTS: u32 = 300;
+const LONGEST_REST: Duration = Duration::from_secs(3);
 /// A daemon that had nothing to do takes a sample only once it is asked.
 const FIRST_TRIES: usize = 20;
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
@@ -71,17 +74,33 @@ pub fn produce(mut take: impl FnMut(Feed) -> bool) -> gpuyard_agent::Result<()> 
     let boot = gpuyard_probe::host::boot_id().unwrap_or_default();
     let daemon = Some(digest(&[&boot, &client.home.state.to_string_lossy()]));
     let mut first_tries = 0..FIRST_TRIES;
+    let mut events = None;
     loop {
+        // It is subscribed first, so that no change is missed.
+        events = events.or_else(|| Client::new(|_| ()).and_then(Client::subscribe).ok());
+        let began = Instant::now();
         let top = client.top_snapshot()?;
+        let cost = began.elapsed();
         let taken = top.snapshot.as_ref().map_or(0, |snapshot| snapshot.metrics.system.timestamp_ms);
         if gpuyard_agent::now() - Millis(taken) > FRESH && first_tries.next().is_some() {
             std::thread::sleep(FIRST_PAUSE);
         } else if take(Feed { daemon, uid: Some(rustix::process::geteuid().as_raw()), top }) {
             std::thread::sleep(INTERVAL);
+            let rest = (cost * RESTS_FOR_COSTS).min(LONGEST_REST).saturating_sub(INTERVAL);
+            events.take_if(|events| await_change(events, rest).is_err());
         } else {
             return Ok(());
         }
     }
+}
+
+fn await_change(events: &mut Events, patience: Duration) -> gpuyard_agent::Result<()> {
+    let began = Instant::now();
+    let mut wait = patience;
+    while events.next_event(Some(wait))?.is_some() && began.elapsed() < patience + INTERVAL / 10 {
+        wait = Duration::from_millis(1);
+    }
+    Ok(())
 }
 
 /// Any server's, through any failure, for as long as `take` wants more.

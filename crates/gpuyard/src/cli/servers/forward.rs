@@ -14,12 +14,13 @@ use gpuyard_core::units::Millis;
 use serde_json::Value;
 
 use super::ask::{self, Failure, PATIENCE, Printed, Question};
-use super::ssh::{Folder, LINK_FAILED, Server, Session};
+use super::ssh::{Folder, HUNG_UP, LINK_FAILED, Server, Session, WATCHED_FOR};
 use super::{Call, Lab};
 use crate::cli::output;
 
 /// The others would swallow the input of a loop that they are in.
-const READ_INPUT: [&str; 6] = ["run", "shell", "submit", "profile", "mcp", "simulate"];
+const READ_INPUT: [&str; 7] = ["run", "shell", "submit", "profile", "mcp", "simulate", "top"];
+const INTERRUPTED: i32 = 130;
 /// A wait outlasts a link that is down for this long.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(600);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -35,26 +36,56 @@ pub fn lacks_group(failure: &Failure) -> bool {
     matches!(failure, Failure::Refused(rejection) if rejection.code == ErrorCode::NotFound || rejection.message.contains("no group"))
 }
 
-/// Gives the command this terminal, or these pipes, and returns its status.
-pub fn attach(
+/// On a server, for a command that only watches. It gives how long its caller has been watching.
+pub fn follow_link() -> std::io::Result<Millis> {
+    let Some(time) = std::env::var(WATCHED_FOR).ok().and_then(|text| text.parse().ok()) else {
+        return Ok(Millis::ZERO);
+    };
+    gpuyard_agent::exit_when_unread(HUNG_UP).map(|()| Millis(time))
+}
+
+/// Gives the command this terminal, or these pipes, and returns `ssh`'s status. `ssh` is kept from the `shielded` signals.
+pub fn connect(
     server: &Server,
     words: &[OsString],
     mut session: Session,
     reads_input: bool,
-) -> anyhow::Result<ExitCode> {
-    session.has_terminal = stdin().is_terminal() && stdout().is_terminal() && stderr().is_terminal();
+    shielded: &[i32],
+) -> anyhow::Result<i32> {
+    session.has_terminal =
+        (stdin().is_terminal() || !reads_input) && stdout().is_terminal() && stderr().is_terminal();
+    if session.has_terminal && !reads_input {
+        session.columns = Some(output::width(stdout()).unwrap_or(0));
+    }
     let mut command = server.command(words, &session)?;
-    if !reads_input && !session.has_terminal {
+    if !reads_input {
         command.stdin(Stdio::null());
     }
+    gpuyard_agent::end_with_this_thread(&mut command, shielded);
     let status =
         command.status().with_context(|| format!("can't run {}", command.get_program().display()))?;
-    match status.code() {
-        Some(LINK_FAILED) | None => {
-            Err(Failure::Link("ssh has failed, or the link has dropped".to_owned()).on(server))
-        }
-        Some(code) => Ok(ExitCode::from(code as u8)),
+    Ok(status.code().unwrap_or(LINK_FAILED))
+}
+
+/// Ends as the command has ended there.
+pub fn pass_on(server: &Server, status: i32) -> anyhow::Result<ExitCode> {
+    if status == LINK_FAILED {
+        return Err(Failure::Link("ssh has failed, or the link has dropped".to_owned()).on(server));
     }
+    // A shell abandons a loop on Ctrl-C only if its child dies of the signal.
+    if status == INTERRUPTED && gpuyard_agent::is_a_shells_foreground() {
+        _ = signal_hook::low_level::emulate_default_handler(signal_hook::consts::SIGINT);
+    }
+    Ok(ExitCode::from(status as u8))
+}
+
+pub fn attach(
+    server: &Server,
+    words: &[OsString],
+    session: Session,
+    reads_input: bool,
+) -> anyhow::Result<ExitCode> {
+    pass_on(server, connect(server, words, session, reads_input, &[])?)
 }
 
 /// Ids without a name are those of `default`, or of this machine.
@@ -72,7 +103,8 @@ pub fn by_ids(call: &Call, lab: &Lab, default: Option<&ServerName>) -> anyhow::R
     };
     match &names.iter().map(command_for).collect::<Vec<_>>()[..] {
         [(server, words)] if call.verb() != "wait" && !call.has("--json") => {
-            attach(server, words, here(), READ_INPUT.contains(&call.verb()))
+            let watched_for = (call.verb() == "logs").then_some(Duration::ZERO);
+            attach(server, words, Session { watched_for, ..here() }, READ_INPUT.contains(&call.verb()))
         }
         [_, _, ..] if ["show", "logs", "report", "move", "suspend", "resume"].contains(&call.verb()) => {
             bail!("`{}` takes one job", call.verb())
@@ -84,10 +116,9 @@ pub fn by_ids(call: &Call, lab: &Lab, default: Option<&ServerName>) -> anyhow::R
 /// With a group, those that don't have it are passed over. One that is unknown makes it fail, once the rest are done.
 pub fn to_all(call: &Call, servers: &[Arc<Server>]) -> anyhow::Result<ExitCode> {
     let words = call.words(|_| true);
-    let is_group = |word: &OsString| word.to_string_lossy().split('=').next() == Some("--group");
     let mut query: Vec<OsString> = vec!["ps".into(), "--json".into()];
-    if let Some(at) = words.iter().position(is_group) {
-        query.extend(words[at..].iter().take(if words[at] == "--group" { 2 } else { 1 }).cloned());
+    if let Some(group) = call.value("--group") {
+        query.extend_from_slice(&words[group]);
     }
     let probe = move |server: &Server| match server
         .json::<Vec<serde::de::IgnoredAny>>(&query, Question::unattended(PATIENCE))
@@ -158,7 +189,7 @@ fn collect(call: &Call, commands: &[Forwarded]) -> anyhow::Result<ExitCode> {
 
 fn reached(printed: Printed) -> Result<Printed, Failure> {
     match ask::failure(printed.status, &printed.remarks) {
-        failure @ Failure::Link(_) => Err(failure),
+        failure @ (Failure::Link(_) | Failure::Older(_)) => Err(failure),
         _ => Ok(printed),
     }
 }
@@ -193,7 +224,8 @@ fn wait(server: &Server, mut words: Vec<OsString>) -> Result<Printed, Failure> {
         let left = timeout
             .map(|timeout| format!("--timeout={}ms", timeout.saturating_sub(began.elapsed()).as_millis()));
         let words: Vec<_> = words.iter().cloned().chain(left.map(OsString::from)).collect();
-        let cause = match server.ask(&words, Question::default()).and_then(reached) {
+        let session = Session { watched_for: Some(began.elapsed()), ..Session::default() };
+        let cause = match server.ask(&words, Question { session, ..Question::default() }).and_then(reached) {
             Err(Failure::Link(cause)) => cause,
             answer => return answer,
         };

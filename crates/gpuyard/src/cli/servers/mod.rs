@@ -6,6 +6,7 @@ pub mod feed;
 mod forward;
 mod parcel;
 mod receiver;
+mod runs;
 pub mod ssh;
 pub mod submission;
 
@@ -21,6 +22,7 @@ use serde::de::DeserializeOwned;
 
 use self::ask::{Failure, PATIENCE, Question};
 pub use self::call::{Call, Target};
+pub use self::forward::follow_link;
 pub use self::receiver::Remote;
 use self::ssh::Server;
 use self::submission::Destination;
@@ -61,6 +63,8 @@ pub(super) fn execute(call: &Call, parse: impl FnOnce() -> anyhow::Result<Verb>)
     let lab = Lab::load()?;
     let named: Vec<_> = call.servers().into_iter().flatten().collect();
     match (call.verb(), &call.target) {
+        ("", _) => bail!("--server needs a command, as in `gpuyard --server NAME ps`"),
+
         ("submit" | "run" | "shell", _) => {
             let destination = destination(call, &lab, &named)?;
             match parse()? {
@@ -80,12 +84,17 @@ pub(super) fn execute(call: &Call, parse: impl FnOnce() -> anyhow::Result<Verb>)
             })
         }
         ("ps" | "gpus" | "top" | "usage", Some(Target::All)) => merge(call, parse()?, &lab.all()?),
+        ("usage", Some(Target::Named(name))) if call.value("--html").is_some() => {
+            merge(call, parse()?, &[lab.server(name)])
+        }
         ("wait" | "cancel" | "hold" | "release" | "priority" | "rerun" | "update", Some(Target::All))
             if call.servers().is_empty() =>
         {
+            parse()?;
             forward::to_all(call, &lab.all()?)
         }
         (verb, Some(Target::All)) if named.is_empty() || call.servers().contains(&None) => {
+            parse()?;
             bail!("`{verb}` needs one server; give --server NAME, or ids such as NAME:12")
         }
         (_, target) => {

@@ -2,13 +2,15 @@
 //!
 //! The two ends may be of different releases, so fields are only added, with defaults.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, BufRead, Read, Seek, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use gpuyard_agent::client::Batch;
+use gpuyard_agent::helpers::code::Checkout;
 use gpuyard_agent::sys::invocation::{capture_context, is_on_path, viewpoint};
 use gpuyard_api::protocol::{LARGEST_REQUEST, NEWEST_VERSION};
 use gpuyard_core::raw::Raw;
@@ -30,6 +32,12 @@ pub struct Parcel {
     folder: Folder,
     /// The sender's path of each, and its size.
     files: Vec<(Raw, u64)>,
+    /// The programs that come in the snapshot.
+    #[serde(default)]
+    sent_programs: Vec<Raw>,
+    /// The sender's.
+    #[serde(default)]
+    home: Option<Raw>,
 }
 
 impl Parcel {
@@ -43,7 +51,16 @@ impl Parcel {
                 fs::metadata(path.as_path()).with_context(|| format!("can't read {}", path.lossy()))?.len();
             files.push((path, size));
         }
-        Ok(Self { version: batch.version(), batch, folder, files })
+        let checkout = code.and_then(|code| Checkout::around(code.root.as_path()));
+        let is_sent = |program: &&Raw| {
+            let path = batch.command.cwd.as_path().join(program.as_path());
+            program.as_path().is_relative()
+                && path.exists()
+                && checkout.as_ref().is_some_and(|checkout| !checkout.ignores(&path))
+        };
+        let sent_programs = programs(&batch).into_iter().filter(is_sent).cloned().collect();
+        let home = std::env::home_dir().map(Raw::from);
+        Ok(Self { version: batch.version(), batch, folder, files, sent_programs, home })
     }
 
     pub fn size(&self) -> u64 {
@@ -125,7 +142,10 @@ impl Parcel {
     /// The jobs as if they had been submitted from this login, with the named variables added. It enters their folder.
     pub fn unpack(self, is_rehearsal: bool) -> anyhow::Result<Batch> {
         let found = self.find_folder(!is_rehearsal)?;
-        let Self { mut batch, folder, .. } = self;
+        let Self { mut batch, folder, sent_programs, home, .. } = self;
+        if let Some(home) = home.filter(|home| !home.as_path().exists()) {
+            move_outputs_home(&mut batch, home.as_path());
+        }
         let theirs = batch.command.cwd.clone();
         let here: PathBuf = found
             .join(theirs.as_path().strip_prefix(folder.path.as_path()).unwrap_or("".as_ref()))
@@ -152,19 +172,35 @@ impl Parcel {
         if batch.command.argv == [SHELL.into()] {
             batch.command.argv = vec![crate::cli::shell::program().into()];
         }
-        check_programs(&batch)?;
+        check_programs(&batch, &sent_programs)?;
         Ok(batch)
     }
 }
 
-fn check_programs(Batch { options, command, context, more, .. }: &Batch) -> anyhow::Result<()> {
-    let may_appear = !options.after.is_empty() || !options.after_groups.is_empty();
-    let has_snapshot = options.code.as_ref().is_some_and(|code| code.snapshot.is_some());
-    let path = context.pairs().find(|(name, _)| *name == OsStr::new("PATH")).map(|(_, value)| value);
+/// The sender's shell has turned `--output ~/x.log` into a path in a home that this machine lacks.
+fn move_outputs_home(batch: &mut Batch, theirs: &Path) {
+    let ours = std::env::home_dir().unwrap_or_default();
+    let outputs = batch.more.iter_mut().map(|point| &mut point.2).chain([&mut batch.options.output]);
+    for start in outputs.filter_map(|pieces| pieces.first_mut()) {
+        let rest = start.as_os_str().as_bytes().strip_prefix(theirs.as_os_str().as_bytes());
+        if let Some(rest) = rest.filter(|rest| rest.starts_with(b"/")) {
+            *start = OsString::from_vec([ours.as_os_str().as_bytes(), rest].concat()).into();
+        }
+    }
+}
+
+fn programs(Batch { command, more, .. }: &Batch) -> Vec<&Raw> {
     let mut programs: Vec<_> =
         more.iter().map(|point| &point.1).chain([&command.argv]).filter_map(|argv| argv.first()).collect();
     programs.dedup();
-    for program in programs.into_iter().map(Raw::as_path).filter(|_| !may_appear) {
+    programs
+}
+
+fn check_programs(batch: &Batch, sent: &[Raw]) -> anyhow::Result<()> {
+    let Batch { options, command, context, .. } = batch;
+    let may_appear = !options.after.is_empty() || !options.after_groups.is_empty();
+    let path = context.pairs().find(|(name, _)| *name == OsStr::new("PATH")).map(|(_, value)| value);
+    for program in programs(batch).into_iter().map(Raw::as_path).filter(|_| !may_appear) {
         if program.components().count() == 1 {
             ensure!(
                 is_on_path(program, path),
@@ -172,7 +208,8 @@ fn check_programs(Batch { options, command, context, more, .. }: &Batch) -> anyh
             );
         } else {
             ensure!(
-                program.exists() || (has_snapshot && program.is_relative()),
+                command.cwd.as_path().join(program).exists()
+                    || sent.iter().any(|sent| sent.as_path() == program),
                 "there is no {} there",
                 program.display()
             );

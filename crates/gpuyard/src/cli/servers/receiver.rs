@@ -1,21 +1,16 @@
 //! `gpuyard remote`: what another machine's gpuyard runs here. Each answers in JSON.
 
-use std::fs::{self, File};
-use std::io::{self, BufReader, IsTerminal};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io;
 use std::process::ExitCode;
 
-use anyhow::Context;
 use gpuyard_agent::formats::home::Home;
 use gpuyard_api::lines;
 
-use super::feed;
 use super::parcel::Parcel;
-use crate::cli::{client, output, run, variables};
+use super::{feed, runs};
+use crate::cli::{client, output};
 
-/// As a shell reports SIGHUP.
-const HUNG_UP: i32 = 129;
 const MOST_ENDED: usize = 256;
 
 #[derive(clap::Args)]
@@ -42,19 +37,14 @@ enum Step {
     Run {
         key: u64,
     },
+    /// Say how that run stands, and pass any signal on.
+    Signal {
+        key: u64,
+        number: Option<i32>,
+    },
     Feed,
     Ended,
     History,
-}
-
-fn own_folder() -> anyhow::Result<PathBuf> {
-    let home = Home::own()?;
-    home.create()?;
-    Ok(home.state)
-}
-
-fn staged(key: u64) -> anyhow::Result<PathBuf> {
-    Ok(own_folder()?.join(format!("staged-{key}.json")))
 }
 
 fn receive() -> anyhow::Result<Parcel> {
@@ -72,34 +62,19 @@ impl Remote {
             Step::Submit { token } => {
                 let batch = receive()?.unpack(false)?;
                 // After a link has dropped, the first try may still be here beside the second.
-                let turn = File::create(own_folder()?.join("remote.lock"))?;
+                let home = Home::own()?;
+                home.create()?;
+                let turn = File::create(home.state.join("remote.lock"))?;
                 turn.lock()?;
                 output::json(&client()?.submit(batch, Some(token))?)?;
             }
-            Step::Stage => {
-                let (parcel, key) = (receive()?, gpuyard_agent::random());
-                let mut file = File::options().write(true).create_new(true).mode(0o600).open(staged(key)?)?;
-                io::Write::write_all(&mut file, &lines::encode(&parcel))?;
-                output::json(&key)?;
-            }
-            Step::Run { key } => return run_staged(key),
+            Step::Stage => output::json(&runs::stage(&receive()?)?)?,
+            Step::Run { key } => return runs::run_staged(key),
+            Step::Signal { key, number } => output::json(&runs::signal(key, number)?)?,
             Step::Feed => feed::produce(|feed| output::bytes(&lines::encode(&feed)).is_ok())?,
             Step::Ended => output::json(&client()?.last_ended(MOST_ENDED)?)?,
             Step::History => output::bytes(&lines::encode(&feed::History::read(&Home::locate()?)))?,
         }
         Ok(ExitCode::SUCCESS)
     }
-}
-
-fn run_staged(key: u64) -> anyhow::Result<ExitCode> {
-    let path = staged(key)?;
-    let file = File::open(&path).context("that job has been run already")?;
-    let parcel = Parcel::read(&mut BufReader::new(file))?;
-    variables::adopt(&parcel.batch.context.variables)?;
-    fs::remove_file(path)?;
-    let batch = parcel.unpack(false)?;
-    if !io::stdout().is_terminal() {
-        gpuyard_agent::exit_when_unread(HUNG_UP)?;
-    }
-    run::attend(batch.request, batch.options, batch.command)
 }

@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use anyhow::Context;
 use gpuyard_agent::formats::config::ServerName;
@@ -16,6 +17,10 @@ use serde::{Deserialize, Serialize};
 
 /// `ssh` exits with this when the failure is its own.
 pub const LINK_FAILED: i32 = 255;
+/// As a shell reports SIGHUP.
+pub const HUNG_UP: i32 = 129;
+/// Set for a command that only watches: how many milliseconds ago its caller began to, over this link or an earlier one.
+pub const WATCHED_FOR: &str = "GPUYARD_WATCHED_MS";
 /// Printed just before gpuyard starts, since a shell's start-up files may print things too.
 pub const MARK: &str = "<gpuyard>\n";
 
@@ -49,6 +54,10 @@ pub struct Session {
     pub folder: Option<Folder>,
     pub needs_folder: bool,
     pub has_terminal: bool,
+    /// For a terminal that is given no input, and so can't be measured by `ssh`.
+    pub columns: Option<u16>,
+    /// The command then ends with its link.
+    pub watched_for: Option<Duration>,
     pub is_marked: bool,
     /// Nobody is there to answer a question of `ssh`'s.
     pub is_unattended: bool,
@@ -71,7 +80,11 @@ impl Server {
 
     /// A config in a shared home names the machine that it is read on too.
     pub fn new(name: ServerName, ssh: &[String]) -> Self {
-        let ssh = if name.to_string() == gpuyard_probe::host::name() { Vec::new() } else { ssh.to_vec() };
+        let ssh = if name.to_string() == gpuyard_probe::host::name() {
+            Vec::new()
+        } else {
+            ssh.iter().map(|word| with_home(word)).collect()
+        };
         Self { name: Some(name), ssh, socket: OnceLock::new() }
     }
 
@@ -137,6 +150,13 @@ impl Server {
     }
 }
 
+fn with_home(word: &str) -> String {
+    match word.strip_prefix("~/").zip(std::env::home_dir()) {
+        Some((rest, home)) => home.join(rest).to_string_lossy().into_owned(),
+        None => word.to_owned(),
+    }
+}
+
 /// `ssh` ends the name with a digest of the host, port and user that it has resolved.
 fn exists(socket: &Path) -> bool {
     let mut entries =
@@ -164,13 +184,20 @@ fn remote_line(words: &[impl AsRef<OsStr>], session: &Session) -> OsString {
         ],
         None => [".".as_ref(); 3],
     };
+    let mut script = LOG_IN.to_owned();
+    if let Some(columns) = session.columns {
+        script.insert_str(0, &format!("stty cols {columns} rows 24 -onlcr; "));
+    }
+    if let Some(time) = session.watched_for {
+        script.insert_str(0, &format!("export {WATCHED_FOR}={}; ", time.as_millis()));
+    }
     let start =
-        ["sh", "-c", LOG_IN, IN_LOGIN, if session.is_marked { MARK.trim_end() } else { "" }].map(OsStr::new);
+        ["sh", "-c", &script, IN_LOGIN, if session.is_marked { MARK.trim_end() } else { "" }].map(OsStr::new);
     let all = start.into_iter().chain(folders).chain(words.iter().map(AsRef::as_ref));
     OsString::from_vec(all.map(quoted).collect::<Vec<_>>().join(&b' '))
 }
 
-/// The server hands the line to the user's shell. This form means the same to sh, csh and fish.
+/// The server hands the line to the user's shell. This form means the same to sh, csh and fish, though csh refuses a newline.
 fn quoted(word: &OsStr) -> Vec<u8> {
     let mut text = vec![b'\''];
     for byte in word.as_bytes() {

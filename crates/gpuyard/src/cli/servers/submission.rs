@@ -1,6 +1,6 @@
 //! Sending jobs to a server, or to whichever would start them soonest.
 
-use std::ffi::OsString;
+use std::io::{Seek, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,12 +12,14 @@ use gpuyard_api::view::JobView;
 use gpuyard_core::engine::Prospect;
 use gpuyard_core::job::JobId;
 use gpuyard_core::policy::division;
+use gpuyard_core::raw::Raw;
+use gpuyard_core::sweep;
 use gpuyard_core::text::{count, list};
 
 use super::ask::{self, Failure, Question};
 pub use super::parcel::{Parcel, SHELL};
 use super::ssh::{Server, Session};
-use super::{Call, forward};
+use super::{Call, forward, runs};
 use crate::cli::output;
 
 /// For one try, with a second more for each of [`SLOWEST_LINK`]'s bytes.
@@ -123,7 +125,7 @@ impl Destination<'_> {
         division: Option<Division>,
         wants_json: bool,
     ) -> anyhow::Result<ExitCode> {
-        let Some(division) = division else { return self.submit_to_release() };
+        let Some(division) = division else { return self.submit_to_release(&parcel.batch) };
         let Batch { options, command, more, .. } = &mut parcel.batch;
         let mut points = vec![Point(options.name.clone(), command.argv.clone(), options.output.clone())];
         points.append(more);
@@ -165,16 +167,23 @@ impl Destination<'_> {
     }
 
     /// That takes only a command line, which can't be sent twice.
-    fn submit_to_release(&self) -> anyhow::Result<ExitCode> {
+    fn submit_to_release(&self, batch: &Batch) -> anyhow::Result<ExitCode> {
         let server = &self.servers[0];
-        let input = if self.call.has("-") || self.call.has("--from=-") {
-            Some(std::os::fd::AsFd::as_fd(&std::io::stdin()).try_clone_to_owned()?.into())
-        } else {
-            None
-        };
+        let mut words = self.call.words(|_| true);
+        let mut input = None;
+        if let Some(from) = self.call.value("--from") {
+            words.splice(from, ["--from=-".into()]);
+            let mut file = tempfile::tempfile()?;
+            for argv in [&batch.command.argv].into_iter().chain(batch.more.iter().map(|point| &point.1)) {
+                let text = argv.last().map(Raw::lossy).unwrap_or_default();
+                writeln!(file, "{}", &text[sweep::commands_start(&text)..])?;
+            }
+            file.rewind()?;
+            input = Some(file);
+        }
         let session = Session { needs_folder: true, ..forward::here() };
         let printed = server
-            .ask(&self.call.words(|_| true), Question { session, input, deadline: None })
+            .ask(&words, Question { session, input, deadline: None })
             .map_err(|failure| failure.on(server))?;
         match ask::failure(printed.status, &printed.remarks) {
             _ if printed.status == 0 => printed.relay_remarks(server),
@@ -204,12 +213,7 @@ impl Destination<'_> {
         let question = Question { input: Some(parcel.pack(true)?), ..Question::default() };
         let key: u64 =
             server.json(&["remote", "stage", "--json"], question).map_err(|failure| failure.on(server))?;
-        forward::attach(
-            server,
-            &["remote", "run", &key.to_string()].map(OsString::from),
-            Session::default(),
-            true,
-        )
+        runs::attend(server, key)
     }
 }
 

@@ -20,7 +20,7 @@ use crate::cli::figures::{self, amount, size};
 use crate::cli::servers::feed;
 use crate::cli::servers::ssh::Server;
 
-const UNKNOWN_AFTER: Duration = Duration::from_secs(4);
+const UNKNOWN_AFTER: Duration = Duration::from_secs(5);
 const BAR: u16 = 12;
 
 struct Known {

@@ -1,6 +1,7 @@
 mod html;
 pub mod report;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -56,9 +57,10 @@ impl Usage {
     pub fn execute(self, servers: &[Arc<Server>]) -> anyhow::Result<ExitCode> {
         let period = self.since.past()..self.until.map_or(gpuyard_agent::now() + Millis(1), Moment::past);
         anyhow::ensure!(period.start < period.end, "--since must be before --until, and before now");
-        let gather = |by: By| {
+        let mut told = BTreeSet::new();
+        let mut gather = |by: By| {
             let report = Report::gather(servers, by, period.clone())?;
-            for unknown in &report.unknown {
+            for unknown in report.unknown.iter().filter(|unknown| told.insert((*unknown).clone())) {
                 output::notice(unknown);
             }
             anyhow::Ok(report)

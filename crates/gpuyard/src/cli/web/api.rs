@@ -268,9 +268,19 @@ async fn log(
     Path((position, id)): Path<(usize, JobId)>,
 ) -> Result<Response, Problem> {
     let server = site.server(position)?;
-    let session = Session { is_unattended: true, is_marked: true, ..Session::default() };
-    let command =
-        server.command(&["logs", "-f", "-n", LOG_LINES, &id.to_string()], &session).map_err(Failure::own)?;
+    let session = Session {
+        is_unattended: true,
+        is_marked: true,
+        watched_for: Some(Duration::ZERO),
+        ..Session::default()
+    };
+    let id = id.to_string();
+    let mut words = vec!["logs", "-f", &id];
+    // The first release, whose feed names no daemon, can only give the whole log.
+    if server.is_here() || site.sources[position].seen.lock().is_ok_and(|seen| seen.0.is_some() || !seen.1) {
+        words.extend(["-n", LOG_LINES]);
+    }
+    let command = server.command(&words, &session).map_err(Failure::own)?;
     let remarks = tempfile::tempfile().map_err(Failure::own)?;
     let mut command = tokio::process::Command::from(command);
     command

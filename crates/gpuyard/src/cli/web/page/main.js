@@ -8,7 +8,7 @@ import { timeline } from "./timeline.js";
 import { usage } from "./usage.js";
 
 const SCREENS = new Map(Object.entries({ gpus, timeline, jobs, job, usage }));
-const UNKNOWN_AFTER = 4000;
+const UNKNOWN_AFTER = 5000;
 const MOST_SAMPLES = 1000;
 
 let isDrawDue = false;

@@ -22,7 +22,7 @@ fn earliest<'a, Share: 'a>(
 ) -> Option<Millis> {
     let deadline = |occupant: &Occupant<Share>| match occupant.presence {
         Presence::Running { until } => until,
-        Presence::Reserved { .. } => None,
+        Presence::Kept { .. } => None,
     };
     if fits(Millis::ZERO) {
         return Some(Millis::ZERO);
@@ -31,7 +31,7 @@ fn earliest<'a, Share: 'a>(
     moments.into_iter().find(|moment| fits(*moment))
 }
 
-/// Lower is nearer to having room. Since later jobs are kept off what is reserved, its distance can only fall, and
+/// Lower is nearer to having room. Since later jobs are kept out of kept room, its distance can only fall, and
 /// the choice can't go round in circles.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Distance {
@@ -80,14 +80,14 @@ impl Cluster {
         !self.parents.is_empty() && !self.pools().iter().any(has_room)
     }
 
-    /// Reserves for a job that can't start, unless it is kept out by something whose end is unknown and that
+    /// Keeps room for a job that can't start, unless it is kept out by something whose end is unknown and that
     /// had a right to be there: an earlier job without a time limit, another user, an outside process. Those may
     /// stay for days, and idling GPUs beside them would help nobody.
-    pub fn reserve(&mut self, rank: Rank, needs: &Needs) {
+    pub fn keep_room(&mut self, rank: Rank, needs: &Needs) {
         let parents = &self.parents;
         let lasting = move |other: Rank, presence| match presence {
             Presence::Running { until } => (other < rank && until.is_none()) || parents.contains(&other.job),
-            Presence::Reserved { .. } => true,
+            Presence::Kept { .. } => true,
         };
         let mut nearest: Option<((Distance, usize), Grant)> = None;
         for pool in self.pools() {
@@ -104,19 +104,19 @@ impl Cluster {
             }
         }
         let Some((_, grant)) = nearest else { return };
-        let pool = self.reserving(&grant);
+        let pool = self.keeping_room(&grant);
         match pool.devices_free_at(needs, &grant) {
             Some(devices_at) => {
                 let host_at =
                     earliest(&pool.on_host, |moment| pool.host_lacks(&grant, present_at(moment)).is_none());
                 pool.occupy(
                     rank,
-                    Presence::Reserved { from: host_at.map(|host_at| host_at.max(devices_at)) },
+                    Presence::Kept { from: host_at.map(|host_at| host_at.max(devices_at)) },
                     &grant,
                 );
             }
             // Nobody knows how long its GPUs will take, so the CPUs stay at work until then.
-            None => pool.occupy_devices(rank, Presence::Reserved { from: None }, &grant),
+            None => pool.occupy_devices(rank, Presence::Kept { from: None }, &grant),
         }
     }
 }
