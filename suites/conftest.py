@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 import pytest
-
 from rig import BUILD, REPOSITORY, Node
 from ssh_lab import Lab
 from team import Team

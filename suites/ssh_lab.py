@@ -26,7 +26,8 @@ class Server:
         people = Path("/etc/passwd").read_text() + f"me:*:{UID}:{UID}::{home}:/bin/bash\n"
         (folder / "passwd").write_text(people)
         setup = f"""hostname host-{name} && ip link set lo up && mount --bind {folder}/passwd /etc/passwd &&
-            mount -t tmpfs -o mode=700 none {lab.laptop.home} && mount -t tmpfs -o mode=755 none /run && mkdir /run/sshd"""
+            mount -t tmpfs -o mode=700 none {lab.laptop.home} &&
+            mount -t tmpfs -o mode=755 none /run && mkdir /run/sshd"""
         self.prefix = self.node.namespace("--mount", "--net", "--uts", setup=setup)
         self.user = self.node.user(UID, self.prefix)
         profile = f"echo Welcome; export PATH={folder}/bin:$PATH LD_LIBRARY_PATH={self.node.driver} PLACE={name}\n"

@@ -35,7 +35,7 @@ def test_a_reservation_starts_on_time_among_others_jobs_across_a_restart(team):
     assert [bob.json("show", job)["state"] for job in (fixed, movable, endless)] == ["running", "suspended", "queued"]
 
     alice.ok("cancel", hers)
-        assert "reserved for alice" in bob.ok("gpus")
+    assert "reserved for alice" in bob.ok("gpus")
     mask = f"CUDA_VISIBLE_DEVICES={made['gpus'][0]}"
     outsider = bob.start("env", mask, *HOLD[1:], stdout=subprocess.PIPE)
     outsider.stdout.readline()
@@ -61,14 +61,20 @@ def test_the_admin_is_told_which_jobs_are_in_the_way_and_can_say_why_they_are_ca
 def test_usage_adds_up_the_same_by_every_key_and_users_see_their_limits(team):
     team.configure('[limits]\nmax_time = "2d"\n[users.alice]\nmax_gpus = 2\n[groups.lab]\nmax_gpus = 2.5')
     busy = ["--", "testjob", "--hold", "2s"]
-    jobs = [team.alice.submit("--gpus", 2, "--project", "<b>=eyes", *busy), team.bob.submit(*busy), team.carol.submit(*busy)]
+    jobs = [
+        team.alice.submit("--gpus", 2, "--project", "<b>=eyes", *busy),
+        team.bob.submit(*busy),
+        team.carol.submit(*busy),
+    ]
     limits = {(row["setting"], row["group"]): (row["limit"], row["used"]) for row in team.alice.json("limits")}
     assert limits["max_gpus", None][0] == 2 and limits["max_gpus", "lab"][0] == 2.5
     assert limits["max_time", None] == (2 * 86_400_000, None) and limits["max_jobs", None][0] == 20_000
     assert "an admin" in team.bob.fails("limits", "--user", "alice")
     team.root.ok("wait", *jobs)
 
-    rows = {by: team.bob.json("usage", "--by", by, "--since", "1h") for by in ("user", "group", "project", "model", "day")}
+    rows = {
+        by: team.bob.json("usage", "--by", by, "--since", "1h") for by in ("user", "group", "project", "model", "day")
+    }
     assert {row["project"] for row in rows["project"]} == {"<b>=eyes", None}
     assert [row["group"] for row in rows["group"]] == ["lab", "60003"]
     assert [row["model"] for row in rows["model"]] == [team.bob.json("gpus")[0]["name"]]
@@ -80,7 +86,11 @@ def test_usage_adds_up_the_same_by_every_key_and_users_see_their_limits(team):
     assert hours / 6 <= rows["model"][0]["capacity_percent"] / 100 <= hours / 3
     his = team.bob.json("show", jobs[1])
     [row] = [row for row in rows["user"] if row["user"] == "bob"]
-    assert row["mean_wait_seconds"] == row["longest_wait_seconds"] == pytest.approx((his["started_ms"] - his["submitted_ms"]) / 1000)
+    assert (
+        row["mean_wait_seconds"]
+        == row["longest_wait_seconds"]
+        == pytest.approx((his["started_ms"] - his["submitted_ms"]) / 1000)
+    )
 
     sheet = list(csv.DictReader(team.bob.ok("usage", "--by", "group", "--csv").splitlines()))
     assert (sheet[0]["group"], sheet[0]["jobs"]) == ("lab", "2")

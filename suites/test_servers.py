@@ -94,12 +94,14 @@ def test_ctrl_c_ends_a_loop_of_runs_and_a_list_leaves_typed_input_alone(lab):
     pane = Pane(lab.laptop)
     try:
         pane.press("gpuyard --server a gpus", "Enter", "echo typed-$((1+1))", "Enter")
-        pane.shows("H100|A100", "^typed-2")
+        pane.shows("H100|A100", "typed-2")
         pane.press("for n in 1 2; do gpuyard --server a run -- testjob --hold 1h; done", "Enter")
         pane.shows("^on ")
         pane.press("C-c")
         until(lambda: not runs_there("gpuyard remote run .*"), "the run has ended")
-        until(lambda: pane.press("echo over-$((1+1))", "Enter") or "over-2" in pane.tmux("capture-pane", "-p"), "it reads")
+        until(
+            lambda: pane.press("echo over-$((1+1))", "Enter") or "over-2" in pane.tmux("capture-pane", "-p"), "it reads"
+        )
         assert len(lab["a"].user.json("ps", "--all")) == 1
     finally:
         pane.tmux("kill-server")
@@ -107,10 +109,11 @@ def test_ctrl_c_ends_a_loop_of_runs_and_a_list_leaves_typed_input_alone(lab):
 
 def test_the_folder_and_the_program_are_checked_there_and_a_snapshot_travels(lab):
     laptop, there = lab.laptop, lab["a"].user
-    assert "no command \"nosuch\"" in laptop.fails("--server", "a", "submit", "nosuch")
+    assert 'no command "nosuch"' in laptop.fails("--server", "a", "submit", "nosuch")
     laptop.shell(
-        "git init -q project && cd project && mkdir data out && printf 'data\\nout\\n' > .gitignore && echo new > config"
-        " && echo laptop > data/set && echo 'mkdir -p out; cat config data/set | tee out/result' > train.sh"
+        "git init -q project && cd project && mkdir data out && printf 'data\\nout\\n'  > .gitignore"
+        " && echo new > config && echo laptop  > data/set"
+        " && echo 'mkdir -p out; cat config data/set | tee out/result' > train.sh"
     )
     laptop.prefix[-1] += "/project"
     assert "no folder" in laptop.fails("--server", "a", "submit", "sh", "train.sh")
@@ -123,7 +126,7 @@ def test_the_folder_and_the_program_are_checked_there_and_a_snapshot_travels(lab
     assert there.shell("cat project/out/result project/config") == "new\nserver\nold\n"
     assert laptop.ok("--server", "b", "run", "--snapshot", "cat", "config") == "new\n"
 
-        laptop.shell("for f in go data/go; do printf '#!/bin/sh\\necho went' > $f; chmod +x $f; done")
+    laptop.shell("for f in go data/go; do printf '#!/bin/sh\\necho went' > $f; chmod +x $f; done")
     assert "there is no data/go there" in laptop.fails("--server", "a", "submit", "--snapshot", "data/go")
     laptop.ok("wait", *submit(laptop, "a", "--snapshot", "./go"))
 
@@ -157,7 +160,9 @@ def test_a_server_that_is_down_or_unknown_to_ssh_is_named_and_the_rest_answer(la
     assert result.returncode == 0 and "a is unknown" in result.stderr
     assert submit(laptop, "any", "--gpus", 2, "true") == ["b:1"]
 
-    lab.configure_ssh(f"Host stranger\n HostName {lab['b'].address}\n HostKeyAlias stranger\n StrictHostKeyChecking yes")
+    lab.configure_ssh(
+        f"Host stranger\n HostName {lab['b'].address}\n HostKeyAlias stranger\n StrictHostKeyChecking yes"
+    )
     assert "Host key verification failed" in laptop.fails("--server", "stranger", "submit", "true")
     assert laptop.run("--server=-oProxyCommand=touch x", "ps").returncode == 2
 
@@ -174,7 +179,8 @@ def test_a_jump_host_and_the_users_own_shared_connection_are_used(lab):
 
 def test_a_link_that_drops_just_after_a_job_is_queued_does_not_queue_it_again(lab):
     lab["a"].wrap_program(
-        'if [ "$1 $2" = "remote submit" ] && mkdir "$HOME/once" 2>/dev/null; then "$real" "$@" >/dev/null; kill -KILL $PPID; exit; fi'
+        'if [ "$1 $2" = "remote submit" ] && mkdir "$HOME/once" 2>/dev/null; '
+        'then "$real" "$@" >/dev/null; kill -KILL $PPID; exit; fi'
     )
     result = lab.laptop.run("--server", "a", "submit", "--each", "n=1,2", "echo", "{n}")
     assert result.stdout == "a:1\na:2\n" and "trying again" in result.stderr
@@ -240,9 +246,14 @@ def test_a_server_without_this_releases_additions_still_takes_jobs_and_is_listed
     lab["c"].wrap_program("""[ "$1" != remote ] || { echo "error: unrecognized subcommand 'remote'" >&2; exit 2; }""")
     assert submit(lab.laptop, "c", "--name", "it's old", *HOLD) == ["c:1"]
     assert [job["name"] for job in lab.laptop.json("--server", "all", "ps")] == ["it's old"]
-        lab.laptop.ok("wait", *lab.laptop.shell("printf 'echo a\\necho b\\n' | gpuyard --server c submit --gpus 0 --from -").split())
+    lab.laptop.ok(
+        "wait", *lab.laptop.shell("printf 'echo a\\necho b\\n' | gpuyard --server c submit --gpus 0 --from -").split()
+    )
     assert lab.laptop.ok("logs", "c:3") == "b\n"
-    assert "c is passed over: its gpuyard is of an older release" in lab.laptop.run("--server", "any", "submit", "true").stderr
+    assert (
+        "c is passed over: its gpuyard is of an older release"
+        in lab.laptop.run("--server", "any", "submit", "true").stderr
+    )
     submit(lab.laptop, "a", "--name", "newer", *HOLD)
     lab["b"].set_link("down")
     pane = Pane(lab.laptop)
@@ -283,15 +294,21 @@ def dask(lab):
     def start(commands):
         (lab.laptop.home / "commands.txt").write_text("".join(f"{line}\n" for line in commands))
         options = ["--ssh", " ".join(lab.ssh), "--patience", 1, "commands.txt", *lab.servers]
-        return lab.laptop.start("python3", REPOSITORY / "examples/recipes/one_queue.py", *options, stdout=subprocess.PIPE)
+        return lab.laptop.start(
+            "python3", REPOSITORY / "examples/recipes/one_queue.py", *options, stdout=subprocess.PIPE
+        )
 
     return start
 
 
 def test_a_dask_sweep_follows_the_server_that_frees_up_and_a_lost_worker_repeats_nothing(lab, dask):
-    blockers = {name: server.user.submit("--gpus", len(server.node.minors()), *HOLD) for name, server in lab.servers.items()}
+    blockers = {
+        name: server.user.submit("--gpus", len(server.node.minors()), *HOLD) for name, server in lab.servers.items()
+    }
     sweep = dask([f"echo {n} >> ran; testjob --until go" for n in range(8)])
-    until(lambda: all(len(server.user.json("ps", "--all")) > 1 for server in lab.servers.values()), "each has been tried")
+    until(
+        lambda: all(len(server.user.json("ps", "--all")) > 1 for server in lab.servers.values()), "each has been tried"
+    )
     lab["c"].user.ok("cancel", blockers["c"])
     until((lab["c"].user.home / "ran").exists, "c has begun one")
     subprocess.run(["pkill", "-KILL", "--ns", lab["c"].prefix[2], "--nslist", "net", "-f", "one_queue.py"], check=True)

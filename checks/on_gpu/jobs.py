@@ -9,7 +9,6 @@ import sys
 import time
 from pathlib import Path
 
-
 from .trial import MIB, Trial, Unavailable, eventually, program
 
 ALLOCATION = 512 * MIB

@@ -1,4 +1,4 @@
-"""One queue over several servers: Dask offers each line of a file to one server's gpuyard after another, until it starts.
+"""One queue over several servers: Dask offers each line of a file to each server's gpuyard in turn, until it starts.
 
     python one_queue.py commands.txt gpu1 gpu2 gpu3
 

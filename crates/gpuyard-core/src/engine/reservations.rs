@@ -39,12 +39,15 @@ impl Engine {
 
     /// A process that went around the queue must not gain a GPU by adoption that no job could have had.
     pub(super) fn check_unreserved(&self, grant: &Grant, owner: Option<&Identity>) -> Result<(), Rejection> {
-        for reservation in self.reservations().filter(|reservation| reservation.from <= self.now.wall()) {
+        let stay = Stay { until: grant.until, notice: None };
+        for reservation in
+            self.reservations().filter(|reservation| !reservation.tolerates(stay, self.now.wall()))
+        {
             let gpus = self.with_instances(&reservation.gpus);
             if !self.is_for(&reservation.beneficiary, owner) && grant.devices().any(|key| gpus.contains(key))
             {
                 let message = format!(
-                    "it can't be adopted, since reservation {} keeps its GPU for {}; end it, and submit it instead",
+                    "it can't be adopted, since reservation {} keeps its GPU for {}; give a --time that ends before that, or submit it afresh",
                     reservation.id, reservation.beneficiary
                 );
                 return Err(Rejection::new(ErrorCode::Unsatisfiable, message));
