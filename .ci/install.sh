@@ -21,6 +21,7 @@ declare -A suite_needs=(
     [displacement]="torch"
     [experiments]="experiments"
     [guard]="compiler cuda_clients jemalloc"
+    [dra]="engines kubernetes"
     [hardware]="torch"
     [hook]="torch"
     [jax]="torch"

@@ -24,7 +24,7 @@ def free_ports(count):
 
 
 class Cluster:
-    def __init__(self, programs, folder, for_pods=False):
+    def __init__(self, programs, folder, for_pods=False, gates=()):
         """With `for_pods` it has the address at which pods look for it, so it needs a network of its own."""
         self.programs, self.folder = programs, folder
         self.store_port, peer_port, self.port = free_ports(3)
@@ -32,6 +32,7 @@ class Cluster:
         self.address, self.port = (SERVICE_ADDRESS, 443) if for_pods else ("127.0.0.1", self.port)
         self.url, self.certificate = f"https://{self.address}:{self.port}", folder / "certs/apiserver.crt"
         self.server = None
+        self.gates = [f"--feature-gates={','.join(f'{gate}=true' for gate in gates)}"] if gates else []
         subprocess.run(["openssl", "genrsa", "-out", folder / "sa.key", "2048"], check=True, capture_output=True)
         (folder / "tokens.csv").write_text(f"admin,admin,1,system:masters\n{LABELLER},{LABELLER},2\n")
         rules = [{"level": "Metadata", "users": [LABELLER], "omitStages": ["RequestReceived"]}]
@@ -72,6 +73,8 @@ class Cluster:
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             "--audit-policy-file=audit.json",
             "--audit-log-path=audit.log",
+            *self.gates,
+            *(["--runtime-config=resource.k8s.io/v1alpha3=true"] if self.gates else []),
         )
 
         def is_ready():

@@ -1,20 +1,27 @@
 """A cluster on which the Helm chart really runs: one node with a kubelet and stand-in GPUs, and any number without."""
 
+import contextlib
 import json
+import os
 import re
 import shutil
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
 from cluster import SERVICE_ADDRESS, Cluster
 from rig import BUILD, GIB, REPOSITORY, SCRIPTS, until
-from sandbox import Confined
+from sandbox import Confined, own_network
 
 IMAGE, REAL = "localhost/gpuyard:test", "real"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/gpuyard/leases"
 RECORD = "gpuyard.io/record"
 CONTROLLERS = "deployment,replicaset,daemonset,disruption,garbagecollector,serviceaccount,root-ca-cert-publisher"
+CONTROLLERS += ",job,resourcequota,resourceclaim-controller"
+DRA_GATES = ("DRAConsumableCapacity", "DRADeviceTaints", "DRAExtendedResource")
+SLICES = "/apis/resource.k8s.io/v1/resourceslices"
+DRIVER = "gpu.gpuyard.io"
 
 
 def build_image(folder, programs):
@@ -45,17 +52,18 @@ def is_glibcs(library):
 
 
 class Kubernetes(Cluster):
-    def __init__(self, programs, folder):
-        super().__init__(programs, folder, for_pods=True)
+    def __init__(self, programs, folder, gates=()):
+        super().__init__(programs, folder, for_pods=True, gates=gates)
         self.helpers, self.kubelet = [], None
         self.start()
         self.admin = self.kubeconfig("admin", "admin")
 
     def start_controllers(self):
-        arguments = [f"--kubeconfig={self.admin}", "--secure-port=0", "--leader-elect=false"]
+        arguments = [f"--kubeconfig={self.admin}", "--secure-port=0", "--leader-elect=false", *self.gates]
+        self.helpers.append(self.spawn("kube-scheduler", *arguments))
+        arguments += ["--kube-api-qps=1000", "--kube-api-burst=1000"]
         arguments += [f"--controllers={CONTROLLERS}", f"--root-ca-file={self.certificate}"]
         self.helpers.append(self.spawn("kube-controller-manager", *arguments, "--flex-volume-plugin-dir=volumes"))
-        self.helpers.append(self.spawn("kube-scheduler", *arguments[:3]))
 
     def start_kubelet(self):
         folder = self.folder
@@ -78,7 +86,7 @@ class Kubernetes(Cluster):
         (folder / "kubelet.json").write_text(json.dumps(config))
         with open(folder / "kubelet.log", "w") as log:
             options = {"cwd": folder, "env": {"PATH": f"{self.programs}:/usr/sbin:/usr/bin"}, "stdout": log}
-            command = ["bash", SCRIPTS / "kubelet.sh", self.admin, REAL, SERVICE_ADDRESS]
+            command = ["bash", SCRIPTS / "kubelet.sh", self.admin, REAL, SERVICE_ADDRESS, *self.gates]
             self.kubelet = Confined("--mount-proc", *command, stderr=log, **options)
         until(lambda: self.request("GET", f"/api/v1/nodes/{REAL}")[0] == 200, "the kubelet has registered")
 
@@ -96,9 +104,10 @@ class Kubernetes(Cluster):
         path = f"/api/v1/namespaces/gpuyard/serviceaccounts/gpuyard-{part}/token"
         return self.kubeconfig(part, self.ok("POST", path, {"spec": {}})["status"]["token"])
 
-    def add_node(self, name, gpus, labels, cpus="64", ram="512Gi", size=80 * GIB, model="H100"):
+    def add_node(self, name, gpus, labels, cpus="64", ram="512Gi", size=80 * GIB, model="H100", resource=None):
         """It has no kubelet, and its report is what a node agent would have written."""
-        offered = {"cpu": cpus, "memory": ram, "pods": "500", "gpuyard.io/gpu": str(20 * gpus)}
+        offered = {"cpu": cpus, "memory": ram, "pods": "500", resource or "gpuyard.io/gpu": str(20 * gpus)}
+        labels = labels | {"kubernetes.io/hostname": name}
         node = {"metadata": {"name": name, "labels": labels}, "status": {"capacity": offered}}
         self.ok("POST", "/api/v1/nodes", node)
         memory = {"total": size, "free": size, "unified": False}
@@ -108,6 +117,28 @@ class Kubernetes(Cluster):
         for prefix, record in [("gpus", report), ("bookings", {})]:
             marks = {"labels": {RECORD: "1"}, "annotations": {RECORD: json.dumps(record)}}
             self.ok("POST", LEASES, {"metadata": {"name": f"{prefix}.{name}"} | marks})
+
+    def add_dra_node(self, name, gpus, cpus="64", ram="512Gi", size=80 * GIB, model="H100"):
+        """The same, with the slices that a node agent would have written."""
+        offered = {"cpu": cpus, "memory": ram, "pods": "500"}
+        self.ok("POST", "/api/v1/nodes", {"metadata": {"name": name}, "status": {"capacity": offered}})
+        for index in range(gpus):
+            uuid = f"GPU-{name}-{index}"
+            texts = {"type": "gpu", "uuid": uuid, "model": model}
+            attributes = {key: {"string": text} for key, text in texts.items()} | {"index": {"int": index}}
+            memory = {"value": str(size), "requestPolicy": {"default": str(size), "validRange": {"min": "256Mi"}}}
+            device = {"name": uuid.lower(), "attributes": attributes, "capacity": {"memory": memory}}
+            pool = {"name": f"{name}/{uuid.lower()}", "generation": 1, "resourceSliceCount": 1}
+            spec = {"driver": DRIVER, "nodeName": name, "pool": pool}
+            spec["devices"] = [device | {"allowMultipleAllocations": True}]
+            self.ok("POST", SLICES, {"metadata": {"name": uuid.lower()}, "spec": spec})
+
+    def add_template(self, name, count=1, memory=None, device_class=DRIVER):
+        wish = {"deviceClassName": device_class, "count": count}
+        wish |= {"capacity": {"requests": {"memory": memory}}} if memory else {}
+        spec = {"spec": {"devices": {"requests": [{"name": "gpu", "exactly": wish}]}}}
+        path = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaimtemplates"
+        assert self.request("POST", path, {"metadata": {"name": name}, "spec": spec})[0] in (201, 409)
 
     def record(self, name):
         status, text = self.request("GET", f"{LEASES}/{name}")
@@ -123,6 +154,24 @@ class Kubernetes(Cluster):
         if self.kubelet:
             self.kubelet.clean_up()
         super().clean_up()
+
+
+@contextlib.contextmanager
+def control_plane(gates=()):
+    """Every service's address is this machine's, since there is no kube-proxy."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as name, own_network(f"{SERVICE_ADDRESS}/24"):
+        cluster = Kubernetes(Path(os.environ["KUBERNETES_BIN"]), Path(name), gates)
+        try:
+            yield cluster
+        finally:
+            cluster.clean_up()
+
+
+def claiming(template, **more):
+    """A pod's spec for the cluster's own scheduler, with a claim from that template."""
+    spec = pod_spec(0, schedulerName="default-scheduler", **more)
+    spec["containers"][0]["resources"]["claims"] = [{"name": "gpu"}]
+    return spec | {"resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": template}]}
 
 
 def pod_spec(gpus=1, memory=None, command="sleep 1d", **more):

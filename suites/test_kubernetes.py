@@ -1,60 +1,42 @@
 """The Helm chart on a real control plane and kubelet, each component in its pod and under its service account."""
 
+import base64
 import concurrent.futures
 import json
-import os
+import re
 import subprocess
-import tempfile
-import urllib.error
-import urllib.request
 from collections import Counter
-from pathlib import Path
 
 import pytest
-from cluster import SCHEDULER, SERVICE_ADDRESS, free_ports
-from conftest import require
-from kube_rig import IMAGE, LEASES, REAL, Kubernetes, chosen, pod_spec
-from rig import BUILD, GIB, Node, until
-from sandbox import own_network
+from cluster import SCHEDULER, free_ports
+from kube_node import (
+    PODS,
+    answers,
+    bound,
+    chart_on_two_gpus,
+    chart_values,
+    check_containers,
+    create,
+    gpus_in,
+    install_operators_spec,
+    is_told,
+    logs,
+    mounts,
+    on_node,
+    pod,
+)
+from kube_rig import LEASES, REAL, chosen, pod_spec
+from rig import BUILD, GIB, until
 
-PODS = "/api/v1/namespaces/default/pods"
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def chart_values(driver):
-    node = {"reportEvery": "1s", "dcgm": True, "env": [{"name": "LD_LIBRARY_PATH", "value": "/driver"}]} | mounts(
-        driver
-    )
-    # Here the host's pids are a namespace's, so they are believed only of processes that are seen to have the driver.
-    node["capabilities"] = ["SYS_PTRACE"]
-    scheduler = {"image": IMAGE, "nodeSelector": {"kubernetes.io/hostname": REAL}, "lockTime": "3s"}
-    rebalance = {"every": "1s", "patience": "0s"}
-    return {"hostNetwork": True, "node": node, "scheduler": scheduler, "rebalance": rebalance}
-
-
-def mounts(driver):
-    volumes = [{"name": "driver", "hostPath": {"path": str(driver)}}]
-    return {"volumes": volumes, "volumeMounts": [{"name": "driver", "mountPath": "/driver"}]}
+JOBS = "/apis/batch/v1/namespaces/default/jobs"
 
 
 @pytest.fixture(scope="module")
 def installed():
-    require(os.geteuid() == 0 and os.environ.get("KUBERNETES_BIN"), "needs root, and KUBERNETES_BIN")
-    with tempfile.TemporaryDirectory(dir="/tmp") as name, own_network(f"{SERVICE_ADDRESS}/32"):
-        cluster = Kubernetes(Path(os.environ["KUBERNETES_BIN"]), Path(name))
-        try:
-            cluster.machine = Node(cluster.folder)
-            cluster.machine.edit(gpus=cluster.machine.description()["gpus"][:2])
-            cluster.uuids = [gpu["uuid"] for gpu in cluster.machine.description()["gpus"]]
-            cluster.start_controllers()
-            cluster.start_kubelet()
-            cluster.ok("PATCH", f"/api/v1/nodes/{REAL}", {"metadata": {"labels": {"gpuyard.io/enabled": "true"}}})
-            cluster.helm("install --create-namespace", chart_values(cluster.machine.driver))
-            until(lambda: offered(cluster) == 40 and answers("/readyz"), "the chart's pods work")
-            yield cluster
-        finally:
-            print(logs(cluster, "gpuyard_*")[-20000:], (cluster.folder / "kubelet.log").read_text()[-5000:])
-            cluster.clean_up()
+    with chart_on_two_gpus({}) as cluster:
+        until(lambda: offered(cluster) == 40 and answers("/readyz"), "the chart's pods work")
+        cluster.ok("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", {"metadata": {"name": "high"}, "value": 9})
+        yield cluster
 
 
 @pytest.fixture
@@ -63,31 +45,17 @@ def cluster(installed):
     print(logs(installed, "gpuyard_*", "[ner]*")[-5000:])
     for each in installed.ok("GET", PODS)["items"][:8]:
         print(each["metadata"]["name"], chosen(each), each["status"])
-    for kind in ("/apis/apps/v1/namespaces/default/replicasets", PODS, "/api/v1/nodes?labelSelector=pool"):
+    for kind in (
+        JOBS + "?propagationPolicy=Background",
+        "/apis/apps/v1/namespaces/default/replicasets",
+        PODS,
+        "/api/v1/nodes?labelSelector=pool",
+    ):
         installed.ok("DELETE", kind)
 
 
-def logs(cluster, pod, container="*"):
-    files = f"/var/log/pods/{pod}/{container}/*.log"
-    return subprocess.run(cluster.on_node("sh", "-c", f"cut -d' ' -f4- {files}"), capture_output=True, text=True).stdout
-
-
-def offered(cluster):
-    return int(cluster.ok("GET", f"/api/v1/nodes/{REAL}")["status"]["allocatable"].get("gpuyard.io/gpu", 0))
-
-
-def answers(path, body=None, port=9401):
-    try:
-        with DIRECT.open(f"http://127.0.0.1:{port}{path}", body, timeout=60) as reply:
-            return reply.read().decode()
-    except urllib.error.HTTPError as refusal:
-        return f"{refusal.code} {refusal.read().decode()}" if body else None
-    except OSError:
-        return None
-
-
-def create(cluster, name, spec, annotations=None):
-    return cluster.ok("POST", PODS, {"metadata": {"name": name, "annotations": annotations}, "spec": spec})
+def offered(cluster, resource="gpuyard.io/gpu"):
+    return int(cluster.ok("GET", f"/api/v1/nodes/{REAL}")["status"]["allocatable"].get(resource, 0))
 
 
 def on_gpus(cluster, name, gpus=1, memory=None, alloc="1G", annotations=None, **more):
@@ -104,16 +72,7 @@ def seen_by(cluster, name):
     """The GPUs on which a pod's container has allocated, once it has."""
     uid = pod(cluster, name)["metadata"]["uid"]
     said = until(lambda: "\non " in (text := logs(cluster, f"*_{uid}", "main")) and text, f"{name} runs")
-    return [f"GPU-{line[3:]}" for line in said.splitlines() if line.startswith("on ")]
-
-
-def pod(cluster, name):
-    return cluster.ok("GET", f"{PODS}/{name}")
-
-
-def is_told(cluster, name, words):
-    path = f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.uid={pod(cluster, name)['metadata']['uid']}"
-    until(lambda: any(words in event["message"] for event in cluster.ok("GET", path)["items"]), f"{name} hears {words}")
+    return gpus_in(said)
 
 
 def is_refused(cluster, name, words):
@@ -216,17 +175,6 @@ def test_the_plugin_gives_way_to_nvidias_follows_health_and_outlives_the_kubelet
     cluster.machine.edit(gpus=healthy)
 
 
-def bound(cluster):
-    """Those that have a node. Each is admitted, as a kubelet would have."""
-    pods = [each for each in cluster.ok("GET", PODS)["items"] if each["spec"].get("nodeName")]
-    for each in pods:
-        if "startTime" not in each["status"]:
-            status = {"startTime": each["metadata"]["creationTimestamp"], "phase": "Running"}
-            status["conditions"] = [{"type": "Ready", "status": "True"}]
-            cluster.request("PATCH", f"{PODS}/{each['metadata']['name']}/status", {"status": status})
-    return pods
-
-
 def test_a_killed_extender_and_a_second_one_overcommit_nothing(cluster):
     nodes, [port] = [f"burst{number}" for number in range(3)], free_ports(1)
     for node in nodes:
@@ -285,7 +233,6 @@ def test_nobody_is_preempted_for_a_pod_that_would_still_have_no_gpu(cluster):
         return made
 
     cluster.add_node("full", 1, {"pool": "full"}, cpus="2")
-    cluster.ok("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", {"metadata": {"name": "high"}, "value": 9})
     create(cluster, "holder", spec(1, "1", priorityClassName="high"))
     create(cluster, "bystander", spec(0, "1"))
     until(lambda: len(bound(cluster)) == 2, "the node is full")
@@ -294,9 +241,9 @@ def test_nobody_is_preempted_for_a_pod_that_would_still_have_no_gpu(cluster):
     assert "nominatedNodeName" not in status and len(bound(cluster)) == 2
 
 
-def replicas(cluster, name, count, evictable):
+def replicas(cluster, name, count, evictable, spec=None):
     metadata = {"labels": {"app": name}, "annotations": {"gpuyard.io/evictable": str(evictable).lower()}}
-    template = {"metadata": metadata, "spec": pod_spec(nodeSelector={"pool": "moves"})}
+    template = {"metadata": metadata, "spec": spec or pod_spec(nodeSelector={"pool": "moves"})}
     spec = {"replicas": count, "selector": {"matchLabels": {"app": name}}, "template": template}
     cluster.ok("POST", "/apis/apps/v1/namespaces/default/replicasets", {"metadata": {"name": name}, "spec": spec})
 
@@ -351,6 +298,162 @@ def test_room_is_made_for_four_gpus_and_protected_pods_stay(cluster):
     assert all(places()[name] == place for name, place in after.items() if not name.startswith("willing"))
 
 
+def places_of(cluster):
+    return {each["metadata"]["name"]: each["spec"]["nodeName"] for each in bound(cluster)}
+
+
+def test_of_two_jobs_that_each_need_both_nodes_one_runs_and_then_the_other(cluster):
+    for node in ("left", "right"):
+        cluster.add_node(node, 8, {"pool": "gangs"})
+    template = {"spec": pod_spec(8, nodeSelector={"pool": "gangs"}, restartPolicy="Never")}
+    spec = {"parallelism": 2, "completions": 2, "completionMode": "Indexed", "template": template}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(
+            pool.map(lambda name: cluster.ok("POST", JOBS, {"metadata": {"name": name}, "spec": spec}), ["red", "blue"])
+        )
+    until(lambda: len(places_of(cluster)) == 2, "two pods run")
+    [first] = {name.split("-")[0] for name in places_of(cluster)}
+    cluster.ok("DELETE", f"{JOBS}/{first}?propagationPolicy=Background")
+    until(lambda: [name.startswith(first) for name in places_of(cluster)] == [False] * 2, "the other runs")
+
+
+def test_a_group_waits_whole_with_a_reason_and_a_bad_label_affects_only_its_pod(cluster):
+    def member(name, group, size):
+        labels = {"scheduling.x-k8s.io/pod-group": group, "pod-group.scheduling.sigs.k8s.io/min-available": size}
+        metadata = {"name": name, "labels": labels}
+        cluster.ok("POST", PODS, {"metadata": metadata, "spec": pod_spec(4, nodeSelector={"pool": "groups"})})
+
+    cluster.add_node("wide", 8, {"pool": "groups"})
+    member("odd", "odd", "many")
+    for name in ("red", "blue"):
+        member(f"{name}-0", name, "2")
+        is_told(cluster, f"{name}-0", "its gang needs 2 pods, and has 1")
+    is_told(cluster, "odd", "must be a number")
+    member("blue-1", "blue", "2")
+    until(lambda: list(places_of(cluster)) == ["blue-0", "blue-1"], "the whole one runs")
+
+
+@pytest.mark.parametrize("evictable", [False, True])
+def test_an_urgent_pod_is_next_and_lower_ones_make_way_if_they_may(cluster, evictable):
+    node = f"ranks-{evictable}".lower()
+    cluster.add_node(node, 2, {"pool": node})
+    replicas(cluster, "low", 3, evictable, pod_spec(nodeSelector={"pool": node}))
+    until(lambda: len(places_of(cluster)) == 2, "the node is full")
+    first, second = places_of(cluster)
+    create(cluster, "urgent", pod_spec(2, nodeSelector={"pool": node}, priorityClassName="high"))
+    if not evictable:
+        is_told(cluster, "urgent", "no room")
+        cluster.ok("DELETE", f"{PODS}/{first}")
+        until(lambda: "higher priority" in json.dumps(cluster.ok("GET", PODS)), "a lower pod is kept out")
+        cluster.ok("DELETE", f"{PODS}/{second}")
+    until(lambda: list(places_of(cluster)) == ["urgent"], "it runs")
+    if evictable:
+        assert 'evictions_total{cause="room"} 0' not in answers("/metrics", port=9403)
+
+
+def test_soft_rules_outrank_packing_and_replicas_without_any_are_packed(cluster):
+    def spec(**more):
+        return pod_spec(memory="10Gi", nodeSelector={"pool": "soft"}, **more)
+
+    def nodes_of(prefix, count):
+        until(lambda: sum(name.startswith(prefix) for name in places_of(cluster)) == count, f"{prefix} runs")
+        return sorted(node for name, node in places_of(cluster).items() if name.startswith(prefix))
+
+    for node in ("east", "west"):
+        cluster.add_node(node, 2, {"pool": "soft"})
+    replicas(cluster, "plain", 2, False, spec())
+    [packed] = set(nodes_of("plain", 2))
+    [empty] = {"east", "west"} - {packed}
+    preferred, host = "preferredDuringSchedulingIgnoredDuringExecution", "kubernetes.io/hostname"
+
+    term = {"topologyKey": host, "labelSelector": {"matchLabels": {"app": "apart"}}}
+    apart = {"podAntiAffinity": {preferred: [{"weight": 1, "podAffinityTerm": term}]}}
+    replicas(cluster, "apart", 2, False, spec(affinity=apart))
+    spread = {"maxSkew": 1, "topologyKey": host, "whenUnsatisfiable": "ScheduleAnyway"}
+    spread["labelSelector"] = {"matchLabels": {"app": "spread"}}
+    replicas(cluster, "spread", 2, False, spec(topologySpreadConstraints=[spread]))
+    assert nodes_of("apart", 2) == nodes_of("spread", 2) == ["east", "west"]
+
+    for node in (packed, empty):
+        rule = {"matchExpressions": [{"key": host, "operator": "In", "values": [node]}]}
+        create(
+            cluster, f"for-{node}", spec(affinity={"nodeAffinity": {preferred: [{"weight": 1, "preference": rule}]}})
+        )
+        assert nodes_of(f"for-{node}", 1) == [node]
+
+
+def test_a_quota_bounds_what_is_really_taken(cluster):
+    quotas = "/api/v1/namespaces/default/resourcequotas"
+    cluster.add_node("counted", 8, {"pool": "quota"})
+    quota = {"metadata": {"name": "team"}, "spec": {"hard": {"requests.gpuyard.io/gpu-memory": "80Gi"}}}
+    cluster.ok("POST", quotas, quota)
+    try:
+        until(lambda: cluster.ok("GET", f"{quotas}/team")["status"], "the quota is counted")
+        for name, gpus, memory in [("whole", 4, None), ("wide", 4, "30Gi"), ("within", 2, "40Gi")]:
+            create(cluster, name, pod_spec(gpus, memory, nodeSelector={"pool": "quota"}))
+        is_told(cluster, "whole", "would give it 320G")
+        is_told(cluster, "wide", "would give it 120G")
+        until(lambda: list(places_of(cluster)) == ["within"], "the one that fits runs")
+        until(lambda: "gpuyard_scheduler_waiting_pods 2" in answers("/metrics", port=9402), "the others are counted")
+    finally:
+        cluster.ok("DELETE", f"{quotas}/team")
+    # kube-scheduler knows of no event here, so only the extender can have them tried again.
+    until(lambda: len(places_of(cluster)) == 3, "the others run", 60)
+
+
+def test_a_whole_gpu_is_never_a_slice_and_slices_have_nvidias_names(cluster):
+    is_empty(cluster)
+    whole = cluster.machine.description()["gpus"]
+    shape = {"memory_mib": 9856, "multiprocessors": 16, "gi_slices": 1, "ci_slices": 1}
+    uuids = [f"MIG-00000000-0000-0000-0000-00000000000{number}" for number in range(2)]
+    common = {"ci_id": 0, "gi_profile": "1_SLICE", "ci_profile": "1_SLICE", "attributes": shape}
+    devices = [common | {"index": number, "uuid": uuid, "gi_id": 7 + number} for number, uuid in enumerate(uuids)]
+    mig = {"enabled": True, "pending": False, "max_devices": 7, "devices": devices}
+    cluster.machine.edit(gpus=[whole[0], whole[1] | {"mig": mig}])
+    try:
+        until(lambda: offered(cluster, "nvidia.com/mig-1g.10gb") == 2, "the slices are offered")
+        on_gpus(cluster, "card")
+        assert seen_by(cluster, "card") == cluster.uuids[:1]
+        on_gpus(cluster, "second")
+        is_told(cluster, "second", "no room for 1 whole GPU")
+        spec = pod_spec(command="echo $NVIDIA_VISIBLE_DEVICES; sleep 1d")
+        spec["containers"][0]["resources"]["limits"] = {"nvidia.com/mig-1g.10gb": 1}
+        create(cluster, "slice", spec)
+        assert until(lambda: logs(cluster, "default_slice_*"), "it runs").strip() in uuids
+    finally:
+        cluster.ok("DELETE", PODS)
+        cluster.machine.edit(gpus=whole)
+    until(lambda: offered(cluster) == 40, "the cards are offered again")
+
+
+def test_under_the_gpu_operator_containers_get_their_gpus_by_cdi_and_are_held_to_their_shares(cluster):
+    def devices_of(name):
+        """As the kubelet has stored the plugin's answer."""
+        uid = pod(cluster, name)["metadata"]["uid"]
+        stored = json.loads(on_node(cluster, "cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint").stdout)
+        [answer] = [entry["AllocResp"] for entry in stored["Data"]["PodDeviceEntries"] if entry["PodUID"] == uid]
+        names = re.findall(rb"gpuyard\.io/(?:nvidia=GPU-[-\w]{36}|grant=for-[-\w]{38})", base64.b64decode(answer))
+        return [name.decode() for name in names]
+
+    is_empty(cluster)
+    install_operators_spec(cluster)
+    until(lambda: "of the kind gpuyard.io/nvidia" in logs(cluster, "gpuyard_*node*"), "the agent has found it")
+    wishes = {"one": "30Gi", "two": "40Gi", "whole": None}
+    for name, memory in wishes.items():
+        create(cluster, name, pod_spec(1, memory, nodeSelector={"kubernetes.io/hostname": REAL}))
+        until(lambda name=name: pod(cluster, name)["status"]["phase"] == "Running", f"{name} runs")
+    expected = {name: chosen(pod(cluster, name)) for name in wishes}
+    assert expected["one"] == expected["two"] != expected["whole"]
+    check_containers(cluster, {name: devices_of(name) for name in wishes}, expected)
+
+    cluster.ok("DELETE", PODS)
+    on_node(cluster, "sed -i s,/dev/nvidia,/dev/other,g /run/cdi/operator.yaml", check=True)
+    until(lambda: offered(cluster) == 0, "a spec that doesn't resolve closes the node")
+    until(lambda: not on_node(cluster, "ls /run/cdi/gpuyard-for-*").stdout, "the pods' specs are gone")
+    on_node(cluster, "rm /run/cdi/operator.yaml", check=True)
+    until(lambda: offered(cluster) == 40, "it hands them over by the variable again")
+
+
 def test_bad_input_affects_only_itself_and_a_restart_of_the_api_server_nothing(cluster):
     for node in ("sound", "damaged"):
         cluster.add_node(node, 1, {"pool": "faults"})
@@ -372,3 +475,31 @@ def test_bad_input_affects_only_itself_and_a_restart_of_the_api_server_nothing(c
     cluster.set_record("bookings.damaged", "{}")
     cluster.ok("DELETE", f"{PODS}/one")
     until(lambda: [each["spec"]["nodeName"] for each in bound(cluster)] == ["damaged"], "the other is bound")
+
+
+def test_an_unchanged_pod_runs_on_both_halves_of_a_switch_and_a_webhook_that_is_down_blocks_nothing(cluster):
+    def unchanged(name, gpus=1, query=""):
+        spec = pod_spec(0, schedulerName="default-scheduler", nodeSelector={"pool": "halves"})
+        spec["containers"][0]["resources"]["limits"] = {"nvidia.com/gpu": gpus} if gpus else {}
+        return cluster.ok("POST", PODS + query, {"metadata": {"name": name}, "spec": spec})["spec"]["schedulerName"]
+
+    values = chart_values(cluster.machine.driver) | {"resource": "nvidia.com/gpu", "webhook": {"enabled": True}}
+    cluster.helm("upgrade", values)
+    until(lambda: unchanged("trial", query="?dryRun=All") == "gpuyard", "the webhook answers")
+    cluster.add_node("new", 2, {"pool": "halves"}, resource="nvidia.com/gpu")
+    old = {"metadata": {"name": "old", "labels": {"pool": "halves"}}}
+    cluster.ok("POST", "/api/v1/nodes", old | {"status": {"capacity": {"pods": "9", "nvidia.com/gpu": "2"}}})
+
+    def has_restarted():
+        pods = cluster.ok("GET", "/api/v1/namespaces/gpuyard/pods")["items"]
+        return 'gpuyard.io/gpu"' not in json.dumps([each["spec"] for each in pods]) and answers("/readyz")
+
+    until(has_restarted, "the scheduler has the new name")
+    for number in range(5):
+        unchanged(f"sweep{number}")
+    until(lambda: Counter(places_of(cluster).values()) == {"new": 2, "old": 2}, "both halves are full")
+    is_told(cluster, next(f"sweep{n}" for n in range(5) if f"sweep{n}" not in places_of(cluster)), "no room")
+    assert unchanged("plain", 0) == "default-scheduler"
+
+    cluster.ok("DELETE", "/apis/apps/v1/namespaces/gpuyard/deployments/gpuyard-webhook")
+    until(lambda: unchanged("trial", query="?dryRun=All") == "default-scheduler", "pods go through without it")

@@ -4,6 +4,10 @@
 set -e
 [ $$ = 1 ]
 for folder in /run /var/lib /var/log /sys/fs/cgroup; do mount -t tmpfs none $folder; done
+mkdir /run/etc /run/etc-work && mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc-work overlay /etc
+mkdir -p /etc/containers /run/cdi
+# crun refuses a machine that has both kinds of cgroups.
+printf '[engine]\nruntime = "runc"\n' > /etc/containers/containers.conf
 . "$(dirname "$0")/cgroups.sh" /sys/fs/cgroup
 mount --bind /proc/sys /proc/sys && mount -o remount,bind,ro /proc/sys
 mount --bind /dev/null /dev/kmsg
@@ -16,5 +20,5 @@ containerd --config containerd.toml &
 until ctr version > /dev/null 2>&1; do sleep 0.1; done
 ctr --namespace k8s.io images import image.tar
 while :; do
-    kubelet --config kubelet.json --kubeconfig "$1" --hostname-override "$2" --node-ip "$3" || sleep 0.2
+    kubelet --config kubelet.json --kubeconfig "$1" --hostname-override "$2" --node-ip "$3" "${@:4}" || sleep 0.2
 done

@@ -25,6 +25,11 @@ pub fn explains_failure(failed_at: Option<Moment>, now: Moment) -> bool {
     failed_at.is_some_and(|then| now < then + EXITS_WITHIN)
 }
 
+/// As CUDA gives it, from NVML's `GPU-…` or `MIG-…`.
+pub fn uuid_bytes(uuid: &str) -> Option<[u8; 16]> {
+    Some(uuid::Uuid::try_parse(uuid.split_once('-')?.1).ok()?.into_bytes())
+}
+
 /// Which jobs get the guard.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

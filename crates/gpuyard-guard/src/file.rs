@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::ledger::{BY_NUMBER, BY_POSITION, Gpu, Ledger, MAGIC, MOST_GPUS};
 use crate::sys;
+pub use crate::sys::now;
 
 /// What a job starts with on one GPU. See [`Gpu`] for the fields.
 pub struct Terms {

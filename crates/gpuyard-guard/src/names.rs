@@ -6,3 +6,7 @@ pub const PROXY: &str = "libcuda.so.1";
 pub const DRIVER: &str = "libgpuyard-driver.so";
 /// Where that link is looked for beside the proxy, in order. The later ones are for a sandbox with other paths.
 pub const DRIVER_FOLDERS: [&str; 3] = ["driver", "debian", "redhat"];
+/// Where a pod has the proxy's folder. The agent's `guard_loader.c` has this too.
+pub const IN_CONTAINER: &str = "/opt/gpuyard/guard";
+/// The file in that folder that a pod has as `/etc/ld.so.preload`.
+pub const PRELOAD_LIST: &str = "preload-list";

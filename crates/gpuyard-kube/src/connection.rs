@@ -47,11 +47,14 @@ pub enum Error {
     Answered { action: String, code: u16, message: String, retry_after: Duration },
     #[error("can't listen on {address}: {cause}; give another, or stop what has this one")]
     Listen { address: String, cause: std::io::Error },
+    #[error("can't use tls.crt and tls.key in {}: {cause}; the Helm chart makes them", folder.display())]
+    Certificate { folder: PathBuf, cause: String },
 }
 
 fn advice(action: &str, code: u16) -> &'static str {
     match code {
         401 => "; check the credentials",
+        404 if action.contains("ResourceSlice") => "; mode=dra needs Kubernetes 1.34 or later",
         403 if !action.contains("NodeFeature") => "; it needs the permissions that the Helm chart gives it",
         404 if !action.contains("NodeFeature") => "",
         403 => "; it needs get, create and update on nodefeatures, and get on pods",

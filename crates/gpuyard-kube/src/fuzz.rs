@@ -2,19 +2,19 @@
 
 use fastrand::Rng;
 use gpuyard_core::inventory::{Device, Link, Memory, PciePath};
-use gpuyard_core::moves::eviction::{Mobility, plan_evictions};
+use gpuyard_core::moves::eviction::{Mobility, Newcomers, find_room};
 use gpuyard_core::request::Needs;
 use gpuyard_core::units::{Bytes, Millis};
 use kube::api::DynamicObject;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::ask::{Ask, MEMORY};
-use crate::extender::Question;
-use crate::objects::{Node, Pod, PodName};
-use crate::records::{self, Booking, Gpu, Ledger, RECORD, Report, now};
-use crate::view::View;
-use crate::{quantity, site};
+use crate::classic::extender::filter::Question;
+use crate::model::ask::{Ask, MEMORY};
+use crate::model::objects::{Node, ObjectName, Pod};
+use crate::model::quantity;
+use crate::model::records::{self, Booking, Gpu, Ledger, RECORD, Report, now};
+use crate::model::view::View;
 
 const RESOURCE: &str = "gpuyard.io/gpu";
 const ROUNDS: usize = 1000;
@@ -86,11 +86,11 @@ fn sample_records() -> (Report, Ledger) {
     let gpus: Vec<_> = (0..4).map(gpu).collect();
     let book = |uid: &str, index: usize, memory| {
         let (gpus, until) = (vec![gpus[index].device.key()], now() + Millis::days(1));
-        (uid.to_owned(), Booking { pod: PodName::default(), gpus, memory, until, is_hold: false })
+        (uid.to_owned(), Booking { pod: ObjectName::default(), gpus, memory, until, is_hold: false })
     };
     let bookings = [book("a", 0, None), book("b", 1, Some(Bytes::gib(30)))].into();
     let ledger = Ledger { bookings, lock: Some(("b".to_owned(), now())) };
-    (Report { time_ms: now(), problem: None, gpus }, ledger)
+    (Report { time_ms: now(), gpus, ..Report::default() }, ledger)
 }
 
 fn object(value: Value) -> DynamicObject {
@@ -98,7 +98,7 @@ fn object(value: Value) -> DynamicObject {
 }
 
 fn sample_view() -> View {
-    let (mut view, (report, ledger)) = (View::default(), sample_records());
+    let (mut view, (report, ledger)) = (View::new(RESOURCE), sample_records());
     let status = json!({"allocatable": {"cpu": "64", "memory": "512Gi"}});
     let site = view.edit("node");
     site.node = Some(Node::of(object(json!({"metadata": {}, "status": status}))));
@@ -106,19 +106,24 @@ fn sample_view() -> View {
     site.ledger = Some(Ok(ledger));
     for uid in ["a", "b"] {
         let pod = json!({"metadata": {"uid": uid}, "spec": {"nodeName": "node"}});
-        view.set_pod(Pod::of(object(pod)), RESOURCE);
+        view.set_pod(Pod::of(object(pod)));
     }
     view
 }
 
 /// Whether it has a place. One must be of as many different GPUs as it wants, and none of them somebody's whole.
 fn places(view: &mut View, needs: &Needs, input: &str) -> bool {
-    view.settle(Some("new"));
-    let refusal = view.refusal(Some(0), needs);
+    view.settle(&["new".into()], 0);
+    let refusal = view.refusal(Some(0), needs, None);
     let mobility = |_| Mobility::Evictable { priority: 0, needs: Needs { gpus: 1, ..Needs::default() } };
-    plan_evictions(&mut view.fleet, needs, 0, mobility, |_, _| true);
+    find_room(
+        &mut view.fleet,
+        &Newcomers { needs: std::slice::from_ref(needs), priority: 0, keep_apart: false },
+        mobility,
+        |_, _| true,
+    );
     let Some(grant) = view.fleet.place(needs, |site| site == 0) else { return false };
-    let (mut gpus, site) = (site::taken_by(&grant).0, &view.sites[0]);
+    let (mut gpus, site) = (grant.devices().cloned().collect::<Vec<_>>(), &view.sites[0]);
     gpus.sort();
     gpus.dedup();
     assert_eq!((gpus.len(), refusal), (needs.gpus as usize, None), "{input}");
@@ -173,8 +178,8 @@ fn a_question_is_refused_or_gives_each_container_a_part_of_the_pods_gpus() {
         let Ok(Question { pod, .. }) = question else { continue };
         let (ask, uid) = (Ask::of(&pod, RESOURCE), pod.uid().to_owned());
         asked[usize::from(ask.is_ok())] += 1;
-        view.set_pod(pod, RESOURCE);
-        if let Ok(Some(Ask { needs, containers })) = ask {
+        view.set_pod(pod);
+        if let Ok(Some(Ask { needs, containers, .. })) = ask {
             let is_sound =
                 |part: &std::ops::Range<usize>| !part.is_empty() && part.end <= needs.gpus as usize;
             assert!(containers.iter().all(|(_, part)| is_sound(part)), "{text}");

@@ -1,24 +1,27 @@
 //! gpuyard's side of Kubernetes. Internal: use the `gpuyard` crate.
+//!
+//! `model` is the cluster as plain values, and `node` is what a node agent does in either mode. `classic` has the
+//! extender, the device plugin and the rebalancer, and `dra` has the driver for dynamic resource allocation.
 
+mod agent;
 mod api;
-mod ask;
-mod booking;
+mod classic;
 mod connection;
-mod constraints;
-pub mod extender;
+mod dra;
 #[cfg(test)]
 mod fuzz;
+mod grpc;
+mod http;
+mod metrics;
+mod model;
 pub mod node;
 mod node_feature;
-mod objects;
-mod quantity;
-pub mod rebalance;
-mod records;
 mod retry;
-mod site;
-mod view;
 mod watch;
+pub mod webhook;
 
-pub use self::api::Cluster;
+pub use self::agent::{Figures, NodeAgent};
+pub use self::api::{Cluster, Mode};
+pub use self::classic::{extender, rebalance};
 pub use self::connection::{Access, Error};
 pub use self::node_feature::{NodeFeature, Outcome, Target};

@@ -177,6 +177,7 @@ impl Sampler {
         let running = Some(self.running_jobs(shared, attempts));
         // While the thread is stuck, samples are skipped, and their absence shows.
         _ = self.inputs.try_send(Input {
+            counted: None,
             inventory,
             driver_problem,
             running,

@@ -10,7 +10,6 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use gpuyard_guard::file::{self, Terms};
-use uuid::Uuid;
 
 use super::home::open_plain;
 use crate::sys::identity::FsUidGuard;
@@ -19,11 +18,6 @@ pub struct GuardLedger {
     pub path: PathBuf,
     /// The job's, under the service.
     owner: Option<u32>,
-}
-
-/// As CUDA gives it, from NVML's `GPU-…` or `MIG-…`.
-pub fn uuid_bytes(uuid: &str) -> Option<[u8; 16]> {
-    Some(Uuid::try_parse(uuid.split_once('-')?.1).ok()?.into_bytes())
 }
 
 impl GuardLedger {

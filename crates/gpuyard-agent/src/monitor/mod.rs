@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use gpuyard_api::metrics::{RunningJobs, Snapshot};
-use gpuyard_core::inventory::Inventory;
+use gpuyard_core::guard::Counted;
+use gpuyard_core::inventory::{DeviceKey, Inventory};
 use gpuyard_core::ledger::{Ledger, Owner, Tenant};
 use gpuyard_core::metrics::usage::Tracker;
 use gpuyard_core::metrics::{Meter, Sample};
@@ -26,6 +27,8 @@ pub(crate) struct Input {
     pub inventory: Option<Inventory>,
     pub driver_problem: Option<String>,
     pub running: Option<RunningJobs>,
+    /// By guards that are no daemon's.
+    pub counted: Option<BTreeMap<DeviceKey, Counted>>,
     pub config: Config,
 }
 
@@ -95,7 +98,7 @@ impl Monitor {
             driver_problem: input.driver_problem.clone(),
             accounts: Some(&accounts),
             out_of_memory: running.map(|running| &running.out_of_memory),
-            counted: running.map(|running| &running.counted),
+            counted: input.counted.as_ref().or(running.map(|running| &running.counted)),
         });
 
         let is_drained = |index| {

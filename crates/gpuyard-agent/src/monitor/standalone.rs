@@ -1,8 +1,11 @@
 //! Sampling outside a daemon. One that happens to run is asked for its jobs, and never waited for.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use gpuyard_api::metrics::{RunningJobs, Snapshot};
+use gpuyard_core::guard::Counted;
+use gpuyard_core::inventory::DeviceKey;
 use gpuyard_probe::Depth;
 
 use super::{Input, Monitor};
@@ -25,6 +28,8 @@ pub struct StandaloneMonitor {
     client: Option<Client>,
     config: Option<Watched>,
     running: Option<RunningJobs>,
+    /// What the guards of pods have counted, where there are any.
+    pub counted: Option<BTreeMap<DeviceKey, Counted>>,
     /// When the last sample was due.
     due: Option<Instant>,
 }
@@ -46,6 +51,7 @@ impl StandaloneMonitor {
             client,
             config,
             running: None,
+            counted: None,
             due: None,
         }
     }
@@ -80,7 +86,13 @@ impl StandaloneMonitor {
         }
 
         let (inventory, driver_problem) = self.sensor.for_watching(true);
-        let input = Input { inventory, driver_problem, running: self.running.take(), config: self.config() };
+        let input = Input {
+            inventory,
+            driver_problem,
+            running: self.running.take(),
+            counted: self.counted.clone(),
+            config: self.config(),
+        };
         let snapshot = self.monitor.sample(&input);
         self.running = input.running;
         snapshot

@@ -241,6 +241,12 @@ impl LocalProcess {
     }
 }
 
+/// From a MIG instance's name, and as it is written in a resource's: `1g.10gb` or `1g.10gb.me`.
+#[doc(hidden)]
+pub fn mig_profile(name: &str) -> Option<String> {
+    Some(name.rsplit_once("MIG ")?.1.replace(['+', ','], "."))
+}
+
 impl Device {
     #[doc(hidden)]
     pub fn key(&self) -> DeviceKey {

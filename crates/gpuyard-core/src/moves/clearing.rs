@@ -31,8 +31,7 @@ pub struct Displaceable {
 impl Displaceable {
     /// A job that needs no other place, since it would just be ended.
     pub fn dispensable(job: JobId, priority: i32, cost: Millis) -> Self {
-        let needs = Needs { gpus: 1, allowed: Some(BTreeSet::new()), ..Needs::default() };
-        Self { job, priority, cost, needs, can_be_suspended: true, suspended_ram: None }
+        Self { job, priority, cost, needs: Needs::nowhere(), can_be_suspended: true, suspended_ram: None }
     }
 
     /// The larger, the harder it is to place.

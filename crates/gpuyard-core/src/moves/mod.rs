@@ -1,6 +1,6 @@
 //! Which running jobs should be moved, and why. The moving itself is the caller's.
 //!
-//! The daemon and the simulations call [`Rebalancer::plan`], and Kubernetes calls [`eviction::plan_evictions`]. Both use
+//! The daemon and the simulations call [`Rebalancer::plan`], and Kubernetes calls [`eviction::find_room`]. Both use
 //! the one search for room.
 //!
 //! Gains and costs are in seconds. What a move costs, how long it is given to pay, and which of several is made are in

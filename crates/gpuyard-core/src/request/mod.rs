@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::needs::is_zero;
-pub use self::needs::{MOST_BUSY_PERCENT, Model, Needs, Portion};
+pub use self::needs::{Instances, MOST_BUSY_PERCENT, Model, Needs, Portion};
 use crate::inventory::{Device, DeviceKey, Health, Inventory};
 
 use crate::selector::{self, Selector};

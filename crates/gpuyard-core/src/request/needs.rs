@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::{Host, Refusal};
-use crate::inventory::{Device, DeviceKey, Inventory};
+use crate::inventory::{Device, DeviceKey, Inventory, mig_profile};
 use crate::text::count;
 use crate::units::{Bytes, MilliCpus, Millis};
 
@@ -31,6 +31,26 @@ pub struct Needs {
     /// How long it takes to give its GPUs up, if it can be moved or suspended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub notice: Option<Millis>,
+    #[serde(skip_serializing_if = "Instances::are_allowed")]
+    pub instances: Instances,
+}
+
+/// Whether MIG instances will do.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Instances {
+    /// For a job of one GPU, since a CUDA process can use only one instance.
+    #[default]
+    Allowed,
+    Never,
+    /// Those of this [profile](crate::inventory::mig_profile).
+    Only(String),
+}
+
+impl Instances {
+    fn are_allowed(&self) -> bool {
+        *self == Self::Allowed
+    }
 }
 
 /// Jobs that are known to want more of a GPU's time than this between them are not put together. It is above 100, so
@@ -78,7 +98,20 @@ impl Needs {
 
     pub(crate) fn portion_of_model(&self, model: &Model) -> Option<Portion> {
         self.portion_of(model.name.as_deref(), model.total.zip(model.capacity))
-            .filter(|_| self.gpus == 1 || !model.mig)
+            .filter(|_| self.takes_kind(model.mig, model.name.as_deref()))
+    }
+
+    fn takes_kind(&self, is_instance: bool, name: Option<&str>) -> bool {
+        match &self.instances {
+            Instances::Allowed => self.gpus == 1 || !is_instance,
+            Instances::Never => !is_instance,
+            Instances::Only(profile) => is_instance && name.and_then(mig_profile).as_ref() == Some(profile),
+        }
+    }
+
+    /// For a job that would get no other place.
+    pub fn nowhere() -> Self {
+        Self { gpus: 1, allowed: Some(BTreeSet::new()), ..Self::default() }
     }
 
     pub(crate) fn takes_model(&self, name: Option<&str>) -> bool {
@@ -108,9 +141,8 @@ impl Needs {
     }
 
     fn may_see(&self, device: &Device, key: &DeviceKey) -> bool {
-        // A CUDA process can use only one MIG instance.
         device.takes_jobs()
-            && (self.gpus == 1 || !device.is_mig_instance())
+            && self.takes_kind(device.is_mig_instance(), device.name.as_deref())
             && self.allowed.as_ref().is_none_or(|allowed| allowed.contains(key))
     }
 

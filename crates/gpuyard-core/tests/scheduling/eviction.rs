@@ -1,7 +1,7 @@
 //! Whom the planner evicts on a cluster whose queue is Kubernetes'.
 
 use gpuyard_core::ledger::Booking;
-use gpuyard_core::moves::eviction::{Mobility, plan_evictions};
+use gpuyard_core::moves::eviction::{Mobility, Newcomers, Who, find_room};
 use gpuyard_core::scheduler::{Fleet, FleetJob, Grant};
 use gpuyard_core::units::{Bytes, MilliCpus};
 
@@ -13,10 +13,7 @@ fn evictable(priority: i32) -> Mobility {
 
 /// The node that is cleared for a pod of four GPUs and priority 5, and how many pods leave it. Each node has four GPUs,
 /// and each of its pods has one.
-fn cleared(
-    nodes: &[Vec<Mobility>],
-    may_use: impl Fn(Option<FleetJob>, usize) -> bool,
-) -> Option<(usize, usize)> {
+fn cleared(nodes: &[Vec<Mobility>], may_use: impl Fn(Who, usize) -> bool) -> Option<(usize, usize)> {
     let mut machine = Machine::new(4);
     machine.step();
     let accounts: Vec<_> = machine.scheduler.accounts().cloned().collect();
@@ -39,8 +36,9 @@ fn cleared(
         );
     }
     let mobility = |pod: FleetJob| nodes[pod.node][pod.position].clone();
-    let plan = plan_evictions(&mut fleet, &whole(4), 5, mobility, may_use)?;
-    Some((plan.grant.node, plan.evicted.len()))
+    let newcomers = Newcomers { needs: &[whole(4)], priority: 5, keep_apart: false };
+    let place = find_room(&mut fleet, &newcomers, mobility, may_use)?.pop()?;
+    Some((place.grant.node, place.evicted.len()))
 }
 
 #[test]
@@ -53,11 +51,12 @@ fn the_least_important_pods_are_evicted_and_of_those_the_fewest() {
 }
 
 #[test]
-fn none_is_evicted_that_outranks_the_newcomer_has_nowhere_to_go_or_need_not_leave() {
+fn none_is_evicted_that_outranks_the_newcomer_is_its_equal_with_nowhere_to_go_or_need_not_leave() {
     let beside_fixed = |pods| [vec![Mobility::Fixed], pods];
     assert_eq!(cleared(&beside_fixed(vec![evictable(5)]), |_, _| true), Some((1, 1)));
     assert_eq!(cleared(&beside_fixed(vec![evictable(6)]), |_, _| true), None);
-    assert_eq!(cleared(&beside_fixed(vec![evictable(0)]), |_, node| node == 1), None);
-    assert_eq!(cleared(&beside_fixed(vec![evictable(0); 4]), |_, _| true), None);
-    assert_eq!(cleared(&[vec![evictable(0)], vec![Mobility::Ending; 2]], |_, _| true), None);
+    assert_eq!(cleared(&beside_fixed(vec![evictable(5)]), |_, node| node == 1), None);
+    assert_eq!(cleared(&beside_fixed(vec![evictable(5); 4]), |_, _| true), None);
+    assert_eq!(cleared(&beside_fixed(vec![evictable(4); 4]), |_, _| true), Some((1, 4)));
+    assert_eq!(cleared(&[vec![evictable(0)], vec![Mobility::Ending; 2]], |_, _| true), Some((1, 0)));
 }

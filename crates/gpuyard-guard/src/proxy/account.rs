@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::driver::{Code, Device, OUT_OF_MEMORY, SUCCESS};
 use super::job::Job;
 use super::{daemon, pools};
-use crate::ledger::{Gpu, Holding, NO_LIMIT, Slot};
+use crate::ledger::{Gpu, Holding, NO_LIMIT, Slot, text_of};
 use crate::sys;
 
 /// A daemon that has been killed is back in about a second.
@@ -65,6 +65,8 @@ impl Account {
             return Ok(call);
         }
         let deadline = Instant::now() + PATIENCE;
+        // A pod has no daemon to ask. Its node agent measures it once a second, unasked.
+        let unasked_since = text_of(&self.job.ledger.socket).is_empty().then(sys::now);
         while Instant::now() < deadline {
             if self.job.is_abandoned() {
                 return Ok(self.begin(bytes));
@@ -74,8 +76,10 @@ impl Account {
             if let Some(call) = self.begin_if(bytes, |holding| holding.likely) {
                 return Ok(call);
             }
-            let asked_at = sys::now();
-            if !is_any_dying && daemon::ask_for(self.job.ledger, self.position, bytes).is_ok() {
+            let asked_at = unasked_since.unwrap_or_else(sys::now);
+            if !is_any_dying
+                && (unasked_since.is_some() || daemon::ask_for(self.job.ledger, self.position, bytes).is_ok())
+            {
                 if let Some(call) = self.begin_if(bytes, |holding| holding.likely) {
                     return Ok(call);
                 }

@@ -45,7 +45,7 @@ impl Exporter {
     /// `complete` sees each sample before it is served.
     pub fn serve(
         self,
-        mut complete: impl FnMut(&mut Snapshot, &StandaloneMonitor),
+        mut complete: impl FnMut(&mut Snapshot, &mut StandaloneMonitor),
     ) -> anyhow::Result<ExitCode> {
         exit_on_signals()?;
         let latest = Latest::default();
@@ -54,7 +54,7 @@ impl Exporter {
         let (mut monitor, mut problem) = (StandaloneMonitor::new(true, output::notice), None);
         loop {
             let mut snapshot = monitor.next_sample(Duration::from_secs(1));
-            complete(&mut snapshot, &monitor);
+            complete(&mut snapshot, &mut monitor);
             if snapshot.metrics.driver_problem != problem {
                 problem = snapshot.metrics.driver_problem.clone();
                 output::notice(problem.as_deref().unwrap_or("the GPU driver works again"));

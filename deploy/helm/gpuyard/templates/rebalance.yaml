@@ -1,4 +1,4 @@
-{{- if .Values.rebalance.enabled }}
+{{- if and .Values.rebalance.enabled (not (include "gpuyard.isDra" .)) }}
 {{- $ := dict "part" "rebalance" "Release" .Release "Values" .Values }}
 {{- $rebalance := .Values.rebalance }}
 {{ include "gpuyard.access" (merge (dict "leaseVerbs" (list "get" "list" "watch" "update") "clusterRules" (include "gpuyard.rebalanceRules" $ | fromYamlArray)) $) }}
@@ -23,12 +23,15 @@ spec:
           {{- include "gpuyard.container" $ | nindent 10 }}
           args:
             - --scheduler-name={{ .Values.schedulerName }}
+            - --metrics=:{{ $rebalance.port }}
             - --every={{ $rebalance.every }}
             - --patience={{ $rebalance.patience }}
             - --hold={{ $rebalance.hold }}
             {{- if $rebalance.dryRun }}
             - --dry-run
             {{- end }}
+          ports:
+            - {name: metrics, containerPort: {{ $rebalance.port }}}
           resources: {{ toJson $rebalance.resources }}
           securityContext: {{- include "gpuyard.unprivileged" $ | nindent 12 }}
 {{- end }}
@@ -36,4 +39,5 @@ spec:
 - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 - {apiGroups: [""], resources: [events, pods/eviction], verbs: [create]}
+{{- include "gpuyard.queueRules" . }}
 {{- end }}

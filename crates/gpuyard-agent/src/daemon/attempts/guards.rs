@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use gpuyard_api::order::GuardOrder;
+use gpuyard_core::guard::uuid_bytes;
 use gpuyard_core::guard::{self, Counts, GpuCounts, GuardMode, GuardStatus, Limit, Turnover};
 use gpuyard_core::inventory::DeviceKey;
 use gpuyard_core::job::{Job, Placed};
@@ -16,7 +17,7 @@ use gpuyard_guard::file::{self, GpuSnapshot, Terms};
 use gpuyard_guard::ledger::NO_LIMIT;
 
 use crate::daemon::shared::Shared;
-use crate::formats::guard_ledger::{GuardLedger, uuid_bytes};
+use crate::formats::guard_ledger::GuardLedger;
 
 fn ledger_of(job: &Job) -> Option<GuardLedger> {
     Some(GuardLedger::of(&job.attempt()?.token, job.uid()))

@@ -1,6 +1,7 @@
 //! Giving a job the guard, which is the proxy driver in `gpuyard-guard`.
 
 mod libraries;
+pub mod pods;
 mod proxy;
 pub mod self_test;
 
@@ -10,7 +11,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use gpuyard_api::order::Order;
-use gpuyard_core::guard::GuardStatus;
+use gpuyard_core::guard::{GuardStatus, uuid_bytes};
 use gpuyard_core::raw::Raw;
 use gpuyard_core::shortfall::context_margin;
 use gpuyard_core::units::Bytes;
@@ -20,7 +21,7 @@ use gpuyard_probe::{inspect, tasks};
 pub use self::proxy::Proxy;
 use self::self_test::{SelfTest, TestGpu, Verdict};
 use super::allowance;
-use crate::formats::guard_ledger::{GuardLedger, uuid_bytes};
+use crate::formats::guard_ledger::GuardLedger;
 use crate::sys::role::INDEPENDENT;
 
 const PATH_VARIABLE: &str = "LD_LIBRARY_PATH";

@@ -6,12 +6,28 @@ use gpuyard_core::metrics::usage::PodUse;
 use super::gpus::place;
 use super::page::{Labels, Metric, Page, flag, ratio};
 
-const POD_ON_GPU: [Metric<PodUse>; 5] = [
+const POD_ON_GPU: [Metric<PodUse>; 9] = [
     ("gpuyard_pod_gpu_info", "A pod that has been given this GPU, by any device plugin.", |_| Some(1.0)),
     ("gpuyard_pod_gpu_memory_booked_bytes", "What it asked for there.", |pod| {
         Some(pod.booked_bytes?.0 as f64)
     }),
     ("gpuyard_pod_gpu_memory_used_bytes", "What it uses there.", |pod| Some(pod.memory_bytes?.0 as f64)),
+    ("gpuyard_pod_gpu_memory_peak_bytes", "The most that it has used there.", |pod| {
+        Some(pod.peak_bytes?.0 as f64)
+    }),
+    (
+        "gpuyard_pod_gpu_memory_allocated_bytes_total",
+        "What it has allocated there, by its guard's count.",
+        |pod| Some(pod.turnover?.allocated.0 as f64),
+    ),
+    ("gpuyard_pod_gpu_memory_freed_bytes_total", "What it has freed there.", |pod| {
+        Some(pod.turnover?.freed.0 as f64)
+    }),
+    (
+        "gpuyard_pod_gpu_memory_allocation_failures_total",
+        "Its allocations there that have failed or were refused.",
+        |pod| Some(pod.turnover?.failures as f64),
+    ),
     ("gpuyard_pod_gpu_memory_exceeded", "1 while that is more than it asked for.", |pod| {
         Some(flag(pod.memory_bytes? > pod.booked_bytes?))
     }),

@@ -76,6 +76,9 @@ pub struct PodUse {
     pub booked_bytes: Option<Bytes>,
     pub memory_bytes: Option<Bytes>,
     pub utilization_percent: Option<u32>,
+    pub peak_bytes: Option<Bytes>,
+    /// `None` without the guard.
+    pub turnover: Option<crate::guard::Turnover>,
 }
 
 /// Over one attempt of a job.

@@ -4,7 +4,7 @@ use gpuyard_core::text::printable;
 use gpuyard_core::units::Millis;
 use gpuyard_kube::rebalance::{self, Eviction, Settings};
 
-use super::Common;
+use super::{Common, Scheduling};
 use crate::cli::job_options::positive;
 use crate::cli::output;
 
@@ -25,10 +25,9 @@ pub struct Rebalance {
     /// Make a round this often until stopped [default: one round]
     #[arg(long, value_name = "DURATION", value_parser = positive::<Millis>)]
     every: Option<Millis>,
-    /// Make room only for this scheduler's pods
-    #[arg(long, value_name = "NAME", default_value = "gpuyard")]
-    scheduler_name: String,
-    /// How old a waiting pod must be
+    #[command(flatten)]
+    scheduling: Scheduling,
+    /// How old a waiting pod must be before pods of its own priority are moved for it
     #[arg(long, value_name = "DURATION", default_value = "1m")]
     patience: Millis,
     /// How long the room is kept for it
@@ -42,9 +41,16 @@ pub struct Rebalance {
 impl Rebalance {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         crate::cli::exporter::exit_on_signals()?;
-        let Self { common, dry_run, every, scheduler_name, patience, hold, json } = self;
-        let settings =
-            Settings { scheduler_name, patience, hold, interval: every.map(Millis::as_duration), dry_run };
+        let Self { common, dry_run, every, scheduling, patience, hold, json } = self;
+        let Scheduling { scheduler_name, metrics } = scheduling;
+        let settings = Settings {
+            scheduler_name,
+            patience,
+            hold,
+            interval: every.map(Millis::as_duration),
+            dry_run,
+            metrics: metrics.map(|address| address.0),
+        };
         let mut is_quiet = true;
         rebalance::run(common.into(), settings, &mut |eviction| {
             let Eviction { pod, node, reason, .. } = &eviction;

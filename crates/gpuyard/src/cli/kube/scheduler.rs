@@ -5,19 +5,21 @@ use anyhow::{Context, ensure};
 use gpuyard_core::units::Millis;
 use gpuyard_kube::extender;
 
-use super::Common;
+use super::{Common, Scheduling};
 
 const HELP: &str = "\
 Examples:
   gpuyard kube scheduler --kubeconfig ~/.kube/config
 
-It serves /filter, /prioritize, /bind, /healthz and /readyz.";
+It serves /filter, /prioritize, /bind, /healthz, /readyz and /metrics.";
 
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
 pub struct Scheduler {
     #[command(flatten)]
     common: Common,
+    #[command(flatten)]
+    scheduling: Scheduling,
     /// Where to listen, which must be loopback
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9401")]
     listen: SocketAddr,
@@ -37,7 +39,15 @@ impl Scheduler {
             ensure!(is_well, "the extender is still reading the cluster");
         } else {
             crate::cli::exporter::exit_on_signals()?;
-            extender::run(self.common.into(), self.listen, self.lock_time)?;
+            let Scheduling { scheduler_name, metrics } = self.scheduling;
+            let metrics = metrics.map(|address| address.0);
+            let settings = extender::Settings {
+                address: self.listen,
+                metrics,
+                scheduler_name,
+                lock_time: self.lock_time,
+            };
+            extender::run(self.common.into(), settings)?;
         }
         Ok(ExitCode::SUCCESS)
     }

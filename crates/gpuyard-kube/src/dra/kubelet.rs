@@ -1,0 +1,205 @@
+//! Preparing claims for the kubelet, which finds the driver by its socket.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gpuyard_core::units::Bytes;
+use hyper::body::Incoming;
+use tokio::sync::watch;
+use tonic::{Request, Response, Status};
+use tower::Service;
+
+use super::slices::{device_name, pool_name};
+use super::{DRIVER, claim};
+use crate::api::Kind;
+use crate::grpc::Served;
+use crate::grpc::dra::dra_plugin_server::{DraPlugin, DraPluginServer};
+use crate::grpc::dra::{ClaimName, Claims, Preparation, Preparations, PreparedDevice, Release, Releases};
+use crate::grpc::registration::registration_server::{Registration, RegistrationServer};
+use crate::grpc::registration::{Identity, Nothing, Verdict};
+use crate::model::objects::ObjectName;
+use crate::model::records::{Gpu, Report};
+use crate::node::grants::{self, Grant, Portion};
+use crate::node::{Complaint, Sample, Shared, report};
+
+/// The kubelet sends the socket's path, with `%2F` for each slash, as the host's name. That is valid only before an `@`.
+const SOCKET: &str = "plugins_registry/gpu@gpuyard.io.sock";
+
+#[derive(Clone)]
+struct Driver {
+    shared: Arc<Shared>,
+    samples: watch::Receiver<Sample>,
+}
+
+/// It never returns. It begins with the first sample, since nothing can be prepared before.
+pub async fn serve(shared: Arc<Shared>, mut samples: watch::Receiver<Sample>) {
+    let path = shared.settings.kubelet_dir.join(SOCKET);
+    let driver = Driver { shared, samples: samples.clone() };
+    let route = tower::service_fn(move |request: hyper::Request<Incoming>| {
+        match request.uri().path().starts_with("/pluginregistration.") {
+            true => RegistrationServer::new(driver.clone()).call(request),
+            false => DraPluginServer::new(driver.clone()).call(request),
+        }
+    });
+    let (mut served, mut complaint) = (None::<Served>, Complaint::default());
+    while samples.changed().await.is_ok() {
+        if !served.as_ref().is_some_and(Served::is_reachable) {
+            let started = Served::start(path.clone(), route.clone());
+            complaint.set(started.as_ref().err().cloned());
+            served = started.ok();
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Registration for Driver {
+    async fn get_info(&self, _: Request<Nothing>) -> Result<Response<Identity>, Status> {
+        Ok(Response::new(Identity {
+            kind: "DRAPlugin".to_owned(),
+            name: DRIVER.to_owned(),
+            versions: vec!["v1.DRAPlugin".to_owned()],
+        }))
+    }
+
+    async fn notify_registration_status(
+        &self,
+        verdict: Request<Verdict>,
+    ) -> Result<Response<Nothing>, Status> {
+        match verdict.into_inner() {
+            Verdict { is_registered: true, .. } => tracing::info!("the kubelet has registered {DRIVER}"),
+            Verdict { error, .. } => tracing::warn!("the kubelet refuses {DRIVER}: {error}"),
+        }
+        Ok(Response::new(Nothing {}))
+    }
+}
+
+#[tonic::async_trait]
+impl DraPlugin for Driver {
+    async fn node_prepare_resources(
+        &self,
+        claims: Request<Claims>,
+    ) -> Result<Response<Preparations>, Status> {
+        let mut by_uid = BTreeMap::new();
+        for claim in claims.into_inner().claims {
+            let preparation = match self.prepare(&claim).await {
+                Ok(devices) => Preparation { devices, error: String::new() },
+                Err(cause) => {
+                    tracing::warn!("can't prepare claim {}/{}: {cause}", claim.namespace, claim.name);
+                    Preparation { devices: Vec::new(), error: format!("gpuyard: {cause}") }
+                }
+            };
+            by_uid.insert(claim.uid, preparation);
+        }
+        Ok(Response::new(Preparations { by_uid }))
+    }
+
+    async fn node_unprepare_resources(&self, claims: Request<Claims>) -> Result<Response<Releases>, Status> {
+        let by_uid: BTreeMap<_, _> =
+            claims.into_inner().claims.into_iter().map(|claim| (claim.uid, Release::default())).collect();
+        self.shared.handover().take_back(|grant| by_uid.contains_key(&grant.owner));
+        Ok(Response::new(Releases { by_uid }))
+    }
+}
+
+impl Driver {
+    async fn prepare(
+        &self,
+        ClaimName { namespace, name, uid }: &ClaimName,
+    ) -> Result<Vec<PreparedDevice>, String> {
+        let name = ObjectName { namespace: namespace.clone(), name: name.clone() };
+        let found =
+            self.shared.server.get(Kind::ResourceClaim, &name).await.map_err(|error| error.to_string())?;
+        let found =
+            found.filter(|claim| claim.metadata.uid.as_ref() == Some(uid)).ok_or("it has been deleted")?;
+        let report = report::of(&self.samples.borrow());
+        let node = &self.shared.settings.node;
+        let mut handover = self.shared.handover();
+
+        let mut grants = BTreeMap::<String, Grant>::new();
+        for result in claim::allocated(&found) {
+            // A kubelet that has restarted asks again for claims whose pods run, whatever has become of their GPUs.
+            let own = handover.grants().map(|(_, grant)| grant).filter(|grant| grant.owner == *uid);
+            let earlier = own
+                .flat_map(|grant| &grant.gpus)
+                .find(|it| device_name(&it.uuid) == result.device && it.share == result.share);
+            let portion = match earlier {
+                Some(portion) => portion.clone(),
+                None => {
+                    let gpu = usable_gpu(&report, node, &result)?;
+                    let portion = Portion {
+                        uuid: gpu.device.key().0,
+                        memory: claim::share_of(&found, &result),
+                        total: gpu.device.memory.map(|memory| memory.total),
+                        consumed: result.consumed(),
+                        share: result.share.clone(),
+                    };
+                    let others = handover
+                        .grants()
+                        .map(|(_, grant)| grant)
+                        .filter(|grant| grant.owner != *uid && !result.admin_access);
+                    check_room(gpu, &portion, others)?;
+                    portion
+                }
+            };
+            let request = grants::Request {
+                claim: name.clone(),
+                name: result.request().to_owned(),
+                is_admins: result.admin_access,
+            };
+            let new = || Grant {
+                owner: uid.clone(),
+                pods: claim::pods_of(&found),
+                gpus: Vec::new(),
+                claim: Some(request),
+            };
+            grants.entry(result.request().to_owned()).or_insert_with(new).gpus.push(portion);
+        }
+
+        let mut devices = Vec::new();
+        for (request, grant) in grants {
+            let mut names = handover.give(&request, grant.clone())?.cdi_devices;
+            let mut own = names.pop();
+            for (portion, cdi_device) in grant.gpus.into_iter().zip(names) {
+                let name = device_name(&portion.uuid);
+                devices.push(PreparedDevice {
+                    requests: vec![request.clone()],
+                    pool: pool_name(node, &name),
+                    name,
+                    cdi_devices: [cdi_device].into_iter().chain(own.take()).collect(),
+                    share: portion.share,
+                });
+            }
+        }
+        Ok(devices)
+    }
+}
+
+fn usable_gpu<'a>(report: &'a Report, node: &str, result: &claim::Allocated) -> Result<&'a Gpu, String> {
+    let gpu =
+        report.gpus.iter().find(|gpu| pool_name(node, &device_name(&gpu.device.key().0)) == result.pool);
+    let gpu = gpu.ok_or_else(|| format!("this node has no device {}; delete the pod", result.device))?;
+    match (&report.problem, gpu.device.problem().filter(|_| !result.admin_access)) {
+        (Some(problem), _) => Err(format!("no GPU is offered, since {problem}")),
+        (None, Some(problem)) => {
+            Err(format!("its GPU {} can't be used: {problem}; delete the pod", gpu.device.label()))
+        }
+        (None, None) => Ok(gpu),
+    }
+}
+
+/// The scheduler forgets a claim that is deleted by force, though its pod may still run. The kubelet tries again.
+fn check_room<'a>(gpu: &Gpu, new: &Portion, others: impl Iterator<Item = &'a Grant>) -> Result<(), String> {
+    let key = gpu.device.key();
+    let mut shares: Vec<_> = others
+        .filter(|grant| grant.books())
+        .filter_map(|grant| Some(grant.portion_of(&key)?.memory))
+        .collect();
+    shares.push(new.memory);
+    let sum = shares.iter().copied().sum::<Option<Bytes>>();
+    match sum.zip(gpu.device.memory).is_some_and(|(sum, memory)| sum <= memory.capacity())
+        || shares.len() == 1
+    {
+        true => Ok(()),
+        false => Err(format!("GPU {} is still held by the pod of another claim", gpu.device.label())),
+    }
+}

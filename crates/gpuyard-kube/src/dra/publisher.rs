@@ -1,0 +1,245 @@
+//! Keeping the node's ResourceSlices, one for each GPU, as the GPUs are.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use gpuyard_core::text::digest;
+use kube::api::{DeleteParams, DynamicObject, ListParams, PostParams};
+use kube::runtime::watcher::Config;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::slices::{self, Described, Gates};
+use super::{DRIVER, claim};
+use crate::Error;
+use crate::api::{Kind, unless_missing};
+use crate::connection::answer;
+use crate::model::records::{Report, Uid};
+use crate::node::grants::Grant;
+use crate::node::{Complaint, Labels, PUBLISH_EVERY, Sample, Shared, report};
+use crate::retry::Backoff;
+use crate::watch::{Change, follow};
+
+/// Of the device as it was written. The API server changes how amounts are spelt.
+const DIGEST: &str = "gpuyard.io/digest";
+/// The gates, the node and the claims are read again this often.
+const REVIEW_EVERY: Duration = Duration::from_secs(600);
+
+struct Publisher {
+    shared: Arc<Shared>,
+    /// The node's uid and the cluster's gates, and when those were read.
+    known: Option<(Uid, Gates, Instant)>,
+    /// By name, as last written.
+    devices: Option<(BTreeMap<String, Described>, Instant)>,
+    labels: Option<Labels>,
+    /// The pods that were on the GPUs when the claims were last read.
+    pods: BTreeSet<Uid>,
+    lacks: Complaint,
+}
+
+fn selector(shared: &Shared) -> String {
+    format!("spec.nodeName={},spec.driver={DRIVER}", shared.settings.node)
+}
+
+/// It never returns.
+pub async fn publish(shared: Arc<Shared>, samples: watch::Receiver<Sample>) {
+    // A kubelet that starts deletes them all.
+    let has_lost_one = Arc::new(AtomicBool::new(false));
+    let flag = has_lost_one.clone();
+    tokio::spawn(follow(
+        shared.server.clone(),
+        Kind::ResourceSlice,
+        Config::default().fields(&selector(&shared)),
+        move |change| {
+            flag.fetch_or(matches!(change, Change::Object(_, None)), Ordering::Relaxed);
+        },
+    ));
+    let mut publisher = Publisher {
+        shared: shared.clone(),
+        known: None,
+        devices: None,
+        labels: None,
+        pods: BTreeSet::new(),
+        lacks: Complaint::default(),
+    };
+    let (mut backoff, mut failure, mut problem) =
+        (Backoff::default(), Complaint::default(), Complaint::default());
+    loop {
+        tokio::time::sleep(PUBLISH_EVERY).await;
+        let report = report::of(&samples.borrow());
+        if report.gpus.is_empty() && report.problem.is_none() {
+            continue;
+        }
+        problem.set(report.problem.as_ref().map(|problem| format!("no GPU is offered, since {problem}")));
+        let result = publisher.step(&report, has_lost_one.swap(false, Ordering::Relaxed)).await;
+        failure.set(result.as_ref().err().map(|error| format!("{error}; trying again")));
+        match result {
+            Ok(()) => backoff.succeeded(),
+            Err(error) => {
+                publisher.known = None;
+                tokio::time::sleep(shared.pause_after(&error, &mut backoff)).await;
+            }
+        }
+    }
+}
+
+impl Publisher {
+    async fn step(&mut self, report: &Report, has_lost_one: bool) -> Result<(), Error> {
+        let known = self.known.clone().filter(|(.., read)| read.elapsed() < REVIEW_EVERY && !has_lost_one);
+        let is_review = known.is_none();
+        let (node, gates, _) = match known {
+            Some(known) => known,
+            None => self.review().await?,
+        };
+        let pods: BTreeSet<_> =
+            report.gpus.iter().flat_map(|gpu| gpu.pods.iter().flat_map(BTreeMap::keys)).cloned().collect();
+        let is_known = |uid: &Uid| {
+            self.pods.contains(uid)
+                || self.shared.handover().grants().any(|(_, grant)| grant.pods.contains_key(uid))
+        };
+        if is_review || !pods.iter().all(is_known) {
+            self.read_claims(&pods).await?;
+            self.pods = pods;
+        }
+
+        let wanted: BTreeMap<_, _> = {
+            let handover = self.shared.handover();
+            let grants: Vec<_> =
+                handover.grants().map(|(_, grant)| grant).filter(|grant| grant.books()).collect();
+            let describe = |gpu| slices::describe(gpu, report, &grants, gates);
+            report.gpus.iter().map(|gpu| (slices::device_name(&gpu.device.key().0), describe(gpu))).collect()
+        };
+        let health = |devices: &BTreeMap<String, Described>| {
+            Vec::from_iter(devices.iter().map(|(name, it)| (name.clone(), it.is_faulty)))
+        };
+        let is_due = self.devices.as_ref().is_none_or(|(last, written)| {
+            health(last) != health(&wanted)
+                || (*last != wanted && written.elapsed() >= self.shared.settings.report_every)
+        });
+        if is_due {
+            self.write(&wanted, &node).await?;
+            self.devices = Some((wanted, Instant::now()));
+        } else if let Some((last, _)) = self.devices.as_ref().filter(|_| is_review) {
+            self.write(last, &node).await?;
+        }
+        self.shared.publish_labels(&node, &mut self.labels).await
+    }
+
+    /// Finds out what the cluster can do, and says what it lacks.
+    async fn review(&mut self) -> Result<(Uid, Gates, Instant), Error> {
+        let server = &self.shared.server;
+        let node = server.node_uid(&self.shared.settings.node).await?;
+        let trial = PostParams { dry_run: true, ..PostParams::default() };
+        let probe = self.slice(&Gates::probe(), &node, None);
+        let echo =
+            answer("try a ResourceSlice", server.all(Kind::ResourceSlice).create(&trial, &probe)).await?;
+        let gates = Gates::of(&echo.data["spec"]["devices"][0]);
+        let class =
+            unless_missing(answer("read the DeviceClass", server.all(Kind::DeviceClass).get(DRIVER)).await)?;
+        let has_resource = class.is_some_and(|class| class.data["spec"]["extendedResourceName"].is_string());
+        let needs = [
+            (gates.shares, "without DRAConsumableCapacity, each claim gets a whole GPU"),
+            (gates.taints, "without DRADeviceTaints, a faulty GPU is withdrawn and not tainted"),
+            (has_resource, "without DRAExtendedResource, a pod needs a claim to get a GPU"),
+        ];
+        let lacking: Vec<_> =
+            needs.into_iter().filter(|(is_there, _)| !is_there).map(|(_, effect)| effect).collect();
+        self.lacks.set(
+            (!lacking.is_empty()).then(|| format!("the cluster lacks feature gates: {}", lacking.join("; "))),
+        );
+        if self.known.as_ref().is_none_or(|(before, ..)| *before != node) {
+            self.labels = None;
+        }
+        Ok(self.known.insert((node, gates, Instant::now())).clone())
+    }
+
+    /// The kubelet doesn't tell of a second pod that shares a claim, nor of a claim that went while its own state was lost.
+    async fn read_claims(&self, on_gpus: &BTreeSet<Uid>) -> Result<(), Error> {
+        let grants: Vec<_> = self.shared.handover().grants().map(|(_, grant)| grant.clone()).collect();
+        for grant in grants {
+            let Some(request) = grant.claim.clone() else { continue };
+            let found = self.shared.server.get(Kind::ResourceClaim, &request.claim).await?;
+            let pods = found
+                .filter(|claim| claim.metadata.uid.as_ref() == Some(&grant.owner))
+                .map(|claim| claim::pods_of(&claim));
+            let mut handover = self.shared.handover();
+            // The kubelet may have taken it back meanwhile.
+            let is_held = handover.grants().any(|(_, held)| *held == grant);
+            match pods.filter(|pods| !pods.is_empty()) {
+                Some(pods) if is_held => _ = handover.give(&request.name, Grant { pods, ..grant }),
+                None if !grant.pods.keys().any(|uid| on_gpus.contains(uid)) => {
+                    handover.take_back(|held| *held == grant)
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn slice(&self, device: &Value, node_uid: &str, before: Option<&DynamicObject>) -> DynamicObject {
+        let node = &self.shared.settings.node;
+        let name = device["name"].as_str().unwrap_or_default();
+        let generation =
+            before.and_then(|slice| slice.data["spec"]["pool"]["generation"].as_u64()).unwrap_or(0) + 1;
+        let pool =
+            json!({"name": slices::pool_name(node, name), "generation": generation, "resourceSliceCount": 1});
+        let spec = json!({"driver": DRIVER, "nodeName": node, "pool": pool, "devices": [device]});
+        let mut slice = before.cloned().unwrap_or_else(|| {
+            let mut new = DynamicObject::new(
+                &format!("{name}.{:08x}.gpuyard", digest(&[node])),
+                &Kind::ResourceSlice.resource(),
+            );
+            new.metadata.owner_references = Some(vec![crate::api::owned_by_node(node, node_uid)]);
+            new
+        });
+        slice.types = DynamicObject::new("", &Kind::ResourceSlice.resource()).types;
+        slice.metadata.annotations.get_or_insert_default().insert(DIGEST.to_owned(), digest_of(device));
+        slice.data(json!({"spec": spec}))
+    }
+
+    /// Only those that differ are written.
+    async fn write(&self, wanted: &BTreeMap<String, Described>, node: &str) -> Result<(), Error> {
+        let api = self.shared.server.all(Kind::ResourceSlice);
+        let listed = answer(
+            "list the node's ResourceSlices",
+            api.list(&ListParams::default().fields(&selector(&self.shared))),
+        )
+        .await?;
+        let mut missing: BTreeMap<_, _> = wanted
+            .iter()
+            .filter(|(_, it)| !it.is_withheld)
+            .map(|(name, it)| (name.as_str(), &it.device))
+            .collect();
+        for slice in &listed.items {
+            let name = slice.metadata.name.as_deref().unwrap_or_default();
+            let written = slice.metadata.annotations.as_ref().and_then(|all| all.get(DIGEST));
+            match slice.data["spec"]["devices"][0]["name"].as_str().and_then(|device| missing.remove(device))
+            {
+                Some(device) if written == Some(&digest_of(device)) => {}
+                Some(device) => {
+                    let new = self.slice(device, node, Some(slice));
+                    answer("write a ResourceSlice", api.replace(name, &PostParams::default(), &new)).await?;
+                }
+                None => {
+                    _ = unless_missing(
+                        answer("delete a ResourceSlice", api.delete(name, &DeleteParams::default())).await,
+                    )?
+                }
+            }
+        }
+        for device in missing.into_values() {
+            answer(
+                "make a ResourceSlice",
+                api.create(&PostParams::default(), &self.slice(device, node, None)),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+}
+
+fn digest_of(device: &Value) -> String {
+    format!("{:08x}", digest(&[&device.to_string()]))
+}
