@@ -9,14 +9,14 @@ import http.client
 import http.server
 import json
 import multiprocessing
-import os
+import random
 import re
 import ssl
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean, median, quantiles
 from typing import Any, NamedTuple
@@ -27,13 +27,13 @@ from workloads import Node, Pod
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "suites"))
 from cluster import SERVICE_ADDRESS  # noqa: E402
-from kube_rig import Kubernetes, pod_spec  # noqa: E402
+from kube_rig import control_plane, pod_spec  # noqa: E402
 from rig import until  # noqa: E402
-from sandbox import own_network  # noqa: E402
 
 PODS = "/api/v1/namespaces/default/pods"
 MIB_A_THOUSANDTH = 80
 RELAY_PORT, EXTENDER_PORT = 9401, 9402
+GROUP = "scheduling.x-k8s.io/pod-group"
 VERBS = ("filter", "prioritize", "bind")
 
 
@@ -67,8 +67,7 @@ def relay(log: Path) -> None:
 
 @contextlib.contextmanager
 def scheduling(nodes: list[Node]) -> Iterator[Any]:
-    with tempfile.TemporaryDirectory() as name, own_network(f"{SERVICE_ADDRESS}/32"):
-        cluster = Kubernetes(Path(os.environ["KUBERNETES_BIN"]), Path(name))
+    with control_plane() as cluster:
         timer = multiprocessing.Process(target=relay, args=[cluster.folder / "times"])
         timer.start()
         try:
@@ -92,7 +91,6 @@ def scheduling(nodes: list[Node]) -> Iterator[Any]:
             yield cluster
         finally:
             timer.kill()
-            cluster.clean_up()
 
 
 def manifest(name: str, pod: Pod) -> Any:
@@ -112,21 +110,26 @@ def is_bound(name: str, events: http.client.HTTPResponse) -> bool:
     raise RuntimeError("the API server ended the watch")
 
 
+def attempt_each(cluster: Any, pods: list[Pod], make: Callable[[str, Pod], Any]) -> float:
+    """As in `simulate pack`, each pod gets one attempt. Gives how many GPUs are allocated."""
+    trust = ssl.create_default_context(cafile=cluster.certificate)
+    watch = http.client.HTTPSConnection(SERVICE_ADDRESS, context=trust, timeout=120)
+    watch.request(
+        "GET", f"{PODS}?watch&resourceVersion=0&timeoutSeconds=86400", headers={"Authorization": "Bearer admin"}
+    )
+    events, allocated = watch.getresponse(), 0.0
+    for number, pod in enumerate(pods):
+        cluster.ok("POST", PODS, make(f"p{number}", pod))
+        if is_bound(f"p{number}", events):
+            allocated += pod.gpus
+        else:
+            cluster.ok("DELETE", f"{PODS}/p{number}")
+    return allocated
+
+
 def replay(nodes: list[Node], pods: list[Pod]) -> Result:
-    """As in `simulate pack`, each pod gets one attempt."""
     with scheduling(nodes) as cluster:
-        trust = ssl.create_default_context(cafile=cluster.certificate)
-        watch = http.client.HTTPSConnection(SERVICE_ADDRESS, context=trust, timeout=120)
-        watch.request(
-            "GET", f"{PODS}?watch&resourceVersion=0&timeoutSeconds=86400", headers={"Authorization": "Bearer admin"}
-        )
-        events, allocated = watch.getresponse(), 0.0
-        for number, pod in enumerate(pods):
-            cluster.ok("POST", PODS, manifest(f"p{number}", pod))
-            if is_bound(f"p{number}", events):
-                allocated += pod.gpus
-            else:
-                cluster.ok("DELETE", f"{PODS}/p{number}")
+        allocated = attempt_each(cluster, pods, manifest)
         milliseconds: dict[str, list[float]] = {}
         for verb, spent in map(str.split, (cluster.folder / "times").read_text().splitlines()):
             milliseconds.setdefault(verb, []).append(float(spent))
@@ -146,6 +149,52 @@ def compare(cases: list[tuple[list[Node], list[Pod]]]) -> None:
     row(f"{len(nodes):,}", f"{len(pods):,}", f"{ours:.2f}", f"{simulated:.2f}", *spreads, f"{memory:.0f}")
 
 
+def run_mix(cluster: Any, seed: int) -> float:
+    """Six jobs on three nodes of their own, with their pods made in any order. A job ends once all of it is bound."""
+    rng, pool = random.Random(seed), {"pool": f"mix{seed}"}
+    for number, gpus in enumerate((4, 4, 8)):
+        cluster.add_node(f"mix{seed}-{number}", gpus, pool)
+    shapes = [(1, 1), (1, 2), (1, 8), (2, 4), (4, 4), (3, 2), (8, 1), (4, 3)]
+    jobs = {f"mix{seed}-{number}": rng.choice(shapes) for number in range(6)}
+    members = [(name, number) for name, (size, _) in jobs.items() for number in range(size)]
+    rng.shuffle(members)
+    began = time.monotonic()
+    for name, number in members:
+        size, gpus = jobs[name]
+        labels = pool | {GROUP: name, "pod-group.scheduling.sigs.k8s.io/min-available": str(size)}
+        metadata = {"name": f"{name}-{number}", "labels": labels}
+        cluster.ok("POST", PODS, {"metadata": metadata, "spec": pod_spec(gpus, nodeSelector=pool)})
+
+    def whole_job() -> str | None:
+        pods = cluster.ok("GET", f"{PODS}?labelSelector=pool=mix{seed}")["items"]
+        bound = [pod["metadata"]["labels"][GROUP] for pod in pods if "nodeName" in pod["spec"]]
+        return next((name for name, (size, _) in jobs.items() if bound.count(name) == size), None)
+
+    while jobs:
+        name = until(whole_job, f"a job of mix {seed} runs")
+        cluster.ok("DELETE", f"{PODS}?labelSelector={GROUP}={name}")
+        del jobs[name]
+    return time.monotonic() - began
+
+
+def gangs(mixes: int) -> None:
+    header("Mixes of gangs and single pods that ran to their end", "Median (s)", "Longest (s)")
+    with scheduling([]) as cluster, ThreadPoolExecutor(4) as pool:
+        times = list(pool.map(lambda seed: run_mix(cluster, seed), range(mixes)))
+    row(len(times), f"{median(times):.1f}", f"{max(times):.1f}")
+
+
+def cases_of(traces: Path | None, step: int, quick: bool) -> list[tuple[list[Node], list[Pod]]]:
+    """Every `step`th of the trace's nodes, or made-up ones."""
+    if not traces:
+        nodes, pods = workloads.made_up(1, 1 if quick else 8)
+        return [(nodes, [pod for pod in pods if not pod.gpu_spec][: 50 if quick else None])]
+    nodes = workloads.read_nodes(traces / "openb_node_list_gpu_node.csv")[::step]
+    trace = workloads.read_pods(traces / "openb_pod_list_default.csv")
+    seeds = (11, 12, 13) if step > 1 else (11,)
+    return [(nodes, workloads.arrivals(trace, sum(node.gpu for node in nodes), seed)) for seed in seeds]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--traces", type=Path, help="a folder with the traces that docs/benchmarks.md names")
@@ -153,16 +202,9 @@ def main() -> None:
     parser.add_argument("--every", type=int, nargs="+", default=[10, 1], help="take every Nth of the trace's nodes")
     options = parser.parse_args()
     header("Nodes", "Pods", "Allocated", "`simulate pack`", *(f"`{verb}` (ms)" for verb in VERBS), "Peak MiB")
-    if not options.traces:
-        nodes, pods = workloads.made_up(1, 1 if options.quick else 8)
-        compare([(nodes, [pod for pod in pods if not pod.gpu_spec][: 50 if options.quick else None])])
-        return
-    everything = workloads.read_nodes(options.traces / "openb_node_list_gpu_node.csv")
-    trace = workloads.read_pods(options.traces / "openb_pod_list_default.csv")
-    for step in options.every:
-        nodes = everything[::step]
-        seeds = (11, 12, 13) if step > 1 else (11,)
-        compare([(nodes, workloads.arrivals(trace, sum(node.gpu for node in nodes), seed)) for seed in seeds])
+    for step in options.every if options.traces else [1]:
+        compare(cases_of(options.traces, step, options.quick))
+    gangs(1 if options.quick else 100)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def install_operators_spec(cluster):
 
 def podman(cluster, devices, script):
     """The command that runs a script in a container with these CDI devices, which Debian's containerd would ignore."""
-    options = ["--rm", "--network=none", "--cgroups=disabled", "--user=4321", "--ulimit=nofile=1024:1024"]
+    options = ["--rm", "--network=none", "--user=4321", "--ulimit=nofile=1024:1024"]
     options += ["--ulimit=nproc=1024:1024", *(f"--device={name}" for name in devices)]
     engine = ["podman", "--storage-driver=vfs", "--events-backend=none", "--cgroup-manager=cgroupfs"]
     return cluster.on_node(*engine, "run", *options, "--rootfs", cluster.folder / "base", "/bin/sh", "-c", script)

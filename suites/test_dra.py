@@ -77,6 +77,17 @@ def run(cluster, name, spec=None):
     until(lambda: pod(cluster, name)["status"]["phase"] == "Running", f"{name} runs")
 
 
+def restart(cluster, process):
+    """A pod that came before the driver is registered again would wait a minute for the kubelet's next try."""
+
+    def registrations():
+        return logs(cluster, "gpuyard_*node*").count("the kubelet has registered")
+
+    before = registrations()
+    on_node(cluster, f"pkill {process}", check=True)
+    until(lambda: registrations() > before, "the driver is registered again")
+
+
 def is_steering(cluster):
     def advised():
         made = create(cluster, "trial", claiming("one"))
@@ -92,9 +103,9 @@ def is_steering(cluster):
 def test_two_shares_and_a_whole_gpu_get_exactly_theirs_across_restarts_of_the_driver_and_the_kubelet(cluster):
     is_steering(cluster)
     run(cluster, "one")
-    on_node(cluster, "pkill -9 -f '^/usr/bin/gpuyard kube node'", check=True)
+    restart(cluster, "-9 -f '^/usr/bin/gpuyard kube node'")
     run(cluster, "two")
-    on_node(cluster, "pkill -x kubelet", check=True)
+    restart(cluster, "-x kubelet")
     run(cluster, "whole")
     names = ("one", "two", "whole")
     expected = {name: allocated(cluster, name) for name in names}

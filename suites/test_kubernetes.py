@@ -26,7 +26,7 @@ from kube_node import (
     pod,
 )
 from kube_rig import LEASES, REAL, chosen, pod_spec
-from rig import BUILD, GIB, until
+from rig import BUILD, GIB, REPOSITORY, until
 
 JOBS = "/apis/batch/v1/namespaces/default/jobs"
 
@@ -106,6 +106,14 @@ def test_shares_and_a_whole_gpu_at_once_get_what_was_chosen_and_the_rest_wait_wi
     page = until(lambda: series in (page := answers("/metrics", port=9400)) and page, "the pod is measured")
     assert any(line.startswith("DCGM_FI_DEV_GPU_UTIL") and 'pod="whole"' in line for line in page.splitlines())
     assert cluster.ok("GET", f"/api/v1/nodes/{REAL}")["metadata"]["labels"]["nvidia.com/gpu.count"] == "2"
+
+    shown = "".join(
+        (REPOSITORY / "deploy" / file).read_text() for file in ("grafana/gpuyard.json", "prometheus/alerts.yml")
+    )
+    served = page + answers("/metrics", port=9402) + until(lambda: answers("/metrics", port=9403), "all serve metrics")
+    assert {
+        name for name in re.findall(r"gpuyard_(?:pod|scheduler|rebalancer)_\w+", shown) if name not in served
+    } == set()
 
     cluster.ok("DELETE", f"{PODS}/two")
     assert seen_by(cluster, "late") == seen["one"]
@@ -438,7 +446,7 @@ def test_under_the_gpu_operator_containers_get_their_gpus_by_cdi_and_are_held_to
     is_empty(cluster)
     install_operators_spec(cluster)
     until(lambda: "of the kind gpuyard.io/nvidia" in logs(cluster, "gpuyard_*node*"), "the agent has found it")
-    wishes = {"one": "30Gi", "two": "40Gi", "whole": None}
+    wishes = {"whole": None, "one": "30Gi", "two": "40Gi"}
     for name, memory in wishes.items():
         create(cluster, name, pod_spec(1, memory, nodeSelector={"kubernetes.io/hostname": REAL}))
         until(lambda name=name: pod(cluster, name)["status"]["phase"] == "Running", f"{name} runs")

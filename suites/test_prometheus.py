@@ -113,9 +113,14 @@ def test_both_dashboards_and_the_alerts_get_data(user, query):
         if system[field] is None
     ]
     expressions = [it for it in expressions if not any(f"gpuyard_host_{name}_bytes" in it for name in lacks)]
+    # test_kubernetes.py looks for these.
+    expressions = [it for it in expressions if " or 0 " in it or not re.search("_(pod|scheduler|rebalancer)_", it)]
     filled = [re.sub(r"\$\w+", ".*", it.replace("$__rate_interval", "1m")) for it in expressions]
     assert len(filled) > 30
     assert [expression for expression in filled if not query(expression)] == []
+
+    [running] = [panel["targets"][0]["expr"] for panel in dashboard["panels"] if panel["title"] == "Jobs running"]
+    assert query(running.replace("$instance", ".*").replace("$user", "nobody"))[0]["value"][1] == "0"
 
     for name, value in DCGM_DASHBOARD.items():
         assert len(query(f'{name}{{instance=~".+", gpu=~".+"}}')) == 8

@@ -54,3 +54,29 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The exporter on {{ $labels.instance }} answers, but has taken no sample for five minutes."
+
+      - alert: PodExceedsGpuMemory
+        expr: gpuyard_pod_gpu_memory_exceeded == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pod {{ $labels.namespace }}/{{ $labels.pod }} uses more GPU memory than it asked for."
+
+      - alert: PodWaitsForGpus
+        expr: gpuyard_scheduler_wait_seconds > 3600
+        labels: {severity: info}
+        annotations:
+          summary: "A pod has waited for GPUs for an hour; `kubectl describe pod` says why."
+
+      - alert: GpuNodesClosed
+        expr: gpuyard_scheduler_closed_nodes > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Some nodes take no GPU pod; their node agents' logs say why."
+
+      - alert: RebalancerStuck
+        expr: time() - gpuyard_rebalancer_last_round_timestamp_seconds > 600
+        labels: {severity: warning}
+        annotations:
+          summary: "The rebalancer has finished no round for ten minutes."

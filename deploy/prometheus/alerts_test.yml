@@ -113,3 +113,55 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: "The exporter on a answers, but has taken no sample for five minutes."
+
+  - name: a pod outgrows its share
+    interval: 1m
+    input_series:
+      - {series: 'gpuyard_pod_gpu_memory_exceeded{namespace="team", pod="train"}', values: 0x5 1x20}
+    alert_rule_test:
+      - {alertname: PodExceedsGpuMemory, eval_time: 8m, exp_alerts: []}
+      - alertname: PodExceedsGpuMemory
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: team, pod: train}
+            exp_annotations:
+              summary: "Pod team/train uses more GPU memory than it asked for."
+
+  - name: a pod waits long
+    interval: 1m
+    input_series:
+      - {series: 'gpuyard_scheduler_wait_seconds', values: 3000+60x25}
+    alert_rule_test:
+      - {alertname: PodWaitsForGpus, eval_time: 8m, exp_alerts: []}
+      - alertname: PodWaitsForGpus
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: info}
+            exp_annotations:
+              summary: "A pod has waited for GPUs for an hour; `kubectl describe pod` says why."
+
+  - name: a node agent stops
+    interval: 1m
+    input_series:
+      - {series: 'gpuyard_scheduler_closed_nodes', values: 0x5 2x20}
+    alert_rule_test:
+      - {alertname: GpuNodesClosed, eval_time: 8m, exp_alerts: []}
+      - alertname: GpuNodesClosed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "Some nodes take no GPU pod; their node agents' logs say why."
+
+  - name: rounds stop
+    interval: 1m
+    input_series:
+      - {series: 'gpuyard_rebalancer_last_round_timestamp_seconds', values: 0+60x5 300x20}
+    alert_rule_test:
+      - {alertname: RebalancerStuck, eval_time: 8m, exp_alerts: []}
+      - alertname: RebalancerStuck
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "The rebalancer has finished no round for ten minutes."

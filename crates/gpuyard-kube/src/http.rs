@@ -17,7 +17,7 @@ use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::{ServerConfig, crypto};
 
 use crate::Error;
 
@@ -43,7 +43,15 @@ pub fn certificate(folder: &Path) -> Result<TlsAcceptor, Error> {
     let load = || -> Result<ServerConfig, Box<dyn std::error::Error>> {
         let chain = CertificateDer::pem_file_iter(folder.join("tls.crt"))?.collect::<Result<_, _>>()?;
         let key = PrivateKeyDer::from_pem_file(folder.join("tls.key"))?;
-        Ok(ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key)?)
+        #[allow(
+            deprecated,
+            reason = "it lacks post-quantum algorithms, but the Kubernetes client brings it anyway"
+        )]
+        let builder = ServerConfig::builder_with_provider(crypto::ring::default_provider().into());
+        Ok(builder
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, key)?)
     };
     let config =
         load().map_err(|error| Error::Certificate { folder: folder.to_owned(), cause: error.to_string() })?;

@@ -172,8 +172,9 @@ mod tests {
                 ..Grant::default()
             }
         });
-        let memory = &describe(gpu, &Report::default(), &Vec::from_iter(&grant), Gates { shares: true, taints: true }).device["capacity"]
-            [MEMORY];
+        let memory =
+            &describe(gpu, &Report::default(), &Vec::from_iter(&grant), Gates { shares: true, taints: true })
+                .device["capacity"][MEMORY];
         [&memory["value"], &memory["requestPolicy"]["default"]]
             .map(|quantity| memory_in(quantity).unwrap().0 >> 30)
     }
