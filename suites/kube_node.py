@@ -68,7 +68,9 @@ def podman(cluster, devices, script):
     options = ["--rm", "--network=none", "--user=4321", "--ulimit=nofile=1024:1024"]
     options += ["--ulimit=nproc=1024:1024", *(f"--device={name}" for name in devices)]
     engine = ["podman", "--storage-driver=vfs", "--events-backend=none", "--cgroup-manager=cgroupfs"]
-    return cluster.on_node(*engine, "run", *options, "--rootfs", cluster.folder / "base", "/bin/sh", "-c", script)
+    joining = 'for group in /sys/fs/cgroup/*/cgroup.procs; do echo $$ > $group; done; exec "$@"'
+    command = [*engine, "run", *options, "--rootfs", cluster.folder / "base", "/bin/sh", "-c", script]
+    return [*cluster.kubelet.prefix("--cgroup"), "sh", "-c", joining, "sh", *command]
 
 
 def gpus_in(said):

@@ -50,7 +50,7 @@ def devices(cluster):
 
 
 def grants(cluster):
-    return on_node(cluster, "ls /run/cdi/gpuyard-for-* /var/lib/gpuyard-kube/claims/*").stdout.split()
+    return on_node(cluster, "ls /run/cdi/gpuyard-for-* /var/lib/gpuyard-kube/grants/*").stdout.split()
 
 
 def claim_of(cluster, name):

@@ -60,7 +60,7 @@ impl NodeAgent {
             None => dra::pod_uses(&self.shared, &sample),
         };
         let mut handover = self.shared.handover();
-        let checked = handover.check(&sample.devices);
+        let checked = handover.check(&sample.devices, sample.driver_version.as_deref());
         handover.follow_guards(&report::of(&sample));
         let mut peaks = lock(&self.peaks);
         let before = std::mem::take(&mut *peaks);

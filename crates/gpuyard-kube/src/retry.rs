@@ -45,6 +45,45 @@ impl Backoff {
     }
 }
 
+/// Why a change wasn't made.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Api(#[from] Error),
+    /// It may be possible in a moment.
+    #[error("{0}")]
+    Busy(String),
+    #[error("{0}")]
+    Refused(String),
+}
+
+/// Repeats `attempt` after conflicts, throttling and the like, for as long as there is `patience`.
+pub async fn persist<T, F: Future<Output = Result<T, Failure>>>(
+    patience: Duration,
+    mut attempt: impl FnMut() -> F,
+) -> Result<T, Failure> {
+    let (began, mut backoff) = (Instant::now(), Backoff::default());
+    loop {
+        let failure = match attempt().await {
+            Ok(done) => return Ok(done),
+            Err(failure) => failure,
+        };
+        let pause = match &failure {
+            Failure::Busy(_) | Failure::Api(Error::Answered { code: 409, .. }) => Some(
+                (began.elapsed() / 4)
+                    .clamp(Duration::from_millis(20), Duration::from_millis(500))
+                    .mul_f64(0.5 + fastrand::f64()),
+            ),
+            Failure::Api(error) if error.is_transient() => backoff.failed(error, Instant::now()),
+            Failure::Api(_) | Failure::Refused(_) => None,
+        };
+        match pause.filter(|pause| began.elapsed() + *pause < patience) {
+            Some(pause) => tokio::time::sleep(pause).await,
+            None => return Err(failure),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

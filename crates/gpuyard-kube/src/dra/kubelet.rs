@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use gpuyard_core::units::Bytes;
 use hyper::body::Incoming;
@@ -20,21 +21,25 @@ use crate::grpc::registration::{Identity, Nothing, Verdict};
 use crate::model::objects::ObjectName;
 use crate::model::records::{Gpu, Report};
 use crate::node::grants::{self, Grant, Portion};
-use crate::node::{Complaint, Sample, Shared, report};
+use crate::node::{Complaint, Shared};
+use crate::retry::{Failure, persist};
 
 /// The kubelet sends the socket's path, with `%2F` for each slash, as the host's name. That is valid only before an `@`.
 const SOCKET: &str = "plugins_registry/gpu@gpuyard.io.sock";
 
+/// The kubelet waits for 45 seconds, and after a failure doesn't ask again for a minute.
+const PATIENCE: Duration = Duration::from_secs(20);
+
 #[derive(Clone)]
 struct Driver {
     shared: Arc<Shared>,
-    samples: watch::Receiver<Sample>,
+    reports: watch::Receiver<Report>,
 }
 
 /// It never returns. It begins with the first sample, since nothing can be prepared before.
-pub async fn serve(shared: Arc<Shared>, mut samples: watch::Receiver<Sample>) {
+pub async fn serve(shared: Arc<Shared>, mut reports: watch::Receiver<Report>) {
     let path = shared.settings.kubelet_dir.join(SOCKET);
-    let driver = Driver { shared, samples: samples.clone() };
+    let driver = Driver { shared, reports: reports.clone() };
     let route = tower::service_fn(move |request: hyper::Request<Incoming>| {
         match request.uri().path().starts_with("/pluginregistration.") {
             true => RegistrationServer::new(driver.clone()).call(request),
@@ -42,7 +47,7 @@ pub async fn serve(shared: Arc<Shared>, mut samples: watch::Receiver<Sample>) {
         }
     });
     let (mut served, mut complaint) = (None::<Served>, Complaint::default());
-    while samples.changed().await.is_ok() {
+    while reports.changed().await.is_ok() {
         if !served.as_ref().is_some_and(Served::is_reachable) {
             let started = Served::start(path.clone(), route.clone());
             complaint.set(started.as_ref().err().cloned());
@@ -80,8 +85,10 @@ impl DraPlugin for Driver {
         claims: Request<Claims>,
     ) -> Result<Response<Preparations>, Status> {
         let mut by_uid = BTreeMap::new();
+        let began = Instant::now();
         for claim in claims.into_inner().claims {
-            let preparation = match self.prepare(&claim).await {
+            let patience = PATIENCE.saturating_sub(began.elapsed());
+            let preparation = match persist(patience, || self.prepare(&claim)).await {
                 Ok(devices) => Preparation { devices, error: String::new() },
                 Err(cause) => {
                     tracing::warn!("can't prepare claim {}/{}: {cause}", claim.namespace, claim.name);
@@ -105,13 +112,13 @@ impl Driver {
     async fn prepare(
         &self,
         ClaimName { namespace, name, uid }: &ClaimName,
-    ) -> Result<Vec<PreparedDevice>, String> {
+    ) -> Result<Vec<PreparedDevice>, Failure> {
         let name = ObjectName { namespace: namespace.clone(), name: name.clone() };
-        let found =
-            self.shared.server.get(Kind::ResourceClaim, &name).await.map_err(|error| error.to_string())?;
-        let found =
-            found.filter(|claim| claim.metadata.uid.as_ref() == Some(uid)).ok_or("it has been deleted")?;
-        let report = report::of(&self.samples.borrow());
+        let found = self.shared.server.get(Kind::ResourceClaim, &name).await?;
+        let found = found
+            .filter(|claim| claim.metadata.uid.as_ref() == Some(uid))
+            .ok_or(Failure::Refused("it has been deleted".to_owned()))?;
+        let report = self.reports.borrow().clone();
         let node = &self.shared.settings.node;
         let mut handover = self.shared.handover();
 
@@ -125,7 +132,7 @@ impl Driver {
             let portion = match earlier {
                 Some(portion) => portion.clone(),
                 None => {
-                    let gpu = usable_gpu(&report, node, &result)?;
+                    let gpu = usable_gpu(&report, node, &result).map_err(Failure::Refused)?;
                     let portion = Portion {
                         uuid: gpu.device.key().0,
                         memory: claim::share_of(&found, &result),
@@ -137,7 +144,7 @@ impl Driver {
                         .grants()
                         .map(|(_, grant)| grant)
                         .filter(|grant| grant.owner != *uid && !result.admin_access);
-                    check_room(gpu, &portion, others)?;
+                    check_room(gpu, &portion, others).map_err(Failure::Busy)?;
                     portion
                 }
             };
@@ -157,7 +164,7 @@ impl Driver {
 
         let mut devices = Vec::new();
         for (request, grant) in grants {
-            let mut names = handover.give(&request, grant.clone())?.cdi_devices;
+            let mut names = handover.give(&request, grant.clone()).map_err(Failure::Refused)?.cdi_devices;
             let mut own = names.pop();
             for (portion, cdi_device) in grant.gpus.into_iter().zip(names) {
                 let name = device_name(&portion.uuid);
@@ -187,8 +194,11 @@ fn usable_gpu<'a>(report: &'a Report, node: &str, result: &claim::Allocated) -> 
     }
 }
 
-/// The scheduler forgets a claim that is deleted by force, though its pod may still run. The kubelet tries again.
+/// The scheduler forgets a claim that is deleted by force, though its pod  may still run.
 fn check_room<'a>(gpu: &Gpu, new: &Portion, others: impl Iterator<Item = &'a Grant>) -> Result<(), String> {
+    if let Some(pod) = &gpu.lent_to {
+        return Err(format!("a device plugin has given GPU {} to pod {pod}", gpu.device.label()));
+    }
     let key = gpu.device.key();
     let mut shares: Vec<_> = others
         .filter(|grant| grant.books())

@@ -18,7 +18,7 @@ use crate::api::{Kind, unless_missing};
 use crate::connection::answer;
 use crate::model::records::{Report, Uid};
 use crate::node::grants::Grant;
-use crate::node::{Complaint, Labels, PUBLISH_EVERY, Sample, Shared, report};
+use crate::node::{Complaint, Labels, PUBLISH_EVERY, Shared};
 use crate::retry::Backoff;
 use crate::watch::{Change, follow};
 
@@ -44,7 +44,7 @@ fn selector(shared: &Shared) -> String {
 }
 
 /// It never returns.
-pub async fn publish(shared: Arc<Shared>, samples: watch::Receiver<Sample>) {
+pub async fn publish(shared: Arc<Shared>, reports: watch::Receiver<Report>) {
     // A kubelet that starts deletes them all.
     let has_lost_one = Arc::new(AtomicBool::new(false));
     let flag = has_lost_one.clone();
@@ -68,7 +68,7 @@ pub async fn publish(shared: Arc<Shared>, samples: watch::Receiver<Sample>) {
         (Backoff::default(), Complaint::default(), Complaint::default());
     loop {
         tokio::time::sleep(PUBLISH_EVERY).await;
-        let report = report::of(&samples.borrow());
+        let report = reports.borrow().clone();
         if report.gpus.is_empty() && report.problem.is_none() {
             continue;
         }
@@ -161,13 +161,15 @@ impl Publisher {
         for grant in grants {
             let Some(request) = grant.claim.clone() else { continue };
             let found = self.shared.server.get(Kind::ResourceClaim, &request.claim).await?;
-            let pods = found
-                .filter(|claim| claim.metadata.uid.as_ref() == Some(&grant.owner))
-                .map(|claim| claim::pods_of(&claim));
+            let is_in_use = |claim: &DynamicObject| {
+                claim.metadata.uid.as_ref() == Some(&grant.owner)
+                    && claim.data["status"]["reservedFor"].is_array()
+            };
+            let pods = found.filter(is_in_use).map(|claim| claim::pods_of(&claim));
             let mut handover = self.shared.handover();
             // The kubelet may have taken it back meanwhile.
             let is_held = handover.grants().any(|(_, held)| *held == grant);
-            match pods.filter(|pods| !pods.is_empty()) {
+            match pods {
                 Some(pods) if is_held => _ = handover.give(&request.name, Grant { pods, ..grant }),
                 None if !grant.pods.keys().any(|uid| on_gpus.contains(uid)) => {
                     handover.take_back(|held| *held == grant)

@@ -136,7 +136,7 @@ pub fn describe(gpu: &Gpu, report: &Report, grants: &[&Grant], gates: Gates) -> 
         None => {}
     }
     let is_faulty = report.problem.is_some() || gpu.device.problem().is_some();
-    let cause = match (is_faulty, is_taken && !gates.shares) {
+    let cause = match (is_faulty, gpu.lent_to.is_some() || (is_taken && !gates.shares)) {
         (true, _) => Some(if report.problem.is_some() { "node" } else { "faulty" }),
         (false, true) => Some("in-use"),
         (false, false) => None,
@@ -199,6 +199,7 @@ mod tests {
         assert_eq!(with(&faulty, true, true).device["taints"][0]["value"], "faulty");
         assert_eq!(with(&gpu(30, 0), false, true).device["taints"][0]["value"], "in-use");
         assert!(with(&faulty, true, false).is_withheld && with(&gpu(30, 0), false, false).is_withheld);
+        assert!(with(&Gpu { lent_to: Some(Default::default()), ..gpu(0, 0) }, true, false).is_withheld);
         assert!(!with(&gpu(1, 0), false, false).is_withheld && !with(&faulty, true, true).is_withheld);
     }
 }

@@ -29,7 +29,14 @@ struct Rules<T> {
     #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
     rule: Option<T>,
     #[serde(rename = "preferredDuringSchedulingIgnoredDuringExecution")]
-    preferences: Option<Vec<IgnoredAny>>,
+    preferences: Option<Vec<Preference>>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+struct Preference {
+    /// It is empty in one that is about other pods.
+    preference: Term,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -98,30 +105,47 @@ impl Requirement {
     }
 }
 
-impl Constraints {
-    pub fn allow(&self, name: &str, node: &Node) -> bool {
-        let label = |key: &String| node.labels.get(key).map(String::as_str);
-        let matches = |term: &Term| {
-            !(term.match_expressions.is_empty() && term.match_fields.is_empty())
-                && term.match_expressions.iter().all(|rule| rule.holds(label(&rule.key)))
-                && term.match_fields.iter().all(|rule| rule.holds(Some(name)))
-        };
-        let tolerates = |taint: &Taint| {
-            self.tolerations.iter().any(|it| {
-                (it.effect.is_empty() || it.effect == taint.effect)
-                    && (it.key.is_empty() || it.key == taint.key)
-                    && (it.operator == "Exists" || it.value == taint.value)
-            })
-        };
-        !node.is_cordoned
-            && self.node_selector.iter().all(|(key, value)| label(key) == Some(value))
+impl Term {
+    fn matches(&self, name: &str, node: &Node) -> bool {
+        !(self.match_expressions.is_empty() && self.match_fields.is_empty())
             && self
-                .affinity
-                .node_affinity
-                .rule
-                .as_ref()
-                .is_none_or(|selector| selector.node_selector_terms.iter().any(matches))
-            && node.taints.iter().filter(|taint| taint.effect != "PreferNoSchedule").all(tolerates)
+                .match_expressions
+                .iter()
+                .all(|rule| rule.holds(node.labels.get(&rule.key).map(String::as_str)))
+            && self.match_fields.iter().all(|rule| rule.holds(Some(name)))
+    }
+}
+
+impl Constraints {
+    fn tolerate(&self, taint: &Taint) -> bool {
+        self.tolerations.iter().any(|it| {
+            (it.effect.is_empty() || it.effect == taint.effect)
+                && (it.key.is_empty() || it.key == taint.key)
+                && (it.operator == "Exists" || it.value == taint.value)
+        })
+    }
+
+    pub fn allow(&self, name: &str, node: &Node) -> bool {
+        let required = self.affinity.node_affinity.rule.as_ref();
+        !node.is_cordoned
+            && self.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
+            && required.is_none_or(|selector| {
+                selector.node_selector_terms.iter().any(|term| term.matches(name, node))
+            })
+            && node.taints.iter().all(|taint| taint.effect == "PreferNoSchedule" || self.tolerate(taint))
+    }
+
+    /// Whether the node is one that it prefers, if there are such, and has no taint that it would rather avoid.
+    pub fn like(&self, name: &str, node: &Node) -> bool {
+        let affinity = &self.affinity.node_affinity;
+        (!affinity.has_preferences()
+            || affinity.preferences.iter().flatten().any(|it| it.preference.matches(name, node)))
+            && node.taints.iter().all(|taint| self.tolerate(taint))
+    }
+
+    /// It can run only beside certain pods.
+    pub fn require_company(&self) -> bool {
+        self.affinity.pod_affinity.rule.as_ref().is_some_and(|rules| !rules.is_empty())
     }
 
     /// It may not share a node with certain pods, which in a gang are usually the others.

@@ -40,6 +40,7 @@ pub struct Job {
     at_once: usize,
     /// Otherwise some of its pods start only when others have ended, so they can't depend on each other.
     runs_all_at_once: bool,
+    has_finished_pods: bool,
 }
 
 #[derive(Default)]
@@ -66,7 +67,11 @@ impl Job {
         let failed = job.data["status"]["failedIndexes"].as_str().map_or(0, count_indexes);
         let left =
             completions.saturating_sub(number("status", "succeeded").unwrap_or(0).saturating_add(failed));
-        Self { at_once: parallelism.min(left), runs_all_at_once: parallelism >= completions }
+        Self {
+            at_once: parallelism.min(left),
+            runs_all_at_once: parallelism >= completions,
+            has_finished_pods: left < completions,
+        }
     }
 }
 
@@ -130,6 +135,11 @@ impl Gangs {
             gang.members.iter().filter_map(|uid| self.memberships.get(uid)?.job.as_ref()).collect();
         let by_jobs = jobs.iter().filter_map(|uid| self.jobs.get(*uid)).map(|job| job.at_once).sum::<usize>();
         let size = match (&own.name, declared) {
+            (_, Some(size))
+                if jobs.iter().any(|uid| self.jobs.get(*uid).is_some_and(|job| job.has_finished_pods)) =>
+            {
+                size.min(by_jobs)
+            }
             (_, Some(size)) => size,
             (GangName::Job(uid), None) => match self.jobs.get(uid) {
                 Some(job) if job.runs_all_at_once => job.at_once,
@@ -170,6 +180,7 @@ mod tests {
         assert_eq!(size(all(), json!({"succeeded": 2, "failedIndexes": "1,3-5"}), json!({})), Ok(Some(2)));
         assert_eq!(size(json!({"parallelism": 8, "completions": 99}), json!({}), json!({})), Ok(None));
         assert_eq!(size(all(), json!({}), json!({SIZE: "1"})), Ok(None));
+        assert_eq!(size(all(), json!({"succeeded": 7}), json!({SIZE: "8"})), Ok(None));
         assert!(size(all(), json!({}), json!({SIZE: "many"})).unwrap_err().contains("must be a number"));
     }
 }

@@ -53,6 +53,13 @@ pub struct Container {
     pub resources: Resources,
     /// `Always` makes an init container run beside the others.
     pub restart_policy: Option<String>,
+    pub ports: Vec<Port>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Port {
+    pub host_port: u32,
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -83,11 +83,15 @@ impl Booking {
 }
 
 impl Report {
+    pub fn has_lapsed(&self, now: Millis) -> bool {
+        now - self.time_ms > REPORT_LASTS
+    }
+
     /// Why no pod may be placed by it.
     pub fn objection(&self, now: Millis) -> Option<&str> {
         self.problem
             .as_deref()
-            .or((now - self.time_ms > REPORT_LASTS).then_some("its gpuyard node agent has stopped reporting"))
+            .or(self.has_lapsed(now).then_some("its gpuyard node agent has stopped reporting"))
     }
 }
 

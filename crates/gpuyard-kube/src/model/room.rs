@@ -12,6 +12,18 @@ use super::view::{GpuPod, View};
 pub type Attitude<'a> = &'a dyn Fn(&Uid, &GpuPod) -> Mobility;
 
 impl View {
+    /// Whether its gang runs, and lacks pods.
+    pub fn has_split_gang(&self, uid: &str) -> bool {
+        let Ok(Some((members, size))) = self.gangs.around(uid) else { return false };
+        let placed: Vec<_> = members.iter().filter(|member| !self.pending.contains(*member)).collect();
+        placed.len() < size && placed.iter().any(|member| self.gpu_pod(member).is_some())
+    }
+
+    /// No room is kept from the rest of a gang that runs, since whoever waits for that gang's end would wait for ever.
+    pub fn precedence(&self, uid: &str, priority: i32) -> i32 {
+        if self.has_split_gang(uid) { i32::MAX } else { priority }
+    }
+
     /// The waiting pods that must get their GPUs when this one does, with this one first. The error says why it must wait.
     pub fn party_of(&self, uid: &Uid) -> Result<Vec<Uid>, String> {
         let mut party = vec![uid.clone()];
@@ -74,13 +86,25 @@ impl View {
         };
         let mobility = |who| running(who).map_or(Mobility::Fixed, |(uid, pod)| attitude(uid, pod));
         let priority = members.iter().map(|pod| pod.priority).min()?;
-        let mut find = |keep_apart| {
-            find_room(fleet, &Newcomers { needs: &needs, priority, keep_apart }, mobility, may_use)
+        let must_part = members.iter().any(|pod| pod.must_part);
+        let is_gang = members.len() > 1;
+        let would_part = is_gang && members.iter().any(|pod| pod.constraints.prefer_distance());
+        let is_liked = |who, site: usize| match (who, &sites[site].node) {
+            (Who::Newcomer(at), Some(node)) => members[at].constraints.like(&sites[site].name, node),
+            _ => true,
         };
-
-        let must_part = members.iter().any(|pod| pod.constraints.require_distance());
-        let would_part = members.len() > 1 && members.iter().any(|pod| pod.constraints.prefer_distance());
-        let places = would_part.then(|| find(true)).flatten().or_else(|| find(must_part))?;
+        // kube-scheduler weighs a single pod's soft rules. A gang's are given up one after the other.
+        let tries = [
+            (would_part, true, true),
+            (would_part, true, false),
+            (is_gang, must_part, true),
+            (true, must_part, false),
+        ];
+        let places =
+            tries.into_iter().filter(|(is_tried, ..)| *is_tried).find_map(|(_, keep_apart, is_choosy)| {
+                let may_use = |who, site| may_use(who, site) && (!is_choosy || is_liked(who, site));
+                find_room(fleet, &Newcomers { needs: &needs, priority, keep_apart }, mobility, may_use)
+            })?;
         let charge = places.iter().map(|place| site::charge(&place.grant)).sum();
         left.is_none_or(|left| left >= charge).then_some(places)
     }

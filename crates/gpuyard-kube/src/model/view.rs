@@ -31,6 +31,8 @@ pub struct GpuPod {
     pub ask: Ask,
     pub priority: i32,
     pub constraints: Constraints,
+    /// It can't be on one node with others like it, by its affinity or for its host ports.
+    pub must_part: bool,
     pub scheduler: String,
     /// It has opted in, and a controller will make another.
     pub is_evictable: bool,
@@ -57,6 +59,7 @@ pub struct Site {
     kept: BTreeMap<Uid, (i32, Booking)>,
     /// The rest follows from those.
     pub objection: Option<String>,
+    had_live_report: bool,
     /// NVIDIA's device plugin offers its GPUs.
     pub is_anothers: bool,
     /// Whose each of the fleet's grants is.
@@ -109,8 +112,9 @@ impl Site {
     fn others_report(&self, resource: &str) -> Option<Report> {
         let node = self.node.as_ref()?;
         let is_anothers = match &self.report {
-            Some(report) => report.as_ref().is_ok_and(|report| report.has_other_plugin),
-            None => node.labels.get(ENABLED).is_none_or(|value| value != "true"),
+            Some(Ok(report)) if !report.has_lapsed(now()) => report.has_other_plugin,
+            Some(Err(_)) => false,
+            _ => node.labels.get(ENABLED).is_none_or(|value| value != "true"),
         };
         other_plugin::report(Some(node).filter(|_| is_anothers)?, resource)
     }
@@ -148,6 +152,8 @@ impl GpuPod {
             created: Millis(created.unwrap_or(0)),
             is_unschedulable: conditions
                 .any(|it| it.r#type == "PodScheduled" && it.reason == "Unschedulable"),
+            must_part: pod.spec.constraints.require_distance()
+                || pod.spec.containers.iter().flat_map(|it| &it.ports).any(|port| port.host_port > 0),
             scheduler: pod.spec.scheduler_name,
             constraints: pod.spec.constraints,
         }
@@ -293,9 +299,7 @@ impl View {
     /// Call now and then, for what lapses.
     pub fn age(&mut self) {
         let has_lapsed = |site: &Site| {
-            site.objection.is_none()
-                && !site.is_anothers
-                && site.report.iter().flatten().any(|report| report.objection(now()).is_some())
+            site.had_live_report && site.report.iter().flatten().any(|report| report.has_lapsed(now()))
         };
         self.changed.extend(
             self.sites.iter().enumerate().filter(|(_, site)| has_lapsed(site)).map(|(number, _)| number),
@@ -341,6 +345,7 @@ impl View {
                     || ledger.any(|ledger| ledger.bookings.get(uid).is_some_and(|it| !it.is_hold)))
         };
         site.assumed.retain(|uid, booking| booking.stands() && !is_recorded(uid));
+        site.had_live_report = site.report.iter().flatten().any(|report| !report.has_lapsed(now()));
         site.objection = match (&site.report, &site.ledger) {
             _ if is_anothers => None,
             (None, _) => Some(NO_AGENT.to_owned()),

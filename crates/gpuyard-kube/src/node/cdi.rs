@@ -66,6 +66,22 @@ struct SpecDevice {
     container_edits: Value,
 }
 
+impl Spec {
+    /// One that was written before an upgrade names libraries that are gone, and would fail every container.
+    fn is_for_another_driver(&self, running: Option<&str>) -> bool {
+        let paths = self.container_edits["mounts"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|mount| mount["hostPath"].as_str());
+        let versions: Vec<_> = paths
+            .filter_map(|path| Some(path.rsplit_once("/libcuda.so.")?.1))
+            .filter(|version| version.contains('.'))
+            .collect();
+        running.is_some_and(|running| !versions.is_empty() && !versions.contains(&running))
+    }
+}
+
 /// The others' files, each with its size and time, by which a change is noticed.
 pub type Listing = Vec<(PathBuf, u64, Option<SystemTime>)>;
 
@@ -113,6 +129,7 @@ pub fn resolve(
     wish: &Cdi,
     listing: &Listing,
     gpus: &[&Device],
+    driver_version: Option<&str>,
     own_folder: &Path,
 ) -> Result<Option<String>, String> {
     let wanted = match wish {
@@ -124,6 +141,9 @@ pub fn resolve(
     let mut damage = String::new();
     for file in listing {
         match read(file) {
+            Ok(spec) if spec.is_for_another_driver(driver_version) => {
+                damage = format!("; {} is for another version of the driver", file.0.display())
+            }
             Ok(spec) => specs.push((file.0.parent(), spec)),
             Err(problem) => damage = format!("; {problem}"),
         }
@@ -223,7 +243,7 @@ mod tests {
         for (number, text) in files.iter().enumerate() {
             fs::write(folder.path().join(format!("{number}.yaml")), text).unwrap();
         }
-        resolve(&wish, &list(&[folder.path().to_owned()]), &[&gpu()], folder.path())
+        resolve(&wish, &list(&[folder.path().to_owned()]), &[&gpu()], Some("580.2"), folder.path())
     }
 
     #[test]
@@ -232,6 +252,11 @@ mod tests {
         assert_eq!(resolved(Cdi::IfFound, &[OPERATOR, &windows]), Ok(Some(NVIDIAS.into())));
         assert_eq!(resolved(Cdi::IfFound, &[OPERATOR]), Ok(Some(DERIVED.into())));
         assert_eq!(resolved(Cdi::IfFound, &[]), Ok(None));
+        let made_for = |version| {
+            format!("{TOOLKIT}containerEdits: {{mounts: [{{hostPath: /lib/libcuda.so.{version}}}]}}")
+        };
+        assert_eq!(resolved(Cdi::IfFound, &[&made_for("580.2")]), Ok(Some(NVIDIAS.into())));
+        assert_eq!(resolved(Cdi::IfFound, &[&made_for("570.1")]), Ok(None));
         assert_eq!(resolved(Cdi::Never, &[TOOLKIT]), Ok(None));
         assert!(resolved(Cdi::Required, &[TOOLKIT, TOOLKIT]).is_err());
         assert!(resolved(Cdi::Required, &["kind: ["]).unwrap_err().contains("0.yaml can't be read"));

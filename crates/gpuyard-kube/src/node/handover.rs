@@ -14,7 +14,7 @@ use serde_json::json;
 use super::Folders;
 use super::cdi::{self, Cdi, Listing};
 use super::grants::{self, Grant};
-use crate::api::Mode;
+
 use crate::model::records::{Report, Uid};
 
 /// What a container is to be started with.
@@ -44,7 +44,6 @@ struct Held {
 pub struct Handover {
     wish: Cdi,
     folders: Folders,
-    mode: Mode,
     /// The files and the GPUs for which `kind` was worked out.
     checked: Option<(Listing, Vec<DeviceKey>)>,
     kind: Result<Option<String>, String>,
@@ -56,12 +55,11 @@ pub struct Handover {
 }
 
 impl Handover {
-    pub fn new(wish: Cdi, folders: Folders, mode: Mode) -> Self {
+    pub fn new(wish: Cdi, folders: Folders) -> Self {
         let kind = Err("its GPUs have yet to be read".to_owned());
         let mut handover = Self {
             wish,
             folders,
-            mode,
             checked: None,
             kind,
             guard: None,
@@ -76,7 +74,7 @@ impl Handover {
     }
 
     fn store(&self) -> PathBuf {
-        self.folders.state.join(if self.mode == Mode::Dra { "claims" } else { "containers" })
+        self.folders.state.join("grants")
     }
 
     fn paths(&self, name: &str) -> [PathBuf; 3] {
@@ -98,7 +96,7 @@ impl Handover {
     }
 
     /// The error says why no GPU can be handed over.
-    pub fn check(&mut self, devices: &[Device]) -> Result<(), String> {
+    pub fn check(&mut self, devices: &[Device], driver_version: Option<&str>) -> Result<(), String> {
         let usable = |gpu: &&Device| gpu.takes_jobs() && gpu.uuid.is_some() && gpu.problem().is_none();
         let minor_of = |instance: &Device| {
             devices.iter().filter(|gpu| gpu.index == instance.index).find_map(|gpu| gpu.minor)
@@ -109,7 +107,13 @@ impl Handover {
         if let Some((listing, _)) =
             now.as_ref().filter(|_| !gpus.is_empty() && (now != self.checked || self.kind.is_err()))
         {
-            let kind = cdi::resolve(&self.wish, listing, &Vec::from_iter(&gpus), &self.folders.specs[1]);
+            let kind = cdi::resolve(
+                &self.wish,
+                listing,
+                &Vec::from_iter(&gpus),
+                driver_version,
+                &self.folders.specs[1],
+            );
             match &kind {
                 _ if kind == self.kind => {}
                 Ok(Some(kind)) => tracing::info!("GPUs are handed over as CDI devices of the kind {kind}"),
@@ -153,8 +157,7 @@ impl Handover {
     pub fn give(&mut self, part: &str, grant: Grant) -> Result<Given, String> {
         let mut variables = grant.variables();
         // A runtime that knows CDI replaces this, and one that doesn't needs it.
-        let visible =
-            if matches!(self.wish, Cdi::Required | Cdi::Kind(_)) { "void".to_owned() } else { grant.uuids() };
+        let visible = if matches!(self.wish, Cdi::Kind(_)) { "void".to_owned() } else { grant.uuids() };
         variables.insert("NVIDIA_VISIBLE_DEVICES".to_owned(), visible);
         let Some(kind) = self.kind.clone()? else { return Ok(Given { cdi_devices: Vec::new(), variables }) };
 
@@ -286,7 +289,7 @@ mod tests {
             Folders { specs: [at("etc"), at("run/cdi")], state: at("state"), ledgers: at("run/own") };
         let gpus = [Device { uuid: Some(UUID.into()), ..Device::default() }];
         let start = || {
-            let mut handover = Handover::new(Cdi::Required, folders.clone(), Mode::Classic);
+            let mut handover = Handover::new(Cdi::Required, folders.clone());
             handover.set_guard(Some(at("guard")));
             handover
         };
@@ -298,11 +301,11 @@ mod tests {
         };
         let grant = Grant { owner: "pod".into(), gpus: vec![share], ..Grant::default() };
         let mut handover = start();
-        assert!(handover.check(&gpus).is_err() && handover.give("0", grant.clone()).is_err());
+        assert!(handover.check(&gpus, None).is_err() && handover.give("0", grant.clone()).is_err());
 
         let spec = json!({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [{"name": UUID, "containerEdits": {}}]});
         cdi::replace(&at("etc/nvidia.json"), &spec).unwrap();
-        handover.check(&gpus).unwrap();
+        handover.check(&gpus, None).unwrap();
         let given = handover.give("0", grant).unwrap();
         assert_eq!(
             given.cdi_devices,
@@ -310,12 +313,12 @@ mod tests {
         );
         assert_eq!(
             [&given.variables["NVIDIA_VISIBLE_DEVICES"], &given.variables["GPUYARD_MEM_FRACTION"]],
-            ["void", "0.2500"]
+            [UUID, "0.2500"]
         );
 
         fs::remove_dir_all(at("run")).unwrap();
         let mut handover = start();
-        handover.check(&gpus).unwrap();
+        handover.check(&gpus, None).unwrap();
         let paths = handover.paths("for-pod-0");
         assert!(paths.iter().all(|path| path.exists()));
         handover.take_back(|grant| grant.owner == "pod");

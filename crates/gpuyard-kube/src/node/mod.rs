@@ -3,6 +3,7 @@
 mod cdi;
 pub(crate) mod grants;
 pub(crate) mod handover;
+pub(crate) mod kubelet;
 pub(crate) mod report;
 
 use std::collections::BTreeMap;
@@ -61,6 +62,7 @@ pub struct Sample {
     pub devices: Vec<Device>,
     /// What is wrong with the driver.
     pub problem: Option<String>,
+    pub driver_version: Option<String>,
     pub consumers: Vec<Consumer>,
 }
 
@@ -85,7 +87,7 @@ impl Shared {
         } else {
             settings.cdi.clone()
         };
-        let handover = Mutex::new(Handover::new(cdi, Folders::default(), settings.mode));
+        let handover = Mutex::new(Handover::new(cdi, Folders::default()));
         Self { server, settings, handover, labels: Mutex::default() }
     }
 

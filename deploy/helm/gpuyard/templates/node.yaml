@@ -81,10 +81,9 @@ spec:
           volumeMounts:
             {{- if $isDra }}
             - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry}
-            {{- else }}
+            {{- end }}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
-            {{- end }}
             {{- range $name, $path := $folders }}
             - {name: {{ $name }}, mountPath: {{ $path }}, readOnly: {{ eq $name "fixed-specs" }}}
             {{- end }}
@@ -94,11 +93,10 @@ spec:
       volumes:
         {{- if $isDra }}
         - {name: plugins-registry, hostPath: {path: {{ $node.kubeletDir }}/plugins_registry}}
-        {{- else }}
+        {{- end }}
         # The kubelet keeps this one here whatever its --root-dir.
         - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins}}
         - {name: pod-resources, hostPath: {path: {{ $node.kubeletDir }}/pod-resources}}
-        {{- end }}
         {{- range $name, $path := $folders }}
         - {name: {{ $name }}, hostPath: {path: {{ $path }}, type: DirectoryOrCreate}}
         {{- end }}

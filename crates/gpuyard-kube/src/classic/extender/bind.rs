@@ -10,11 +10,12 @@ use serde_json::json;
 
 use super::filter::STARTING;
 use crate::api::Server;
-use crate::classic::booking::{Failure, OpenLedger, persist};
+use crate::classic::booking::OpenLedger;
 use crate::model::ask::Ask;
 use crate::model::objects::ObjectName;
 use crate::model::records::{Uid, now};
 use crate::model::view::NO_AGENT;
+use crate::retry::{Failure, persist};
 use crate::watch::Watched;
 
 /// For people to read. The booking that counts is in the node's ledger.

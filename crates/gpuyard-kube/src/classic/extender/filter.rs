@@ -88,7 +88,7 @@ pub fn filter<'a>(
             });
         }
     };
-    let (uid, priority) = (pod.uid().to_owned(), pod.spec.priority);
+    let (uid, priority) = (pod.uid().to_owned(), view.precedence(pod.uid(), pod.spec.priority));
     queue.note_question(&uid);
     queue.defend(view, priority);
     view.settle(std::slice::from_ref(&uid), priority);
@@ -133,7 +133,7 @@ fn place_in_gang(
     view.assume(&uid, None);
     match view.party_of(&uid)? {
         party if party.len() == 1 => Ok(None),
-        party => queue.place_gang(view, &party, pod.spec.priority, open).map(Some),
+        party => queue.place_gang(view, &party, view.precedence(&uid, pod.spec.priority), open).map(Some),
     }
 }
 

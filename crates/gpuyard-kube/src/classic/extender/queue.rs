@@ -111,12 +111,8 @@ impl Queue {
 
     /// Holds places for the rest of each gang that runs in part.
     fn rejoin_gangs(&self, view: &mut View) {
-        let has_begun = |uid: &Uid| {
-            let is_bound = |member: &Uid| view.gpu_pod(member).is_some() && !view.pending.contains(member);
-            matches!(view.gangs.around(uid), Ok(Some((members, _))) if members.iter().any(is_bound))
-        };
         let queue = view.queue(&self.scheduler, |_| true).into_iter().map(|(uid, _)| uid);
-        for uid in queue.filter(|uid| has_begun(uid)).cloned().collect::<Vec<_>>() {
+        for uid in queue.filter(|uid| view.has_split_gang(uid)).cloned().collect::<Vec<_>>() {
             if let (None, Ok(party)) = (view.assumed_site(&uid), view.party_of(&uid)) {
                 view.settle(&party, i32::MAX);
                 let places = view.room_for(&party, &staying, |_, _| true).unwrap_or_default();
@@ -138,7 +134,12 @@ impl Queue {
         let places =
             places.ok_or_else(|| format!("there is no room for all {} pods of its gang", party.len()))?;
         // A pod that kube-scheduler can't place, as for lack of a volume, would leave the others idle.
-        if !party.iter().all(|uid| self.waiters.get(uid).is_some_and(|waiter| waiter.was_asked_about)) {
+        // One that needs the company of another can't pass before that is bound.
+        let is_ready = |uid: &Uid| {
+            self.waiters.get(uid).is_some_and(|waiter| waiter.was_asked_about)
+                || view.gpu_pod(uid).is_some_and(|pod| pod.constraints.require_company())
+        };
+        if !party.iter().all(is_ready) {
             return Err("the other pods of its gang have yet to be tried".to_owned());
         }
         hold_places(view, party, &places);
@@ -167,7 +168,7 @@ impl Queue {
         for (_, uid, priority) in due {
             let would_fit = view.assumed_site(&uid).is_some()
                 || view.party_of(&uid).is_ok_and(|party| {
-                    view.settle(&party, priority);
+                    view.settle(&party, view.precedence(&uid, priority));
                     view.room_for(&party, &staying, |_, _| true).is_some()
                 });
             let waiter = self.waiters.entry(uid.clone()).or_default();
@@ -194,9 +195,9 @@ impl Queue {
 
 /// Many that can never be helped must not hide the rest, so of equal ones a few will do.
 pub fn first_of_each_kind(queue: Vec<(&Uid, &GpuPod)>) -> Vec<Uid> {
-    let mut seen = std::collections::BTreeMap::<&Needs, usize>::new();
-    let few = queue
-        .into_iter()
-        .filter(|(_, pod)| *seen.entry(&pod.ask.needs).and_modify(|count| *count += 1).or_insert(1) <= 4);
+    let mut seen = std::collections::BTreeMap::<_, usize>::new();
+    let few = queue.into_iter().filter(|(_, pod)| {
+        *seen.entry((&pod.name.namespace, &pod.ask.needs)).and_modify(|count| *count += 1).or_insert(1) <= 4
+    });
     few.take(MOST_KEPT_FOR).map(|(uid, _)| uid.clone()).collect()
 }

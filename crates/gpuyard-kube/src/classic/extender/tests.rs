@@ -236,3 +236,34 @@ fn a_node_of_nvidias_plugin_takes_as_many_whole_gpu_pods_as_it_has_gpus() {
     }
     assert!(cluster.schedule(&pod("shares", json!({GPU: 2, MEMORY: "1Gi"}))).is_err());
 }
+
+#[test]
+fn a_gangs_replaced_pod_gets_past_room_that_is_kept_for_one_who_waits_for_that_gang() {
+    let mut cluster = Cluster::with(&[8, 8]);
+    let low = gang("low", 2, &json!({GPU: 8}));
+    let urgent: Vec<_> = gang("urgent", 2, &json!({GPU: 8})).into_iter().map(|pod| ranked(pod, 9)).collect();
+    let bound = [&low[0], &low[1], &low[0], &urgent[0], &urgent[1]].map(|pod| cluster.schedule(pod).is_ok());
+    assert_eq!(bound, [false, true, true, false, false]);
+    cluster.view.forget_pod("low-0");
+    assert!(cluster.schedule(&pod("single", json!({GPU: 1}))).unwrap_err().contains("higher priority"));
+    assert!(cluster.schedule(&low[0]).is_ok());
+}
+
+#[test]
+fn a_gang_keeps_to_its_preferred_node_and_parts_for_host_ports() {
+    let nodes = |change: &dyn Fn(&mut Value)| {
+        let mut cluster = Cluster::with(&[8, 8]);
+        let mut members = gang("pair", 2, &json!({GPU: 1}));
+        members.iter_mut().for_each(change);
+        assert!(cluster.schedule(&members[0]).is_err());
+        let mut nodes = [1, 0].map(|at| cluster.schedule(&members[at]).unwrap()[0][4..6].to_owned());
+        nodes.sort();
+        nodes
+    };
+    assert_eq!(nodes(&|pod| pod["spec"]["containers"][0]["ports"] = json!([{"hostPort": 80}])), ["n0", "n1"]);
+    for node in ["n0", "n1"] {
+        let wish = json!([{"preference": {"matchFields": [{"operator": "In", "values": [node]}]}}]);
+        let affinity = json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wish}});
+        assert_eq!(nodes(&|pod| pod["spec"]["affinity"] = affinity.clone()), [node, node]);
+    }
+}

@@ -8,14 +8,15 @@ use std::time::Duration;
 use gpuyard_core::inventory::DeviceKey;
 use gpuyard_core::units::Millis;
 
-use super::service::slots_of;
 use super::{Plugin, State};
-use crate::classic::booking::{Failure, OpenLedger, persist};
+use crate::classic::booking::OpenLedger;
 use crate::grpc::pod_resources::KubeletPod;
 use crate::model::ask::Ask;
 use crate::model::objects::Pod;
 use crate::model::records::{Booking, Gpu};
 use crate::node::grants::{Grant, Portion};
+use crate::node::kubelet::slots_of;
+use crate::retry::{Failure, persist};
 
 /// The kubelet admits no other pod meanwhile, and fails this one if there is no answer.
 const PATIENCE: Duration = Duration::from_secs(15);

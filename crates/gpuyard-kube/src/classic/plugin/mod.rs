@@ -1,7 +1,7 @@
 //! The classic mode's node agent: a device plugin, and the publisher of the node's report.
 
 mod admission;
-mod kubelet;
+
 mod pods;
 mod service;
 
@@ -14,15 +14,16 @@ use gpuyard_core::text::count;
 use serde_json::json;
 use tokio::sync::watch;
 
-use self::kubelet::Kubelet;
-use super::booking::{Failure, OpenLedger};
+use super::booking::OpenLedger;
 use crate::grpc::Served;
 use crate::grpc::device_plugin::Offer;
 use crate::grpc::pod_resources::KubeletPod;
 use crate::model::objects::ObjectName;
 use crate::model::records::{HEARTBEAT, Ledger, REPORT_OF, Report, Uid};
+use crate::node::grants::Grant;
+use crate::node::kubelet::{Kubelet, foreign_owner};
 use crate::node::{Complaint, Labels, PUBLISH_EVERY, Sample, Shared, lock, report};
-use crate::retry::Backoff;
+use crate::retry::{Backoff, Failure};
 
 /// A pod is over its booking once this many samples in a row say so.
 const OVER_FOR: u32 = 3;
@@ -111,10 +112,8 @@ impl Plugin {
             served.retain(|_, served| served.is_reachable());
             misses = if kubelet_pods.is_ok() { 0 } else { misses.saturating_add(1) };
             let is_forgiven = !served.is_empty() && misses <= MISSES_FORGIVEN;
-            let conflict = other_plugin
-                .as_ref()
-                .map(|socket| format!("another device plugin ({socket}) offers its GPUs"));
-            let trouble = conflict.or(kubelet_pods.as_ref().err().filter(|_| !is_forgiven).cloned());
+            let trouble =
+                other_plugin.clone().or(kubelet_pods.as_ref().err().filter(|_| !is_forgiven).cloned());
 
             let mut report = report::of(&samples.borrow_and_update());
             report.problem = trouble.clone().or(report.problem);
@@ -125,8 +124,7 @@ impl Plugin {
                     state.kubelet_pods = kubelet_pods;
                 }
                 for gpu in &mut report.gpus {
-                    gpu.lent_to =
-                        pods::foreign_owner(&gpu.device, &state.kubelet_pods).map(|(pod, _)| pod.pod());
+                    gpu.lent_to = foreign_owner(&gpu.device, &state.kubelet_pods).map(|(pod, _)| pod.pod());
                 }
                 state.report = report.clone();
             }
@@ -209,9 +207,11 @@ impl Plugin {
                 self.shared.handover().grants().map(|(_, grant)| grant.owner.clone()).collect();
             let mut book = OpenLedger::open(server, node).await?;
             // One that was made while the pods were listed may be of a pod that isn't among them.
-            let is_gone =
-                |owner: &Uid| earlier.contains(owner) && book.pods.iter().all(|pod| pod.uid() != owner);
-            self.shared.handover().take_back(|grant| is_gone(&grant.owner));
+            let is_gone = |grant: &Grant| {
+                earlier.contains(&grant.owner)
+                    && book.pods.iter().all(|pod| !grant.pods.contains_key(pod.uid()))
+            };
+            self.shared.handover().take_back(is_gone);
             self.restore(&mut book);
             // Without a sound report, an empty ledger might be a false one.
             if book.exists() || report.problem.is_none() {

@@ -1,32 +1,12 @@
 //! Which pod has which GPU, by the ledger and by the kubelet's own list.
 
-use gpuyard_core::inventory::Device;
 use gpuyard_core::metrics::usage::PodUse;
 
-use super::service::is_slot;
 use crate::grpc::pod_resources::KubeletPod;
 use crate::model::records::{Ledger, Uid};
 use crate::node::Sample;
+use crate::node::kubelet::{foreign_owner, is_slot};
 use crate::node::report::pod_use;
-
-/// The pod and container that another plugin has given a GPU to. Its ids are UUIDs or indexes, with `::N` for a replica.
-pub fn foreign_owner<'a>(
-    gpu: &Device,
-    kubelet_pods: &'a [KubeletPod],
-) -> Option<(&'a KubeletPod, &'a String)> {
-    let names_it = |resource: &str, id: &String| {
-        let id = id.split("::").next().unwrap_or_default();
-        !is_slot(id)
-            && (gpu.uuid.as_deref() == Some(id)
-                || (resource.starts_with("nvidia.com/") && id == gpu.label().to_string()))
-    };
-    let mut containers =
-        kubelet_pods.iter().flat_map(|pod| pod.containers.iter().map(move |container| (pod, container)));
-    let found = containers.find(|(_, container)| {
-        container.devices.iter().any(|devices| devices.ids.iter().any(|id| names_it(&devices.resource, id)))
-    });
-    found.map(|(pod, container)| (pod, &container.name))
-}
 
 /// Those that the kubelet has, each with its uid if it is one of ours.
 pub fn uses(sample: &Sample, kubelet_pods: &[KubeletPod], ledger: &Ledger) -> Vec<(Option<Uid>, PodUse)> {

@@ -10,7 +10,6 @@ use gpuyard_core::inventory::{DeviceKey, mig_profile};
 use tonic::{Request, Response, Status};
 
 use super::Plugin;
-use super::kubelet::OPTIONS;
 use crate::grpc::Served;
 use crate::grpc::device_plugin::device_plugin_server::{DevicePlugin, DevicePluginServer};
 use crate::grpc::device_plugin::{
@@ -18,20 +17,11 @@ use crate::grpc::device_plugin::{
 };
 use crate::model::ask::MIG_PREFIX;
 use crate::model::records::Report;
-
-const SLOT_PREFIX: &str = "gpuyard-";
+use crate::node::kubelet::{OPTIONS, slots_of};
 
 struct Service {
     plugin: Arc<Plugin>,
     resource: String,
-}
-
-pub fn slots_of(gpu: &DeviceKey) -> String {
-    format!("{SLOT_PREFIX}{}-", gpu.0)
-}
-
-pub fn is_slot(id: &str) -> bool {
-    id.starts_with(SLOT_PREFIX)
 }
 
 /// By resource. A MIG instance is offered under its profile's name, and under `ours` for shares.

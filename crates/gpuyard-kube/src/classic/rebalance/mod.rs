@@ -13,9 +13,10 @@ use serde::Serialize;
 use self::plan::{Plan, Victim};
 use crate::Error;
 use crate::api::{Cluster, Server};
-use crate::classic::booking::{Failure, OpenLedger, persist};
+use crate::classic::booking::OpenLedger;
 use crate::metrics::{Metric, Metrics};
 use crate::model::records::{Booking, Uid, now};
+use crate::retry::{Failure, persist};
 use crate::watch::Watched;
 
 const PATIENCE: Duration = Duration::from_secs(10);

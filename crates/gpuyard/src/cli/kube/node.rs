@@ -93,7 +93,12 @@ impl Node {
             if problem.is_none() {
                 guard.tend(&agent, &inventory);
             }
-            let figures = agent.observe(Sample { devices: inventory.devices, problem, consumers });
+            let figures = agent.observe(Sample {
+                devices: inventory.devices,
+                driver_version: inventory.driver_version,
+                problem,
+                consumers,
+            });
             snapshot.pods = figures.pods;
             monitor.counted = Some(figures.counted).filter(|counted| !counted.is_empty());
         })

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use gpuyard_core::inventory::{Device, DeviceKey};
 use hyper::Uri;
 use tokio::net::UnixStream;
 
@@ -15,6 +16,7 @@ use crate::model::ask::MIG_PREFIX;
 use crate::model::objects::ObjectName;
 
 const PATIENCE: Duration = Duration::from_secs(5);
+const SLOT_PREFIX: &str = "gpuyard-";
 const ORIGIN: &str = "http://localhost";
 
 /// The kubelet asks which slots are best, and is told those of the pod's real GPUs.
@@ -43,6 +45,34 @@ where
         .await
         .unwrap_or_else(|_| Err("it doesn't answer".to_owned()));
     answer.map_err(|cause| format!("can't ask the kubelet at {}: {cause}", socket.display()))
+}
+
+/// How the ids of our own device plugin's slots of a GPU begin.
+pub fn slots_of(gpu: &DeviceKey) -> String {
+    format!("{SLOT_PREFIX}{}-", gpu.0)
+}
+
+pub fn is_slot(id: &str) -> bool {
+    id.starts_with(SLOT_PREFIX)
+}
+
+/// The pod and container that another plugin has given a GPU to. Its ids are UUIDs or indexes, with `::N` for a replica.
+pub fn foreign_owner<'a>(
+    gpu: &Device,
+    kubelet_pods: &'a [KubeletPod],
+) -> Option<(&'a KubeletPod, &'a String)> {
+    let names_it = |resource: &str, id: &String| {
+        let id = id.split("::").next().unwrap_or_default();
+        !is_slot(id)
+            && (gpu.uuid.as_deref() == Some(id)
+                || (resource.starts_with("nvidia.com/") && id == gpu.label().to_string()))
+    };
+    let mut containers =
+        kubelet_pods.iter().flat_map(|pod| pod.containers.iter().map(move |container| (pod, container)));
+    let found = containers.find(|(_, container)| {
+        container.devices.iter().any(|devices| devices.ids.iter().any(|id| names_it(&devices.resource, id)))
+    });
+    found.map(|(pod, container)| (pod, &container.name))
 }
 
 impl Kubelet {
@@ -77,14 +107,14 @@ impl Kubelet {
         Ok(call(&self.0.join("pod-resources/kubelet.sock"), list).await?.pods)
     }
 
-    /// The socket of another plugin for NVIDIA's GPUs, if one listens.
+    /// Says so, if another plugin for NVIDIA's GPUs listens.
     pub async fn other_plugin(&self) -> Option<String> {
         let entries = std::fs::read_dir(self.plugins()).into_iter().flatten().flatten();
         for name in entries.filter_map(|entry| entry.file_name().into_string().ok()).collect::<Vec<_>>() {
             if name.to_lowercase().contains("nvidia")
                 && UnixStream::connect(self.plugins().join(&name)).await.is_ok()
             {
-                return Some(name);
+                return Some(format!("another device plugin ({name}) offers its GPUs"));
             }
         }
         None
