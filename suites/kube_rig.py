@@ -119,19 +119,21 @@ class Kubernetes(Cluster):
             self.ok("POST", LEASES, {"metadata": {"name": f"{prefix}.{name}"} | marks})
 
     def add_dra_node(self, name, gpus, cpus="64", ram="512Gi", size=80 * GIB, model="H100"):
-        """The same, with the slices that a node agent would have written."""
+        """The same, with the slice that a node agent would have written."""
         offered = {"cpu": cpus, "memory": ram, "pods": "500"}
         self.ok("POST", "/api/v1/nodes", {"metadata": {"name": name}, "status": {"capacity": offered}})
+        placeholder = {"attributes": {"type": {"string": "placeholder"}}, "capacity": {"memory": {"value": "1Pi"}}}
+        devices = [placeholder | {"name": f"placeholder-{number}"} for number in range(32)]
         for index in range(gpus):
             uuid = f"GPU-{name}-{index}"
             texts = {"type": "gpu", "uuid": uuid, "model": model}
             attributes = {key: {"string": text} for key, text in texts.items()} | {"index": {"int": index}}
             memory = {"value": str(size), "requestPolicy": {"default": str(size), "validRange": {"min": "256Mi"}}}
             device = {"name": uuid.lower(), "attributes": attributes, "capacity": {"memory": memory}}
-            pool = {"name": f"{name}/{uuid.lower()}", "generation": 1, "resourceSliceCount": 1}
-            spec = {"driver": DRIVER, "nodeName": name, "pool": pool}
-            spec["devices"] = [device | {"allowMultipleAllocations": True}]
-            self.ok("POST", SLICES, {"metadata": {"name": uuid.lower()}, "spec": spec})
+            devices.append(device | {"allowMultipleAllocations": True})
+        pool = {"name": name, "generation": 1, "resourceSliceCount": 1}
+        spec = {"driver": DRIVER, "nodeName": name, "pool": pool, "devices": devices}
+        self.ok("POST", SLICES, {"metadata": {"name": name}, "spec": spec})
 
     def add_template(self, name, count=1, memory=None, device_class=DRIVER):
         wish = {"deviceClassName": device_class, "count": count}

@@ -15,6 +15,7 @@ from kube_node import (
     logs,
     on_node,
     pod,
+    podman,
 )
 from kube_rig import DRA_GATES, DRIVER, REAL, SLICES, claiming, pod_spec
 from rig import GIB, until
@@ -46,7 +47,8 @@ def cluster(installed):
 
 def devices(cluster):
     slices = cluster.ok("GET", f"{SLICES}?fieldSelector=spec.nodeName={REAL}")["items"]
-    return {gpu["attributes"]["uuid"]["string"]: gpu for each in slices for gpu in each["spec"]["devices"]}
+    listed = [device for each in slices for device in each["spec"]["devices"]]
+    return {gpu["attributes"]["uuid"]["string"]: gpu for gpu in listed if "uuid" in gpu["attributes"]}
 
 
 def grants(cluster):
@@ -123,6 +125,17 @@ def test_two_shares_and_a_whole_gpu_get_exactly_theirs_across_restarts_of_the_dr
     assert "forbidden" not in logs(cluster, "gpuyard_*")
 
 
+def test_a_claim_can_have_several_gpus_or_more_shares_than_there_are_gpus(cluster):
+    cluster.add_template("pair", 2)
+    cluster.add_template("many", 9, "8Gi")
+    run(cluster, "pair")
+    assert allocated(cluster, "pair") == cluster.uuids and len(prepared(cluster, "pair")) == 3
+    cluster.ok("DELETE", f"{PODS}/pair")
+    run(cluster, "many")
+    said = subprocess.check_output(podman(cluster, prepared(cluster, "many"), "env"), text=True)
+    assert f"GPUYARD_MEM_BYTES={72 * GIB}" in said
+
+
 def test_an_unchanged_pod_gets_a_whole_gpu(cluster):
     spec = pod_spec(0, schedulerName="default-scheduler", **THERE)
     spec["containers"][0]["resources"]["limits"] = {"nvidia.com/gpu": 1}
@@ -156,7 +169,7 @@ def test_outside_use_and_faults_are_published_and_deleted_slices_come_back(clust
 def test_a_claim_for_a_device_that_is_not_there_affects_only_its_pod(cluster):
     wish = {"name": "gpu", "exactly": {"deviceClassName": DRIVER}}
     cluster.ok("POST", CLAIMS, {"metadata": {"name": "forged"}, "spec": {"devices": {"requests": [wish]}}})
-    result = {"request": "gpu", "driver": DRIVER, "pool": f"{REAL}/gpu-none", "device": "gpu-none"}
+    result = {"request": "gpu", "driver": DRIVER, "pool": REAL, "device": "gpu-none"}
     cluster.ok("PATCH", f"{CLAIMS}/forged/status", {"status": {"allocation": {"devices": {"results": [result]}}}})
     spec = claiming("none", **THERE) | {"resourceClaims": [{"name": "gpu", "resourceClaimName": "forged"}]}
     create(cluster, "forged", spec)

@@ -178,6 +178,12 @@ impl Server {
         Ok(found.items.into_iter().map(Pod::of).collect())
     }
 
+    /// The 34 of 1.34. Some providers write `34+`.
+    pub async fn minor_version(&self) -> Result<Option<u32>, Error> {
+        let version = answer("read the API server's version", self.client.apiserver_version()).await?;
+        Ok(version.minor.trim_end_matches('+').parse().ok())
+    }
+
     pub async fn node_uid(&self, node: &str) -> Result<Uid, Error> {
         Ok(answer(&format!("read node {node}"), self.all(Kind::Node).get(checked("node name", node)?))
             .await?

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tonic::{Request, Response, Status};
 use tower::Service;
 
-use super::slices::{device_name, pool_name};
+use super::slices::device_name;
 use super::{DRIVER, claim};
 use crate::api::Kind;
 use crate::grpc::Served;
@@ -122,44 +122,45 @@ impl Driver {
         let node = &self.shared.settings.node;
         let mut handover = self.shared.handover();
 
+        // A kubelet that has restarted asks again for claims whose pods run, whatever has become of their GPUs.
+        let (own, others): (Vec<_>, Vec<_>) =
+            handover.grants().map(|(_, grant)| grant).partition(|grant| grant.owner == *uid);
+        let pods = claim::pods_of(&found);
         let mut grants = BTreeMap::<String, Grant>::new();
         for result in claim::allocated(&found) {
-            // A kubelet that has restarted asks again for claims whose pods run, whatever has become of their GPUs.
-            let own = handover.grants().map(|(_, grant)| grant).filter(|grant| grant.owner == *uid);
-            let earlier = own
-                .flat_map(|grant| &grant.gpus)
-                .find(|it| device_name(&it.uuid) == result.device && it.share == result.share);
-            let portion = match earlier {
-                Some(portion) => portion.clone(),
-                None => {
-                    let gpu = usable_gpu(&report, node, &result).map_err(Failure::Refused)?;
-                    let portion = Portion {
-                        uuid: gpu.device.key().0,
-                        memory: claim::share_of(&found, &result),
-                        total: gpu.device.memory.map(|memory| memory.total),
-                        consumed: result.consumed(),
-                        share: result.share.clone(),
-                    };
-                    let others = handover
-                        .grants()
-                        .map(|(_, grant)| grant)
-                        .filter(|grant| grant.owner != *uid && !result.admin_access);
-                    check_room(gpu, &portion, others).map_err(Failure::Busy)?;
-                    portion
-                }
-            };
             let request = grants::Request {
                 claim: name.clone(),
                 name: result.request().to_owned(),
                 is_admins: result.admin_access,
             };
-            let new = || Grant {
-                owner: uid.clone(),
-                pods: claim::pods_of(&found),
-                gpus: Vec::new(),
-                claim: Some(request),
+            let is_same = |grant: &&&Grant| {
+                grant.claim.as_ref() == Some(&request)
+                    && grant.gpus.iter().any(|it| device_name(&it.uuid) == result.device)
             };
-            grants.entry(result.request().to_owned()).or_insert_with(new).gpus.push(portion);
+            if let Some(earlier) = own.iter().find(is_same) {
+                grants.insert(request.name, Grant { pods: pods.clone(), ..(*earlier).clone() });
+                continue;
+            }
+            let gpu = usable_gpu(&report, &result).map_err(Failure::Refused)?;
+            let portion = Portion {
+                uuid: gpu.device.key().0,
+                memory: claim::share_of(&found, &result),
+                total: gpu.device.memory.map(|memory| memory.total),
+                consumed: result.consumed(),
+                share: result.share.clone(),
+            };
+            if !result.admin_access {
+                check_room(gpu, &portion, others.iter().copied().chain(grants.values()))
+                    .map_err(Failure::Busy)?;
+            }
+            let new =
+                || Grant { owner: uid.clone(), pods: pods.clone(), gpus: Vec::new(), claim: Some(request) };
+            let portions = &mut grants.entry(result.request().to_owned()).or_insert_with(new).gpus;
+            // A request for several shares can be given them on one GPU.
+            match portions.iter_mut().find(|other| other.uuid == portion.uuid) {
+                Some(other) => other.memory = other.memory.zip(portion.memory).map(|(one, more)| one + more),
+                None => portions.push(portion),
+            }
         }
 
         let mut devices = Vec::new();
@@ -170,7 +171,7 @@ impl Driver {
                 let name = device_name(&portion.uuid);
                 devices.push(PreparedDevice {
                     requests: vec![request.clone()],
-                    pool: pool_name(node, &name),
+                    pool: node.clone(),
                     name,
                     cdi_devices: [cdi_device].into_iter().chain(own.take()).collect(),
                     share: portion.share,
@@ -181,9 +182,8 @@ impl Driver {
     }
 }
 
-fn usable_gpu<'a>(report: &'a Report, node: &str, result: &claim::Allocated) -> Result<&'a Gpu, String> {
-    let gpu =
-        report.gpus.iter().find(|gpu| pool_name(node, &device_name(&gpu.device.key().0)) == result.pool);
+fn usable_gpu<'a>(report: &'a Report, result: &claim::Allocated) -> Result<&'a Gpu, String> {
+    let gpu = report.gpus.iter().find(|gpu| device_name(&gpu.device.key().0) == result.device);
     let gpu = gpu.ok_or_else(|| format!("this node has no device {}; delete the pod", result.device))?;
     match (&report.problem, gpu.device.problem().filter(|_| !result.admin_access)) {
         (Some(problem), _) => Err(format!("no GPU is offered, since {problem}")),

@@ -1,4 +1,4 @@
-//! Keeping the node's ResourceSlices, one for each GPU, as the GPUs are.
+//! Keeping the node's ResourceSlices as its GPUs are. They make one pool, which has the node's name.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use super::slices::{self, Described, Gates};
 use super::{DRIVER, claim};
 use crate::Error;
-use crate::api::{Kind, unless_missing};
+use crate::api::{Kind, owned_by_node, unless_missing};
 use crate::connection::answer;
 use crate::model::records::{Report, Uid};
 use crate::node::grants::Grant;
@@ -22,15 +22,23 @@ use crate::node::{Complaint, Labels, PUBLISH_EVERY, Shared};
 use crate::retry::Backoff;
 use crate::watch::{Change, follow};
 
-/// Of the device as it was written. The API server changes how amounts are spelt.
+/// Of the pool's devices as they were written. The API server changes how amounts are spelt.
 const DIGEST: &str = "gpuyard.io/digest";
+const LONGEST_START: usize = 200;
 /// The gates, the node and the claims are read again this often.
 const REVIEW_EVERY: Duration = Duration::from_secs(600);
 
+#[derive(Clone)]
+struct Review {
+    node_uid: Uid,
+    gates: Gates,
+    server_minor: Option<u32>,
+    at: Instant,
+}
+
 struct Publisher {
     shared: Arc<Shared>,
-    /// The node's uid and the cluster's gates, and when those were read.
-    known: Option<(Uid, Gates, Instant)>,
+    known: Option<Review>,
     /// By name, as last written.
     devices: Option<(BTreeMap<String, Described>, Instant)>,
     labels: Option<Labels>,
@@ -87,9 +95,9 @@ pub async fn publish(shared: Arc<Shared>, reports: watch::Receiver<Report>) {
 
 impl Publisher {
     async fn step(&mut self, report: &Report, has_lost_one: bool) -> Result<(), Error> {
-        let known = self.known.clone().filter(|(.., read)| read.elapsed() < REVIEW_EVERY && !has_lost_one);
+        let known = self.known.clone().filter(|known| known.at.elapsed() < REVIEW_EVERY && !has_lost_one);
         let is_review = known.is_none();
-        let (node, gates, _) = match known {
+        let known = match known {
             Some(known) => known,
             None => self.review().await?,
         };
@@ -108,7 +116,7 @@ impl Publisher {
             let handover = self.shared.handover();
             let grants: Vec<_> =
                 handover.grants().map(|(_, grant)| grant).filter(|grant| grant.books()).collect();
-            let describe = |gpu| slices::describe(gpu, report, &grants, gates);
+            let describe = |gpu| slices::describe(gpu, report, &grants, known.gates);
             report.gpus.iter().map(|gpu| (slices::device_name(&gpu.device.key().0), describe(gpu))).collect()
         };
         let health = |devices: &BTreeMap<String, Described>| {
@@ -119,20 +127,21 @@ impl Publisher {
                 || (*last != wanted && written.elapsed() >= self.shared.settings.report_every)
         });
         if is_due {
-            self.write(&wanted, &node).await?;
+            self.write(&wanted, &known).await?;
             self.devices = Some((wanted, Instant::now()));
         } else if let Some((last, _)) = self.devices.as_ref().filter(|_| is_review) {
-            self.write(last, &node).await?;
+            self.write(last, &known).await?;
         }
-        self.shared.publish_labels(&node, &mut self.labels).await
+        self.shared.publish_labels(&known.node_uid, &mut self.labels).await
     }
 
     /// Finds out what the cluster can do, and says what it lacks.
-    async fn review(&mut self) -> Result<(Uid, Gates, Instant), Error> {
+    async fn review(&mut self) -> Result<Review, Error> {
         let server = &self.shared.server;
         let node = server.node_uid(&self.shared.settings.node).await?;
         let trial = PostParams { dry_run: true, ..PostParams::default() };
-        let probe = self.slice(&Gates::probe(), &node, None);
+        let probe =
+            self.slice("probe", &node, json!({"name": "probe", "resourceSliceCount": 1}), &[Gates::probe()]);
         let echo =
             answer("try a ResourceSlice", server.all(Kind::ResourceSlice).create(&trial, &probe)).await?;
         let gates = Gates::of(&echo.data["spec"]["devices"][0]);
@@ -149,10 +158,11 @@ impl Publisher {
         self.lacks.set(
             (!lacking.is_empty()).then(|| format!("the cluster lacks feature gates: {}", lacking.join("; "))),
         );
-        if self.known.as_ref().is_none_or(|(before, ..)| *before != node) {
+        if self.known.as_ref().is_none_or(|before| before.node_uid != node) {
             self.labels = None;
         }
-        Ok(self.known.insert((node, gates, Instant::now())).clone())
+        let server_minor = server.minor_version().await?;
+        Ok(self.known.insert(Review { node_uid: node, gates, server_minor, at: Instant::now() }).clone())
     }
 
     /// The kubelet doesn't tell of a second pod that shares a claim, nor of a claim that went while its own state was lost.
@@ -180,68 +190,58 @@ impl Publisher {
         Ok(())
     }
 
-    fn slice(&self, device: &Value, node_uid: &str, before: Option<&DynamicObject>) -> DynamicObject {
+    fn slice(&self, suffix: &str, node_uid: &str, pool: Value, devices: &[Value]) -> DynamicObject {
         let node = &self.shared.settings.node;
-        let name = device["name"].as_str().unwrap_or_default();
-        let generation =
-            before.and_then(|slice| slice.data["spec"]["pool"]["generation"].as_u64()).unwrap_or(0) + 1;
-        let pool =
-            json!({"name": slices::pool_name(node, name), "generation": generation, "resourceSliceCount": 1});
-        let spec = json!({"driver": DRIVER, "nodeName": node, "pool": pool, "devices": [device]});
-        let mut slice = before.cloned().unwrap_or_else(|| {
-            let mut new = DynamicObject::new(
-                &format!("{name}.{:08x}.gpuyard", digest(&[node])),
-                &Kind::ResourceSlice.resource(),
-            );
-            new.metadata.owner_references = Some(vec![crate::api::owned_by_node(node, node_uid)]);
-            new
-        });
-        slice.types = DynamicObject::new("", &Kind::ResourceSlice.resource()).types;
-        slice.metadata.annotations.get_or_insert_default().insert(DIGEST.to_owned(), digest_of(device));
-        slice.data(json!({"spec": spec}))
+        // A node's name can be as long as a slice's.
+        let start = node[..node.len().min(LONGEST_START)].trim_end_matches(['.', '-']);
+        let name = format!("{start}-gpuyard-{:08x}-{suffix}", digest(&[node]));
+        let spec = json!({"driver": DRIVER, "nodeName": node, "pool": pool, "devices": devices});
+        let mut slice =
+            DynamicObject::new(&name, &Kind::ResourceSlice.resource()).data(json!({"spec": spec}));
+        slice.metadata.owner_references = Some(vec![owned_by_node(node, node_uid)]);
+        slice
     }
 
-    /// Only those that differ are written.
-    async fn write(&self, wanted: &BTreeMap<String, Described>, node: &str) -> Result<(), Error> {
+    /// It changes nothing if they are as wanted already.
+    async fn write(&self, wanted: &BTreeMap<String, Described>, known: &Review) -> Result<(), Error> {
         let api = self.shared.server.all(Kind::ResourceSlice);
-        let listed = answer(
-            "list the node's ResourceSlices",
-            api.list(&ListParams::default().fields(&selector(&self.shared))),
-        )
-        .await?;
-        let mut missing: BTreeMap<_, _> = wanted
-            .iter()
-            .filter(|(_, it)| !it.is_withheld)
-            .map(|(name, it)| (name.as_str(), &it.device))
-            .collect();
-        for slice in &listed.items {
-            let name = slice.metadata.name.as_deref().unwrap_or_default();
-            let written = slice.metadata.annotations.as_ref().and_then(|all| all.get(DIGEST));
-            match slice.data["spec"]["devices"][0]["name"].as_str().and_then(|device| missing.remove(device))
-            {
-                Some(device) if written == Some(&digest_of(device)) => {}
-                Some(device) => {
-                    let new = self.slice(device, node, Some(slice));
-                    answer("write a ResourceSlice", api.replace(name, &PostParams::default(), &new)).await?;
-                }
-                None => {
-                    _ = unless_missing(
-                        answer("delete a ResourceSlice", api.delete(name, &DeleteParams::default())).await,
-                    )?
-                }
-            }
+        let everything = ListParams::default().fields(&selector(&self.shared));
+        let mut present = answer("list the node's ResourceSlices", api.list(&everything)).await?.items;
+        let mut devices: Vec<_> = wanted.values().filter(|it| !it.is_withheld).map(|it| &it.device).collect();
+        devices.sort_by_key(|device| device["attributes"]["index"]["int"].as_u64());
+        let parts = slices::arrange(&devices, known.gates, known.server_minor);
+        let mark =
+            BTreeMap::from([(DIGEST.to_owned(), format!("{:08x}", digest(&[&json!(parts).to_string()])))]);
+        let generations: BTreeSet<_> =
+            present.iter().filter_map(|slice| slice.data["spec"]["pool"]["generation"].as_u64()).collect();
+        let is_current = |slice: &DynamicObject| {
+            slice.metadata.annotations.as_ref().is_some_and(|all| all.get(DIGEST) == mark.get(DIGEST))
+        };
+        if present.len() == parts.len() && generations.len() <= 1 && present.iter().all(is_current) {
+            return Ok(());
         }
-        for device in missing.into_values() {
-            answer(
-                "make a ResourceSlice",
-                api.create(&PostParams::default(), &self.slice(device, node, None)),
-            )
-            .await?;
+
+        let generation = generations.last().map_or(1, |last| last.saturating_add(1));
+        let pool = json!({"name": self.shared.settings.node, "generation": generation, "resourceSliceCount": parts.len()});
+        for (position, devices) in parts.iter().enumerate() {
+            let mut slice = self.slice(&position.to_string(), &known.node_uid, pool.clone(), devices);
+            slice.metadata.annotations = Some(mark.clone());
+            let name = slice.metadata.name.clone().unwrap_or_default();
+            let before = present.extract_if(.., |before| before.metadata.name == slice.metadata.name).last();
+            match before {
+                Some(before) => {
+                    slice.metadata.resource_version = before.metadata.resource_version;
+                    answer("write a ResourceSlice", api.replace(&name, &PostParams::default(), &slice))
+                        .await?
+                }
+                None => answer("make a ResourceSlice", api.create(&PostParams::default(), &slice)).await?,
+            };
+        }
+        for name in present.into_iter().filter_map(|slice| slice.metadata.name) {
+            unless_missing(
+                answer("delete a ResourceSlice", api.delete(&name, &DeleteParams::default())).await,
+            )?;
         }
         Ok(())
     }
-}
-
-fn digest_of(device: &Value) -> String {
-    format!("{:08x}", digest(&[&device.to_string()]))
 }

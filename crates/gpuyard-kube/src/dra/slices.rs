@@ -13,6 +13,9 @@ use crate::node::report::NOTICEABLE;
 const FAULT: &str = "gpuyard.io/unusable";
 /// A smaller request is rounded up to this.
 const LEAST_SHARE: Bytes = Bytes::mib(256);
+/// These are the API's limits, the second for a slice with taints.
+const MOST_IN_A_CLAIM: usize = 32;
+const MOST_IN_A_SLICE: usize = 64;
 const LONGEST_TEXT: usize = 64;
 pub const NVLINK_GROUP: &str = "nvlinkGroup";
 
@@ -42,9 +45,22 @@ pub fn device_name(uuid: &str) -> String {
         .collect()
 }
 
-/// Each GPU is a pool of its own. In one pool, Kubernetes 1.34 stops looking at the first shared device that is too full.
-pub fn pool_name(node: &str, device: &str) -> String {
-    format!("{node}/{device}")
+/// The devices of each of a node's slices. `server_minor` is that of the API server's version.
+///
+/// With shares on, the scheduler of 1.34 checks the Nth device that a request gets against the Nth of the slice
+/// (kubernetes#133705). So it overlooks free GPUs behind a full one, and crashes on a short slice. Placeholders in front,
+/// which no class selects and so are never full, avoid both. A scheduler may be one version behind its API server.
+pub fn arrange(devices: &[&Value], gates: Gates, server_minor: Option<u32>) -> Vec<Vec<Value>> {
+    let is_padded = gates.shares && server_minor.is_none_or(|minor| minor <= 35);
+    let slice = |(position, devices): (usize, &[&Value])| {
+        let placeholder = |number| {
+            let attributes = json!({"type": {"string": "placeholder"}});
+            json!({"name": format!("placeholder-{position}-{number}"), "attributes": attributes, "capacity": {MEMORY: {"value": "1Pi"}}})
+        };
+        let padding = (0..if is_padded { MOST_IN_A_CLAIM } else { 0 }).map(placeholder);
+        padding.chain(devices.iter().copied().cloned()).collect()
+    };
+    devices.chunks(MOST_IN_A_SLICE - MOST_IN_A_CLAIM).enumerate().map(slice).collect()
 }
 
 /// What is in use beyond the grants: by other processes, and by pods that have outgrown theirs.

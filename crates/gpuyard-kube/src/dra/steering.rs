@@ -28,11 +28,14 @@ use crate::watch::{Key, Watched, apply};
 const TICKET: &str = "gpuyard.io/advice";
 const ADVICE_LASTS: Millis = Millis::seconds(30);
 
+/// A GPU, and its NVLink group.
+type Published = (Device, Option<u64>);
+
 /// It is locked after the view.
 #[derive(Default)]
 struct State {
     /// By node, and then by the slice's name.
-    gpus: HashMap<String, BTreeMap<String, (Device, Option<u64>)>>,
+    gpus: HashMap<String, BTreeMap<String, Vec<Published>>>,
     node_of_slice: HashMap<String, String>,
     /// Each claim's nodes and its bookings' names there.
     booked: HashMap<Uid, Vec<(String, String)>>,
@@ -55,19 +58,20 @@ impl State {
         let Some(node) = self.node_of_slice.remove(&name).or(named) else { return };
         let gpus = self.gpus.entry(node.clone()).or_default();
         gpus.remove(&name);
-        if let Some(device) = spec.map(|spec| &spec["devices"][0]) {
-            self.has_shares = device["allowMultipleAllocations"] == true;
+        if let Some(devices) = spec.and_then(|spec| spec["devices"].as_array()) {
+            self.has_shares = devices.iter().any(|device| device["allowMultipleAllocations"] == true);
             self.node_of_slice.insert(name.clone(), node.clone());
-            gpus.extend(read_device(device).map(|gpu| (name, gpu)));
+            gpus.insert(name, devices.iter().filter_map(read_device).collect());
         }
-        let linked = |(device, group): &(Device, Option<u64>)| {
+        let linked = |(device, group): &Published| {
             let peers = gpus
                 .values()
+                .flatten()
                 .filter(|(peer, theirs)| group.is_some() && theirs == group && peer.index != device.index);
             let links = peers.map(|(peer, _)| Link::new(peer.index, None, Some(1))).collect();
             Gpu { device: Device { links, ..device.clone() }, pods: Some(BTreeMap::new()), lent_to: None }
         };
-        let mut all: Vec<_> = gpus.values().map(linked).collect();
+        let mut all: Vec<_> = gpus.values().flatten().map(linked).collect();
         all.sort_by_key(|gpu| gpu.device.index);
         // A slice has no heartbeat. The kubelet deletes those of a driver that has gone.
         view.edit(&node).report = (!all.is_empty())
@@ -81,7 +85,7 @@ impl State {
         }
         let results = claim.as_ref().map(claim::allocated).unwrap_or_default();
         for (position, result) in results.iter().enumerate().filter(|(_, result)| !result.admin_access) {
-            let node = result.pool.split('/').next().unwrap_or_default();
+            let node = &result.pool;
             let memory = claim.as_ref().and_then(|claim| claim::share_of(claim, result));
             let booking = Booking {
                 pod: name.clone(),
@@ -106,8 +110,8 @@ impl State {
     }
 }
 
-/// With its NVLink group. `None` for a MIG instance, or one that is tainted. Its name stands for its UUID.
-fn read_device(device: &Value) -> Option<(Device, Option<u64>)> {
+/// `None` for a MIG instance, a placeholder, or one that is tainted. Its name stands for its UUID.
+fn read_device(device: &Value) -> Option<Published> {
     let attributes = &device["attributes"];
     let capacity = &device["capacity"][MEMORY];
     let free = memory_in(&capacity["value"])?;
