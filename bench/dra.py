@@ -7,6 +7,7 @@ import argparse
 import base64
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -74,7 +75,7 @@ def main() -> None:
     options = parser.parse_args()
     cases = cases_of(options.traces, 10, options.quick)
     header("Who places the pods", "Allocated", "By seed")
-    contenders = {
+    contenders: dict[str, Callable[[list[Node], list[Pod]], float]] = {
         "`simulate pack`": lambda nodes, pods: pack(nodes, pods)[0]["allocated_at_end"],
         "kube-scheduler, with the webhook": lambda nodes, pods: replay(nodes, pods, True),
         "kube-scheduler alone": lambda nodes, pods: replay(nodes, pods, False),

@@ -132,10 +132,16 @@ def store(user, folder):
     (user.home / "go").touch()
     until(lambda: "gpuyard-shim" not in user.shell("ps -eo comm"), "it has ended")
 
+    # Later builds open it after a reboot, so the answers are taken as after one too.
+    boot = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
+    for file in [*yard.rglob("jobs.db"), *yard.rglob("attempts/*")]:
+        if file.is_file():
+            file.write_bytes(file.read_bytes().replace(boot, re.sub(rb"\w", b"0", boot)))
+
     def passing(parent, names):
         """Sockets, pipes, and what each daemon makes anew."""
         special = [name for name in names if not (Path(parent, name).is_dir() or Path(parent, name).is_file())]
-        return special + [name for name in names if re.match("daemon|gpuyard-hook", name)]
+        return special + [name for name in names if re.match("daemon|gpuyard-hook|library-path", name)]
 
     shutil.copytree(yard, folder / "home", ignore=passing)
     (folder / "answers.json").write_text(json.dumps(answers(user), indent=1) + "\n")

@@ -185,14 +185,21 @@ def test_shares_are_packed_on_one_gpu_after_a_restart_of_the_api_server(cluster)
     for node in ("a", "b", "c"):
         cluster.add_dra_node(node, 4)
     cluster.add_template("small", 1, "10Gi")
-    is_steering(cluster)
     rule = {"matchExpressions": [{"key": "kubernetes.io/os", "operator": "DoesNotExist"}]}
     elsewhere = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [rule]}}}
-    names = [f"small{number}" for number in range(4)]
-    for name in names:
-        create(cluster, name, claiming("small", affinity=elsewhere))
-    until(lambda: all("nodeName" in pod(cluster, name)["spec"] for name in names), "all are bound")
-    assert len({gpu for name in names for gpu in allocated(cluster, name)}) == 1
+
+    def are_packed():
+        names = [f"small{number}" for number in range(4)]
+        for name in names:
+            create(cluster, name, claiming("small", affinity=elsewhere))
+        until(lambda: all("nodeName" in pod(cluster, name)["spec"] for name in names), "all are bound")
+        gpus = {gpu for name in names for gpu in allocated(cluster, name)}
+        cluster.ok("DELETE", PODS)
+        until(lambda: not cluster.ok("GET", CLAIMS)["items"], "their claims are gone")
+        return len(gpus) == 1
+
+    # The scheduler alone never does this, and the webhook does once its watches are back.
+    until(are_packed, "they share a GPU")
 
 
 def test_without_the_gates_it_says_so_and_withdraws_a_faulty_gpu(cluster):

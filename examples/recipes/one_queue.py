@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 import dask
-from distributed import Client, LocalCluster, Security, Worker, as_completed, get_client, get_worker
+from distributed import Client, Future, LocalCluster, Security, Worker, as_completed, get_client, get_worker
 
 
 def gpuyard(*words: str) -> subprocess.CompletedProcess[str]:
@@ -97,7 +97,8 @@ def main() -> int:
             numbers[future] = number
             pending.add(future)
 
-        pending, numbers, failures = as_completed(), {}, 0
+        numbers: dict[Future, int] = {}
+        pending, failures = as_completed(), 0
         for number in range(len(lines)):
             offer(number)
         for future in pending:
