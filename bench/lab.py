@@ -98,8 +98,8 @@ def page(jobs: int, rounds: int, seconds: float) -> None:
         daemon = user.json("daemon", "status")["pid"]
         web = user.start("gpuyard", "web", "--listen", 0, stdout=subprocess.PIPE)
         url = web.stdout.readline().strip()
-        time.sleep(seconds / 3)
-        [alone] = cpu_percent([[daemon]], seconds)
+        time.sleep(seconds / 20)
+        [alone] = cpu_percent([[daemon]], seconds / 4)
         with browser.page("about:blank") as send:
 
             def until(test: str) -> float:
@@ -145,7 +145,7 @@ def main() -> None:
         page(150, 1, 0.5)
     else:
         servers(21)
-        page(10_000, 5, 20)
+        page(10_000, 5, 120)
 
 
 if __name__ == "__main__":

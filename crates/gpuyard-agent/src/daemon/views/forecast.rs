@@ -17,7 +17,7 @@ const CHEAP: Duration = Duration::from_millis(5);
 const KEPT_FOR_COSTS: u32 = 50;
 /// The same for any, while no job has changed.
 const KEPT_UNCHANGED_FOR_COSTS: u32 = 2000;
-const LONGEST_KEPT: Duration = Duration::from_secs(30);
+const LONGEST_KEPT: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Forecast(RefCell<State>);
