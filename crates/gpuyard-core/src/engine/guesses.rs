@@ -8,7 +8,7 @@ use crate::job::{Job, JobId, State};
 use crate::metrics::IDLE_PERCENT;
 use crate::metrics::usage::Consumer;
 use crate::outcome::{Cause, Outcome};
-use crate::policy::sizing::{self, Estimate, Run, SETTLED_WHEN_BUSY, SETTLED_WHEN_IDLE, Siblings};
+use crate::policy::sizing::{self, Estimate, RUNS_KEPT, Run, SETTLED_WHEN_BUSY, SETTLED_WHEN_IDLE, Siblings};
 use crate::request::Needs;
 use crate::shortfall::context_margin;
 use crate::time::{Moment, Now};
@@ -137,6 +137,14 @@ impl Engine {
             self.pending.books_mut().runs.push((uid, command, run));
         }
         self.teach_family(run);
+    }
+
+    /// Goes by a command's `stored` runs, oldest first, and by those that have ended since the last commit.
+    pub fn history_of(&self, uid: u32, command: u64, stored: Vec<Run>) -> Option<Estimate> {
+        let unsaved =
+            self.pending.books().runs.iter().filter(|(owner, of, _)| (*owner, *of) == (uid, command));
+        let runs = stored.into_iter().chain(unsaved.map(|(_, _, run)| *run));
+        Estimate::of(runs.rev().take(RUNS_KEPT))
     }
 
     fn run_of(&self, id: JobId, is_through: bool) -> Option<Run> {

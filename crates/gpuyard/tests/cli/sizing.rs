@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::guard::{GIB, guarded, holding, number};
-use crate::rig::{Rig, assert_has, text, until};
+use crate::rig::{Process, Rig, assert_has, signal, text, until};
 
 const SIZED: &str = "testjob --alloc $(cat size) --hold 1500ms";
 
@@ -26,6 +26,27 @@ fn a_command_gets_a_whole_gpu_until_it_has_run_and_says_so() {
         assert_eq!(job["sizing"], "12.5G, since 1 run of this command (job 1) needed at most 10.7G");
         assert_has(text(&rig.output("submit --mem auto -- testjob --alloc 11G").stderr), "a whole GPU");
     }
+}
+
+#[test]
+fn a_run_counts_before_its_end_is_on_disk() {
+    let rig = guarded(1);
+    rig.write("job.sh", "testjob --alloc 10G --hold 1ms; touch ready; until [ -e go ]; do sleep 0.05; done");
+    let mut first = Process::start(&mut rig.command("run --mem auto -- sh job.sh"));
+    until("it has allocated", || rig.path("ready").exists());
+
+    // A busy daemon hears of the end and of the next submission together.
+    let daemon = rig.daemon_pid();
+    signal(daemon, "STOP");
+    rig.write("go", "");
+    assert_eq!(first.exit_code(), Some(0));
+    let mut second = Process::start(&mut rig.command("submit --mem auto -- sh job.sh"));
+    until("it waits for an answer", || {
+        std::fs::read_to_string(format!("/proc/{}/stat", second.0.id())).unwrap().contains(") S ")
+    });
+    signal(daemon, "CONT");
+    assert_eq!(second.exit_code(), Some(0));
+    assert_has(rig.job(2)["sizing"].as_str().unwrap(), "since 1 run of this command (job 1)");
 }
 
 #[test]

@@ -12,7 +12,7 @@ use gpuyard_core::group::starts_afresh;
 use gpuyard_core::identity::Identity;
 use gpuyard_core::job::{Job, JobId, Origin, Precedent, Update};
 use gpuyard_core::placement::spread::affinity_key;
-use gpuyard_core::policy::sizing::Signature;
+use gpuyard_core::policy::sizing::{Estimate, Signature};
 use gpuyard_core::rejection::Rejection;
 use gpuyard_core::units::Bytes;
 
@@ -95,7 +95,7 @@ pub fn examine(
             affinity_key(name.clone().unwrap_or_else(|| Command::name_of_words(&argv)).into_bytes());
         let signature = (!is_adoption).then(|| Signature::of(&command.cwd, &argv, request.gpus.unwrap_or(1)));
         let history = match signature.as_ref().filter(|_| is_auto) {
-            Some(signature) => shared.store().estimate(uid, signature.command)?,
+            Some(signature) => history_of(shared, uid, signature)?,
             None => None,
         };
         variants.push(Variant { name, output, affinity, signature, history });
@@ -127,5 +127,10 @@ pub fn precedent(shared: Shared, job: &Job, update: &Update) -> Result<Precedent
     }
     let command = shared.database.command(job.id)?;
     let signature = Signature::of(&command.cwd, &command.argv, update.gpus.or(job.request.gpus).unwrap_or(1));
-    Ok(Precedent { history: shared.store().estimate(job.uid().unwrap_or(0), signature.command)?, signature })
+    Ok(Precedent { history: history_of(shared, job.uid().unwrap_or(0), &signature)?, signature })
+}
+
+fn history_of(shared: Shared, uid: u32, signature: &Signature) -> Result<Option<Estimate>, Rejection> {
+    let stored = shared.store().runs(uid, signature.command)?;
+    Ok(shared.engine.history_of(uid, signature.command, stored))
 }

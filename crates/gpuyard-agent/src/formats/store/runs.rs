@@ -2,7 +2,7 @@
 
 use gpuyard_core::engine::PastJob;
 use gpuyard_core::job::JobId;
-use gpuyard_core::policy::sizing::{Estimate, RUNS_KEPT, Run};
+use gpuyard_core::policy::sizing::{RUNS_KEPT, Run};
 use gpuyard_core::units::{Bytes, Millis};
 use rusqlite::{Connection, Row, params};
 
@@ -59,7 +59,8 @@ impl Store {
         })
     }
 
-    pub fn estimate(&self, uid: u32, command: u64) -> Result<Option<Estimate>> {
+    /// The oldest comes first.
+    pub fn runs(&self, uid: u32, command: u64) -> Result<Vec<Run>> {
         let run = |row: &Row| {
             Ok(Run {
                 job: JobId(row.get(0)?),
@@ -68,7 +69,7 @@ impl Store {
                 is_complete: row.get(3)?,
             })
         };
-        let query = "SELECT job, peak, busy, is_complete FROM runs WHERE uid = ? AND command = ?";
-        Ok(Estimate::of(self.query(query, params![uid, command.cast_signed()], run)?))
+        let query = "SELECT job, peak, busy, is_complete FROM runs WHERE uid = ? AND command = ? ORDER BY id";
+        self.query(query, params![uid, command.cast_signed()], run)
     }
 }
