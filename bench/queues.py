@@ -5,6 +5,7 @@ Needs `cargo build --release --workspace`, with `tsp` and gflow's programs on PA
 
 import argparse
 import contextlib
+import ctypes
 import json
 import os
 import select
@@ -19,7 +20,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-BUILD = Path(os.environ.get("GPUYARD_BUILD", Path(__file__).resolve().parent.parent / "target" / "release"))
+BUILD = Path(os.environ.get("GPUYARD_BUILD", Path(__file__).resolve().parent.parent / "target" / "release")).resolve()
 
 
 @dataclass
@@ -67,6 +68,8 @@ def processes_with(variable: str) -> dict[int, str]:
 @contextlib.contextmanager
 def sandbox() -> Iterator[tuple[Path, dict[str, str]]]:
     """A folder to be a tool's home, on the disk that TMPDIR names."""
+    # In a checkout each submission would also record its code, which snapshots.py measures.
+    os.chdir("/")
     with tempfile.TemporaryDirectory() as name:
         kept = {key: value for key, value in os.environ.items() if not key.startswith(("XDG_", "CUDA_", "GPUYARD_"))}
         yield Path(name), {**kept, "HOME": name, "TMPDIR": name, "PATH": f"{BUILD}:{os.environ['PATH']}"}
@@ -228,10 +231,13 @@ def memory_mib(pids: list[int], *fields: str) -> float:
 
 
 def cpu_seconds(pids: list[int]) -> float:
-    return (
-        sum(int(task.read_text().split()[0]) for pid in pids for task in Path(f"/proc/{pid}/task").glob("*/schedstat"))
-        / 1e9
-    )
+    """By each process's own clock, which still counts the threads that have ended."""
+    total, clock = 0.0, ctypes.c_int()
+    for pid in pids:
+        if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+            raise OSError(error, f"process {pid} has no clock")
+        total += time.clock_gettime(clock.value)
+    return total
 
 
 def cpu_percent(pids: list[list[int]], seconds: float) -> list[float]:

@@ -111,7 +111,12 @@ def by_task_spooler(sweep: Sweep) -> Outcome:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only check that it runs; the figures mean little")
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="leave each run's `ps --all --json` in this folder")
+    parser.add_argument(
+        "--keep",
+        type=lambda name: Path(name).resolve(),
+        metavar="DIR",
+        help="leave each run's `ps --all --json` in this folder",
+    )
     options = parser.parse_args()
     if options.keep:
         options.keep.mkdir(parents=True, exist_ok=True)
