@@ -87,10 +87,8 @@ def gpuyard(name: str, *options: str) -> Iterator[Queue]:
             return bool(status["queued_jobs"] + status["running_jobs"] == 0)
 
         def servers() -> list[int]:
-            """The daemon, its driver reader and its spawner, which has no environment to be found by."""
-            found = [pid for pid, name in processes_with(f"HOME={folder}").items() if name.startswith("gpuyard-d")]
-            pgrep = ["pgrep", "-P", ",".join(map(str, found)), "-x", "gpuyard-spawner"]
-            return [*found, *map(int, subprocess.run(pgrep, capture_output=True, check=False).stdout.split())]
+            """The daemon and its driver reader."""
+            return [pid for pid, name in processes_with(f"HOME={folder}").items() if name.startswith("gpuyard-d")]
 
         try:
             yield Queue(name, folder, environment, [str(BUILD / "gpuyard"), "submit", *options, "--"], is_idle, servers)
@@ -230,6 +228,12 @@ def memory_mib(pids: list[int], *fields: str) -> float:
     return sum(int(line.split()[1]) for line in lines if line.split(":")[0] in fields) / 1024
 
 
+def with_spawner(pids: list[int]) -> list[int]:
+    """A daemon's spawner has no environment to be found by. It only sleeps between jobs, and soon exits."""
+    pgrep = ["pgrep", "-P", ",".join(map(str, pids)), "-x", "gpuyard-spawner"]
+    return [*pids, *map(int, subprocess.run(pgrep, capture_output=True, check=False).stdout.split())]
+
+
 def cpu_seconds(pids: list[int]) -> float:
     """By each process's own clock, which still counts the threads that have ended."""
     total, clock = 0.0, ctypes.c_int()
@@ -278,7 +282,7 @@ def footprint(idle_seconds: float) -> None:
     for tool in (gpuyard("gpuyard"), gpuyard("gpuyard", "--gpus", "0"), task_spooler(), gflow()):
         with tool as queue:
             jobs_per_second(queue, 100)
-            sizes.append(memory_mib(queue.server_pids(), "Pss"))
+            sizes.append(memory_mib(with_spawner(queue.server_pids()), "Pss"))
     row("Idle memory (MiB, proportional)", sizes, 1)
 
     with gpuyard("gpuyard") as queue:
@@ -319,7 +323,7 @@ def long_queue(length: int, rounds: int) -> None:
             row(f"`submit` with {title}, median (ms)", [statistics.median(column)], 2)
         row(
             f"Memory with {length:,} different jobs queued (MiB, resident)",
-            [memory_mib(varied.server_pids(), "Rss")],
+            [memory_mib(with_spawner(varied.server_pids()), "Rss")],
             1,
         )
 
