@@ -113,6 +113,7 @@ def hook_cost(rounds: int) -> None:
         return float(subprocess.check_output([*launcher, "python", "-c", EMPTY_STEPS], stderr=subprocess.DEVNULL))
 
     times = [(step_us(), step_us(GPUYARD, "profile", "--"), step_us(GPUYARD, "run", "--")) for _ in range(rounds)]
+    # A shared machine can halve a whole process's speed, so it takes many rounds to see each at its best.
     plain, watched, boosted = (min(column) for column in zip(*times, strict=True))
     print(
         f"The hook adds {watched - plain:.0f} µs to a step of {plain:.0f}, and {boosted - plain:.0f} with scheduling."
@@ -146,7 +147,7 @@ def main() -> None:
             GPUYARD_HOME=folder, PATH=f"{os.environ['TORCH_BIN']}:{os.environ['PATH']}", OMP_NUM_THREADS="1"
         )
         try:
-            hook_cost(1 if quick else 4)
+            hook_cost(1 if quick else 20)
             attaching(2 if quick else 30)
             scheduling(0.5 if quick else 9, 1 if quick else len(SCENARIOS))
         finally:

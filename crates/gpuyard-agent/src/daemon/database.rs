@@ -17,7 +17,6 @@ pub struct Database {
     offered: Option<Commands>,
     /// Of the jobs that it has accepted since the last commit, in order of id.
     arrivals: Vec<Arrival>,
-    commits: u64,
 }
 
 /// What the jobs of one submission run.
@@ -32,7 +31,7 @@ pub struct Commands {
 
 impl Database {
     pub fn new(store: Store) -> Self {
-        Self { store, offered: None, arrivals: Vec::new(), commits: 0 }
+        Self { store, offered: None, arrivals: Vec::new() }
     }
 
     pub fn store(&self) -> &Store {
@@ -55,12 +54,7 @@ impl Database {
 
     /// If that fails, the engine refuses the new jobs, so they are dropped either way.
     pub fn commit(&mut self, changes: &Changes) -> Result<()> {
-        self.commits += 1;
         self.store.commit(&std::mem::take(&mut self.arrivals), &changes.jobs, &changes.books)
-    }
-
-    pub fn commits(&self) -> u64 {
-        self.commits
     }
 
     pub fn command(&self, id: JobId) -> Result<Command> {

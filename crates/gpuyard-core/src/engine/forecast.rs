@@ -116,6 +116,11 @@ impl Future for Expectation<'_> {
 }
 
 impl Engine {
+    /// While this stays the same, only time and the GPUs themselves can change a forecast.
+    pub fn revision(&self) -> u64 {
+        self.jobs.revision() + self.settings_revision
+    }
+
     /// By time limits, and by how long `past` jobs with the same command or group have taken.
     pub fn forecast(&self, past: &[&PastJob]) -> Forecast {
         let future = Expectation::new(self, past);

@@ -63,6 +63,8 @@ use crate::time::{Moment, Now};
 pub struct Engine {
     instance: Instance,
     settings: Settings,
+    /// Counts changes of the config, drains and reservations.
+    settings_revision: u64,
     /// Gives tokens and UUIDs. A daemon's must be unguessable, and a simulation's is seeded.
     random: Box<dyn FnMut() -> u64>,
     started: Moment,
@@ -102,6 +104,7 @@ impl Engine {
             users: Users::new(instance.user.clone()),
             instance,
             settings,
+            settings_revision: 0,
             random,
             started: now.steady,
             now,
@@ -131,7 +134,10 @@ impl Engine {
         }
         match event {
             Event::Restore(job) => self.restore(job),
-            Event::Configure(settings) => self.configure(*settings),
+            Event::Configure(settings) => {
+                self.settings_revision += 1;
+                self.configure(*settings);
+            }
             Event::User { identity, name } => self.users.introduce(identity, name),
             Event::UsageHistory(history) => self.recall_usage(&history),
             Event::Host(reading) => self.observe_host(reading),
@@ -163,7 +169,10 @@ impl Engine {
             Event::Surveyed(survey) => self.take_survey(survey),
             Event::Flush { has_witness } => self.flush(has_witness),
             Event::Committed(result) => self.take_commit(result),
-            Event::Saved { request, setting } => self.apply_setting(request, setting),
+            Event::Saved { request, setting } => {
+                self.settings_revision += 1;
+                self.apply_setting(request, setting);
+            }
             Event::SettleBooks => self.settle_books(),
             Event::AllocationEnded => self.cancel_all("its Slurm allocation ended"),
             Event::Stopping => self.stop(),

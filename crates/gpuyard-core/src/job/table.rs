@@ -18,6 +18,8 @@ const LONGEST_SHIM_WARNING: usize = 500;
 pub struct Jobs {
     jobs: BTreeMap<JobId, Rc<Job>>,
     unsaved: BTreeMap<JobId, Unsaved>,
+    /// Counts the changes that can affect when a job starts.
+    revision: u64,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -77,25 +79,38 @@ impl Jobs {
         !self.unsaved.is_empty()
     }
 
+    pub(crate) fn revision(&self) -> u64 {
+        self.revision
+    }
+
     /// Takes in a job as the disk has it.
     pub(crate) fn load(&mut self, job: Rc<Job>) {
+        self.revision += 1;
         self.jobs.entry(job.id).or_insert(job);
     }
 
     /// Adds a job that is new, or with `stored_as` one that is being rerun.
     pub(crate) fn insert(&mut self, job: Job, stored_as: Option<JobState>) {
+        self.revision += 1;
         self.unsaved.entry(job.id).or_insert(Unsaved { stored_as, has_ended: false }).has_ended = false;
         self.jobs.insert(job.id, Rc::new(job));
     }
 
     /// For a new job that the disk has refused.
     pub(crate) fn remove(&mut self, id: JobId) {
+        self.revision += 1;
         self.jobs.remove(&id);
         self.unsaved.remove(&id);
     }
 
     /// Gives everything of a job but its state, which only [`Jobs::transition`] changes.
     pub(crate) fn edit(&mut self, id: JobId) -> Option<&mut Job> {
+        self.revision += 1;
+        self.annotate(id)
+    }
+
+    /// The same, for a change that no forecast depends on.
+    pub(crate) fn annotate(&mut self, id: JobId) -> Option<&mut Job> {
         let job = self.jobs.get_mut(&id)?;
         self.unsaved.entry(id).or_insert(Unsaved { stored_as: Some(job.label()), has_ended: false });
         Some(Rc::make_mut(job))
@@ -145,7 +160,7 @@ impl Jobs {
     fn warn_up_to(&mut self, most: usize, id: JobId, warning: String) -> bool {
         let is_new =
             self.get(id).is_some_and(|job| job.warnings.len() < most && !job.warnings.contains(&warning));
-        if is_new && let Some(job) = self.edit(id) {
+        if is_new && let Some(job) = self.annotate(id) {
             job.warnings.push(warning);
         }
         is_new

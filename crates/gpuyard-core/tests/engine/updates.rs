@@ -1,6 +1,6 @@
 //! Changing a job's request, and estimating when jobs start.
 
-use gpuyard_core::engine::{AttemptAction, Command, Effect, Event, PastJob, Setting, ShimOrder};
+use gpuyard_core::engine::{AttemptAction, AttemptNews, Command, Effect, Event, PastJob, Setting, ShimOrder};
 use gpuyard_core::job::{JobId, JobState, Mem, Options, Origin, Precedent, Update};
 use gpuyard_core::policy::limits::UserLimits;
 use gpuyard_core::rejection::{ErrorCode, Rejection};
@@ -126,4 +126,22 @@ fn a_job_waits_for_its_begin_across_a_restart_and_keeps_nobody_out() {
         rig.turn();
         assert_eq!(rig.disk[&job].label(), state);
     }
+}
+
+#[test]
+fn a_forecast_is_outdated_by_a_change_of_request_or_limits_but_not_by_warnings_or_charges() {
+    let mut rig = Rig::new();
+    let job = submit(&mut rig, whole(1, Some(2)));
+    let before = rig.engine.revision();
+    rig.pass(120);
+    rig.tell(Event::SettleBooks);
+    rig.hear(job, AttemptNews::Warning("its log is full".to_owned()));
+    assert_eq!(rig.engine.jobs().get(job).unwrap().warnings, ["its log is full"]);
+    assert_eq!(rig.engine.revision(), before);
+
+    update(&mut rig, &[job], time(1)).unwrap();
+    let updated = rig.engine.revision();
+    assert_ne!(updated, before);
+    rig.limit(UserLimits::default());
+    assert_ne!(rig.engine.revision(), updated);
 }

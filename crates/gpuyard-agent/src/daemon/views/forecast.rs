@@ -15,7 +15,7 @@ use crate::sys::clock;
 const CHEAP: Duration = Duration::from_millis(5);
 /// Any other is kept for this many times as long as it took.
 const KEPT_FOR_COSTS: u32 = 50;
-/// The same for any, while no job has changed.
+/// The same for any, while no job or setting has changed.
 const KEPT_UNCHANGED_FOR_COSTS: u32 = 2000;
 const LONGEST_KEPT: Duration = Duration::from_secs(120);
 
@@ -25,7 +25,7 @@ pub struct Forecast(RefCell<State>);
 #[derive(Default)]
 struct State {
     latest: engine::Forecast,
-    /// When it was made, what that cost, and how many commits there had been.
+    /// When it was made, what that cost, and the engine's revision then.
     made: Option<(Instant, Duration, u64)>,
     past: BTreeMap<JobId, PastJob>,
     /// When the last of those ended, by the store's clock.
@@ -35,10 +35,10 @@ struct State {
 impl Forecast {
     pub fn refresh(&self, shared: Shared) {
         let state = &mut *self.0.borrow_mut();
-        let commits = shared.database.commits();
-        if let Some((when, cost, commits_then)) = state.made {
+        let revision = shared.engine.revision();
+        if let Some((when, cost, revision_then)) = state.made {
             let is_costly = cost > CHEAP && when.elapsed() < cost * KEPT_FOR_COSTS;
-            let is_current = commits == commits_then
+            let is_current = revision == revision_then
                 && cost > CHEAP / 10
                 && when.elapsed() < LONGEST_KEPT.min(cost * KEPT_UNCHANGED_FOR_COSTS);
             if is_costly || is_current {
@@ -57,7 +57,7 @@ impl Forecast {
         let began = clock::thread_time();
         state.latest = shared.engine.forecast(&state.past.values().collect::<Vec<_>>());
         let cost = clock::thread_time().saturating_sub(began);
-        state.made = Some((Instant::now(), cost, commits));
+        state.made = Some((Instant::now(), cost, revision));
     }
 
     pub fn latest(&self) -> Ref<'_, engine::Forecast> {
