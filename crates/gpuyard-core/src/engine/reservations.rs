@@ -234,6 +234,8 @@ impl Engine {
             }
         }
         if has_changed {
+            // One that is over may just have lost its GPUs, so a clock that is set back must not revive it.
+            self.placement.reservations.all = self.reservations().cloned().collect();
             self.emit(Effect::Save(None, Setting::Reservations(self.placement.reservations.clone())));
         }
         self.show_reservations();
