@@ -174,7 +174,12 @@ impl Engine {
             if self.awaits_driver_limits(id) {
                 continue;
             }
+            let may_be_guarded = self.jobs.get(id).is_some_and(|job| job.may_be_guarded());
             let Some(watch) = self.watches.get_mut(&id) else { continue };
+            // A guard can't be given its lower limit before its counts have been read.
+            if may_be_guarded && watch.guard.gpus().is_empty() && watch.scouting.is_shrinking() {
+                continue;
+            }
             watch.guard.is_untold = false;
             let most = watch.scouting.tell_shrinking();
             self.tell_guard(id, most);

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Engine;
-use crate::guard::GuardStatus;
 use crate::job::{Job, JobId, State};
 use crate::metrics::IDLE_PERCENT;
 use crate::metrics::usage::Consumer;
@@ -44,6 +43,10 @@ pub(super) struct Scouting {
 }
 
 impl Scouting {
+    pub fn is_shrinking(&self) -> bool {
+        self.shrinking.is_some()
+    }
+
     /// Returns whether its peak has just settled.
     fn observe(&mut self, peak: Bytes, busy: Option<f32>, now: Now) -> bool {
         let (level, since) = *self.level.get_or_insert((peak, now.steady));
@@ -239,7 +242,7 @@ impl Engine {
             return;
         }
         let Some(needs) = self.needs_after_scouting(job) else { return };
-        let is_guarded = job.guard == Some(GuardStatus::On);
+        let is_guarded = job.may_be_guarded();
         if let Some((share, watch)) = needs.mem.zip(self.watches.get_mut(&id)) {
             watch.scouting.shrinking = Some((share, !is_guarded));
             watch.guard.is_untold |= is_guarded;
@@ -268,7 +271,7 @@ impl Engine {
                 continue;
             };
             watch.scouting.shrinking = None;
-            watch.guard.is_untold |= job.guard == Some(GuardStatus::On);
+            watch.guard.is_untold |= job.may_be_guarded();
             let overhead = watch.guard.overhead.unwrap_or_default();
             let counted = watch.guard.gpus().iter().map(|gpu| gpu.counted + overhead).max();
             let still_fits =

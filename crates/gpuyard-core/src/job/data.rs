@@ -303,6 +303,11 @@ impl Job {
         matches!(&self.state, State::Running(attempt) if attempt.cancelling.is_none())
     }
 
+    /// Also while its shim has yet to say, and while its processes go around a guard that others may still load.
+    pub fn may_be_guarded(&self) -> bool {
+        matches!(self.guard, None | Some(GuardStatus::On | GuardStatus::Bypassed))
+    }
+
     /// Its processes have been told to end, or are about to be.
     pub fn is_stopping(&self) -> bool {
         self.cancelling().is_some() || self.active_move().is_some_and(ActiveMove::ends_its_processes)

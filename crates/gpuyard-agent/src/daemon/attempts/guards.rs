@@ -58,8 +58,7 @@ pub fn prepare(shared: Shared, job: &Job, grant: &Grant, cgroup: Option<&JobCgro
 
 /// `None` for an attempt that is known to have no guard.
 pub fn counts(job: &Job) -> Option<Counts> {
-    let may_be_guarded = matches!(job.guard, None | Some(GuardStatus::On | GuardStatus::Bypassed));
-    if !may_be_guarded || job.attempt()?.grant.bookings.is_empty() {
+    if !job.may_be_guarded() || job.attempt()?.grant.bookings.is_empty() {
         return None;
     }
     let Some(snapshot) = ledger_of(job)?.open().and_then(|file| file::read(&file)) else {
