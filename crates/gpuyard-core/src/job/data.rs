@@ -303,7 +303,7 @@ impl Job {
         matches!(&self.state, State::Running(attempt) if attempt.cancelling.is_none())
     }
 
-    /// Also while its shim has yet to say, and while its processes go around a guard that others may still load.
+    /// Whether its attempt has a guard or may yet have one. A bypassed guard counts, since a later process may load it.
     pub fn may_be_guarded(&self) -> bool {
         matches!(self.guard, None | Some(GuardStatus::On | GuardStatus::Bypassed))
     }
