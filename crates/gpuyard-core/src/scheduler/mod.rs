@@ -139,6 +139,8 @@ pub struct Scheduler {
     cluster: Cluster,
     /// The last rank that a pass has considered; `None` when the next must start from the top.
     considered: Option<Rank>,
+    /// When [`Scheduler::plan`] was last called.
+    planned_at: Millis,
     /// In a strict queue, the job at which the last pass stopped.
     barrier: Option<Rank>,
     awaits_reading: bool,

@@ -22,6 +22,10 @@ impl Scheduler {
     /// unless room may have changed. So a submission costs the same however long the queue is.
     pub fn plan(&mut self, now: Millis, trust: Trust) -> Vec<Start> {
         self.end_reservations(now);
+        // A job that would have ended too late may fit once the clock has been set back.
+        if now < std::mem::replace(&mut self.planned_at, now) {
+            self.considered = None;
+        }
         let driver_changed = self.driver_down != (trust == Trust::None);
         self.driver_down = trust == Trust::None;
         if self.considered.is_none() || driver_changed || (self.awaits_reading && trust == Trust::Current) {

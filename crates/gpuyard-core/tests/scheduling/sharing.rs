@@ -128,3 +128,14 @@ fn before_closing_only_what_will_have_ended_starts() {
     machine.scheduler.close_at(None);
     assert_eq!(machine.step(), [endless, long]);
 }
+
+#[test]
+fn a_job_that_was_too_long_for_closing_starts_once_the_clock_is_set_back() {
+    let mut machine = Machine::new(1);
+    machine.now += Millis::seconds(60);
+    machine.scheduler.close_at(Some(machine.now + Millis::seconds(100)));
+    let job = machine.submit(limited(whole(1), 130));
+    assert!(!machine.runs(job));
+    machine.now = machine.now - Millis::seconds(60);
+    assert_eq!(machine.step(), [job]);
+}
