@@ -29,6 +29,15 @@ impl Engine {
         self.placement.reservations.all.iter().filter(|reservation| reservation.until > self.now.wall())
     }
 
+    /// Those that are over are left out: their GPUs may have gone to another, so a clock that is set back must not
+    /// revive them.
+    fn reservations_to_save(&self) -> Reservations {
+        Reservations {
+            last_id: self.placement.reservations.last_id,
+            all: self.reservations().cloned().collect(),
+        }
+    }
+
     /// Others' jobs that may still be on its GPUs when it begins, and can't be made to give way.
     pub fn jobs_in_the_way(&self, reservation: &Reservation) -> Vec<JobId> {
         let others = self.jobs_staying_on(&self.with_instances(&reservation.gpus), reservation);
@@ -156,9 +165,10 @@ impl Engine {
             );
             Rejection::new(ErrorCode::Unsatisfiable, message)
         })?;
-        let last_id = reservation.id;
-        let all = self.reservations().cloned().chain([reservation]).collect();
-        self.emit(Effect::Save(Some(request), Setting::Reservations(Reservations { last_id, all })));
+        let mut reservations = self.reservations_to_save();
+        reservations.last_id = reservation.id;
+        reservations.all.push(reservation);
+        self.emit(Effect::Save(Some(request), Setting::Reservations(reservations)));
         Ok(())
     }
 
@@ -167,9 +177,9 @@ impl Engine {
             let message = format!("there is no reservation {id}; `gpuyard reserve` lists them");
             return Err(Rejection::new(ErrorCode::NotFound, message));
         }
-        let all = self.reservations().filter(|reservation| reservation.id != id).cloned().collect();
-        let last_id = self.placement.reservations.last_id;
-        self.emit(Effect::Save(Some(request), Setting::Reservations(Reservations { last_id, all })));
+        let mut reservations = self.reservations_to_save();
+        reservations.all.retain(|reservation| reservation.id != id);
+        self.emit(Effect::Save(Some(request), Setting::Reservations(reservations)));
         Ok(())
     }
 
@@ -234,8 +244,7 @@ impl Engine {
             }
         }
         if has_changed {
-            // One that is over may just have lost its GPUs, so a clock that is set back must not revive it.
-            self.placement.reservations.all = self.reservations().cloned().collect();
+            self.placement.reservations = self.reservations_to_save();
             self.emit(Effect::Save(None, Setting::Reservations(self.placement.reservations.clone())));
         }
         self.show_reservations();

@@ -8,4 +8,5 @@ mod records;
 mod reservations;
 mod restarts;
 mod rig;
+mod scouts;
 mod updates;

@@ -26,7 +26,7 @@ fn reserve(
 ) -> Result<(), Rejection> {
     let [from, until] = [from, until].map(|later| rig.now.wall() + hours(later));
     rig.command(Command::Reserve(NewReservation {
-        ticket: from.0,
+        ticket: from.0 ^ until.0,
         beneficiary,
         gpus,
         models: Vec::new(),
@@ -98,6 +98,23 @@ fn a_gpu_that_comes_free_takes_the_place_of_one_with_a_job_in_the_way() {
     let [blocker] = in_the_way(&rig)[..] else { panic!("one job is in the way") };
     rig.end(if blocker == jobs[0] { jobs[1] } else { jobs[0] }, 0, Cause::Exited, false);
     assert_eq!((in_the_way(&rig), runs(&rig, jobs[2])), (vec![], false));
+}
+
+#[test]
+fn a_clock_that_is_set_back_revives_none_whose_gpu_has_gone_to_another() {
+    let mut rig = Rig::new();
+    submit(&mut rig, None, MoveMethod::Never);
+    reserve(&mut rig, bob(), 1, (0, 2)).unwrap();
+    reserve(&mut rig, bob(), 1, (1, 9)).unwrap();
+    rig.pass(3 * 3600);
+    rig.turn();
+    assert_eq!(in_the_way(&rig), []);
+    rig.now.offset -= hours(2).0 as i64;
+    let ids = |rig: &Rig| rig.engine.reservations().map(|reservation| reservation.id).collect::<Vec<_>>();
+    rig.turn();
+    assert_eq!(ids(&rig), [2]);
+    rig.restart(BOOT);
+    assert_eq!(ids(&rig), [2]);
 }
 
 #[test]

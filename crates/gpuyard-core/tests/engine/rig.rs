@@ -8,6 +8,7 @@ use gpuyard_core::engine::{
     AttemptAction, AttemptNews, Command, Effect, Engine, Event, HostReading, Inspection, Instance, NewJobs,
     Reply, RequestId, Setting, Settings, Survey, Variant,
 };
+use gpuyard_core::guard::Counts;
 use gpuyard_core::identity::Identity;
 use gpuyard_core::inventory::{Device, Inventory, Memory};
 use gpuyard_core::job::{Job, JobId, Options, Origin};
@@ -28,6 +29,8 @@ pub struct Rig {
     pub now: Now,
     pub disk: BTreeMap<JobId, Rc<Job>>,
     pub is_disk_full: bool,
+    /// What each survey finds in the guards' ledgers.
+    pub counts: BTreeMap<JobId, Counts>,
     settings: Vec<Setting>,
     /// All that the engine has asked for, in order.
     pub effects: Vec<Effect>,
@@ -81,6 +84,7 @@ impl Rig {
             now,
             disk: BTreeMap::new(),
             is_disk_full: false,
+            counts: BTreeMap::new(),
             settings: Vec::new(),
             effects: Vec::new(),
         };
@@ -138,7 +142,9 @@ impl Rig {
 
     fn answer(&mut self, effect: &Effect) -> Option<Event> {
         Some(match effect {
-            Effect::Survey { .. } => Event::Surveyed(Survey { has_lock: true, ..Survey::default() }),
+            Effect::Survey { .. } => {
+                Event::Surveyed(Survey { has_lock: true, counts: self.counts.clone(), ..Survey::default() })
+            }
             Effect::Commit(_) if self.is_disk_full => Event::Committed(Err("the disk is full".to_owned())),
             Effect::Commit(changes) => {
                 self.disk.extend(changes.jobs.iter().map(|job| (job.id, job.clone())));
@@ -168,7 +174,12 @@ impl Rig {
             processes: Some(Vec::new()),
             ..Device::default()
         };
-        let inventory = Inventory { devices: vec![gpu(0), gpu(1)], host_pids: true, ..Inventory::default() };
+        let inventory = Inventory {
+            devices: vec![gpu(0), gpu(1)],
+            host_pids: true,
+            cuda_version: Some(13_000),
+            ..Inventory::default()
+        };
         self.tell(Event::Reading { asked: self.now.steady, result: Ok(inventory) });
         self.tell(Event::Schedule);
         self.tell(Event::Flush { has_witness: true });
@@ -187,7 +198,7 @@ impl Rig {
     }
 
     pub fn submit(&mut self, origin: Origin, request: Request, options: Options) -> Result<JobId, Rejection> {
-        let variants = vec![Variant::default()];
+        let variants = vec![Variant { signature: Some(Default::default()), ..Variant::default() }];
         let jobs = NewJobs {
             origin,
             request,
