@@ -67,10 +67,9 @@ def processes_with(variable: str) -> dict[int, str]:
 
 @contextlib.contextmanager
 def sandbox() -> Iterator[tuple[Path, dict[str, str]]]:
-    """A folder to be a tool's home, on the disk that TMPDIR names."""
+    """A folder to be a tool's home, on the disk that TMPDIR names. Meanwhile the working folder is `/`."""
     # In a checkout each submission would also record its code, which snapshots.py measures.
-    os.chdir("/")
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, contextlib.chdir("/"):
         kept = {key: value for key, value in os.environ.items() if not key.startswith(("XDG_", "CUDA_", "GPUYARD_"))}
         yield Path(name), {**kept, "HOME": name, "TMPDIR": name, "PATH": f"{BUILD}:{os.environ['PATH']}"}
 

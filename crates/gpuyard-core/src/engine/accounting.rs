@@ -53,7 +53,7 @@ fn seconds_since(last: &mut Option<Moment>, now: Now) -> f64 {
 impl Engine {
     /// Charges an attempt up to `until`, and has it count as `gpus` from then on. Both go into one commit.
     pub(super) fn charge(&mut self, id: JobId, until: Millis, gpus: Option<f64>) {
-        let Some(job) = self.jobs.annotate(id) else { return };
+        let Some(job) = self.jobs.edit_without_revision(id) else { return };
         let Some(attempt) = job.attempt_mut() else { return };
         let before = attempt.charge;
         attempt.charge = Charge { gpus: gpus.unwrap_or(before.gpus), until: until.max(before.until) };

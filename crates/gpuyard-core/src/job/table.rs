@@ -106,11 +106,11 @@ impl Jobs {
     /// Gives everything of a job but its state, which only [`Jobs::transition`] changes.
     pub(crate) fn edit(&mut self, id: JobId) -> Option<&mut Job> {
         self.revision += 1;
-        self.annotate(id)
+        self.edit_without_revision(id)
     }
 
     /// The same, for a change that no forecast depends on.
-    pub(crate) fn annotate(&mut self, id: JobId) -> Option<&mut Job> {
+    pub(crate) fn edit_without_revision(&mut self, id: JobId) -> Option<&mut Job> {
         let job = self.jobs.get_mut(&id)?;
         self.unsaved.entry(id).or_insert(Unsaved { stored_as: Some(job.label()), has_ended: false });
         Some(Rc::make_mut(job))
@@ -160,7 +160,7 @@ impl Jobs {
     fn warn_up_to(&mut self, most: usize, id: JobId, warning: String) -> bool {
         let is_new =
             self.get(id).is_some_and(|job| job.warnings.len() < most && !job.warnings.contains(&warning));
-        if is_new && let Some(job) = self.annotate(id) {
+        if is_new && let Some(job) = self.edit_without_revision(id) {
             job.warnings.push(warning);
         }
         is_new

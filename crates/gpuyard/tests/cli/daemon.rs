@@ -129,9 +129,7 @@ fn a_submission_whose_client_has_given_up_is_dropped() {
     let pid = rig.daemon_pid();
     signal(pid, "STOP");
     let client = Process::start(&mut rig.command("submit -- true"));
-    until("it waits for an answer", || {
-        std::fs::read_to_string(format!("/proc/{}/stat", client.0.id())).unwrap().contains(") S ")
-    });
+    until("it waits for an answer", || client.is_asleep());
     drop(client);
     signal(pid, "CONT");
     assert_eq!(rig.submit("-- true"), 1);

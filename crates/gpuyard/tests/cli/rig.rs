@@ -70,6 +70,10 @@ impl Process {
         Self(command.spawn().unwrap())
     }
 
+    pub fn is_asleep(&self) -> bool {
+        std::fs::read_to_string(format!("/proc/{}/stat", self.0.id())).unwrap().contains(") S ")
+    }
+
     pub fn exit_code(&mut self) -> Option<i32> {
         until("it exits", || self.0.try_wait().unwrap().is_some());
         self.0.wait().unwrap().code()

@@ -41,9 +41,7 @@ fn a_run_counts_before_its_end_is_on_disk() {
     rig.write("go", "");
     assert_eq!(first.exit_code(), Some(0));
     let mut second = Process::start(&mut rig.command("submit --mem auto -- sh job.sh"));
-    until("it waits for an answer", || {
-        std::fs::read_to_string(format!("/proc/{}/stat", second.0.id())).unwrap().contains(") S ")
-    });
+    until("it waits for an answer", || second.is_asleep());
     signal(daemon, "CONT");
     assert_eq!(second.exit_code(), Some(0));
     assert_has(rig.job(2)["sizing"].as_str().unwrap(), "since 1 run of this command (job 1)");
