@@ -9,15 +9,19 @@ use gpuyard_core::engine::{
 };
 use gpuyard_core::guard::DriverLimit;
 use gpuyard_core::inventory::{DeviceKey, Inventory};
-use gpuyard_core::job::{Job, JobState};
+use gpuyard_core::job::{Job, JobId, JobState};
 use gpuyard_core::outcome::Cause;
 use gpuyard_core::process::JobCgroup;
+use gpuyard_core::scheduler::Wait;
 use gpuyard_core::time::Moment;
 
 use crate::dice::Fault;
 use crate::machine::{Process, Record, Shim, process_id};
 use crate::world::Surroundings;
 use crate::{guards, users};
+
+/// A pass that saves a setting starts nothing, and a job may come back to the queue just after its turn.
+const MOST_IDLE_PASSES: u32 = 5;
 
 /// The daemon has died, and with it all that was only in its memory.
 pub struct Crashed;
@@ -38,6 +42,8 @@ pub struct Daemon {
     /// When the driver was asked, when it answers, and what.
     pub question: Option<(Moment, Moment, Result<Inventory, String>)>,
     pub next_tick: Moment,
+    /// How many passes in a row have left each job "about to start".
+    passed_over: BTreeMap<JobId, u32>,
 }
 
 impl Daemon {
@@ -52,6 +58,7 @@ impl Daemon {
             driver_limits: Vec::new(),
             question: None,
             next_tick: now,
+            passed_over: BTreeMap::new(),
         }
     }
 
@@ -64,8 +71,12 @@ impl Daemon {
         while let Some(event) = events.pop_front() {
             world.pass_a_moment();
             world.trace("event", &event);
+            let may_give_gpus = matches!(event, Event::Surveyed(Survey { has_lock: true, .. }));
             let effects = self.engine.handle(world.now, event);
             self.engine.check_invariants().unwrap();
+            if may_give_gpus {
+                self.check_nobody_waits_for_nothing();
+            }
             for effect in effects {
                 // These two leave no trace that outlives a daemon.
                 if !matches!(effect, Effect::Log(..) | Effect::ReadDriver) && world.dice.strikes(Fault::Crash)
@@ -78,6 +89,20 @@ impl Daemon {
             world.disk.check_processes(&world.machine);
         }
         Ok(())
+    }
+
+    fn check_nobody_waits_for_nothing(&mut self) {
+        let before = std::mem::take(&mut self.passed_over);
+        for id in self.engine.scheduler().order() {
+            if self.engine.wait_of(id) == Some(Wait::Starting) {
+                let passes = before.get(&id).unwrap_or(&0) + 1;
+                assert!(
+                    passes <= MOST_IDLE_PASSES,
+                    "job {id} could start, and pass after pass leaves it waiting"
+                );
+                self.passed_over.insert(id, passes);
+            }
+        }
     }
 
     fn perform(&mut self, world: &mut Surroundings, effect: Effect) -> Vec<Event> {
