@@ -511,3 +511,31 @@ def test_an_unchanged_pod_runs_on_both_halves_of_a_switch_and_a_webhook_that_is_
 
     cluster.ok("DELETE", "/apis/apps/v1/namespaces/gpuyard/deployments/gpuyard-webhook")
     until(lambda: unchanged("trial", query="?dryRun=All") == "default-scheduler", "pods go through without it")
+
+
+def containers_of(cluster, workload):
+    template = cluster.ok("GET", f"/apis/apps/v1/namespaces/gpuyard/{workload}")["spec"]["template"]
+    return template["spec"]["containers"]
+
+
+def test_kube_scheduler_is_given_no_flag_that_it_has_deprecated(cluster):
+    usage = subprocess.check_output([cluster.programs / "kube-scheduler", "--help"], text=True)
+    current = {
+        name for name, text in re.findall(r"^ +(?:-\w, )?(--[-\w]+)(.*)", usage, re.M) if "DEPRECATED" not in text
+    }
+    program, *flags = containers_of(cluster, "deployments/gpuyard-scheduler")[0]["command"]
+    assert program == "kube-scheduler"
+    assert {flag.partition("=")[0] for flag in flags} - current == set()
+
+
+def test_the_agent_gets_the_rights_to_read_mig_instances_only_if_they_are_asked_for(cluster):
+    def rights():
+        [agent] = containers_of(cluster, "daemonsets/gpuyard-node")
+        may_monitor = {"name": "NVIDIA_MIG_MONITOR_DEVICES", "value": "all"} in agent["env"]
+        return may_monitor, "SYS_ADMIN" in agent["securityContext"]["capabilities"]["add"]
+
+    assert rights() == (False, False)
+    values = chart_values(cluster.machine.driver)
+    values["node"]["mig"] = True
+    cluster.helm("upgrade", values)
+    assert rights() == (True, True)
