@@ -311,14 +311,18 @@ def places_of(cluster):
 
 
 def test_of_two_jobs_that_each_need_both_nodes_one_runs_and_then_the_other(cluster):
-    for node in ("left", "right"):
-        cluster.add_node(node, 8, {"pool": "gangs"})
+    def have_been_tried(count):
+        return sum("conditions" in each["status"] for each in cluster.ok("GET", PODS)["items"]) == count
+
+    cluster.add_node("left", 8, {"pool": "gangs"})
     template = {"spec": pod_spec(8, nodeSelector={"pool": "gangs"}, restartPolicy="Never")}
     spec = {"parallelism": 2, "completions": 2, "completionMode": "Indexed", "template": template}
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        list(
-            pool.map(lambda name: cluster.ok("POST", JOBS, {"metadata": {"name": name}, "spec": spec}), ["red", "blue"])
-        )
+    for name in ("red", "blue"):
+        cluster.ok("POST", JOBS, {"metadata": {"name": name}, "spec": spec})
+    until(lambda: have_been_tried(4), "every pod has been tried")
+    # A Job that took this node could wait for ever for the next, which its rival might take.
+    assert places_of(cluster) == {}
+    cluster.add_node("right", 8, {"pool": "gangs"})
     until(lambda: len(places_of(cluster)) == 2, "two pods run")
     [first] = {name.split("-")[0] for name in places_of(cluster)}
     cluster.ok("DELETE", f"{JOBS}/{first}?propagationPolicy=Background")
@@ -399,9 +403,10 @@ def test_a_quota_bounds_what_is_really_taken(cluster):
         until(lambda: cluster.ok("GET", f"{quotas}/team")["status"], "the quota is counted")
         for name, gpus, memory in [("whole", 4, None), ("wide", 4, "30Gi"), ("within", 2, "40Gi")]:
             create(cluster, name, pod_spec(gpus, memory, nodeSelector={"pool": "quota"}))
+        until(lambda: "within" in places_of(cluster), "the one that fits runs")
+        assert list(places_of(cluster)) == ["within"]
         is_told(cluster, "whole", "would give it 320G")
         is_told(cluster, "wide", "would give it 120G")
-        until(lambda: list(places_of(cluster)) == ["within"], "the one that fits runs")
         until(lambda: "gpuyard_scheduler_waiting_pods 2" in answers("/metrics", port=9402), "the others are counted")
     finally:
         cluster.ok("DELETE", f"{quotas}/team")
@@ -419,11 +424,12 @@ def test_a_whole_gpu_is_never_a_slice_and_slices_have_nvidias_names(cluster):
     mig = {"enabled": True, "pending": False, "max_devices": 7, "devices": devices}
     cluster.machine.edit(gpus=[whole[0], whole[1] | {"mig": mig}])
     try:
-        until(lambda: offered(cluster, "nvidia.com/mig-1g.10gb") == 2, "the slices are offered")
+        until(lambda: uuids[1] in json.dumps(cluster.record(f"gpus.{REAL}")), "the slices are reported")
         on_gpus(cluster, "card")
         assert seen_by(cluster, "card") == cluster.uuids[:1]
         on_gpus(cluster, "second")
         is_told(cluster, "second", "no room for 1 whole GPU")
+        until(lambda: offered(cluster, "nvidia.com/mig-1g.10gb") == 2, "the slices are offered")
         spec = pod_spec(command="echo $NVIDIA_VISIBLE_DEVICES; sleep 1d")
         spec["containers"][0]["resources"]["limits"] = {"nvidia.com/mig-1g.10gb": 1}
         create(cluster, "slice", spec)
