@@ -176,5 +176,5 @@ other_torch() {
     "$tools/$1/bin/pip" install --quiet --root-user-action ignore "${@:3}"
 }
 
-install_oldest_torch() { other_torch oldest-torch 3.9 torch==2.0.0 'numpy<2' jax==0.4.30; }
-install_newest_torch() { other_torch newest-torch 3.14 --upgrade torch numpy torchdata jax; }
+install_oldest_torch() { other_torch oldest-torch 3.9 torch==2.0.0 'numpy<2' jax==0.4.30 cloudpickle; }
+install_newest_torch() { other_torch newest-torch 3.14 --upgrade torch numpy torchdata jax cloudpickle; }

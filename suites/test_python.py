@@ -13,6 +13,7 @@ import pytest
 from rig import GIB, REPOSITORY, until
 
 PACKAGE = REPOSITORY / "python"
+INTERPRETER = os.environ.get("PACKAGE_PYTHON", sys.executable)
 PRELUDE = """import concurrent.futures, os, pathlib, signal, subprocess, sys, threading, time
 import gpuyard
 
@@ -46,7 +47,7 @@ def user(node):
 
 
 def command(script):
-    return [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
+    return [INTERPRETER, "-c", PRELUDE + textwrap.dedent(script)]
 
 
 def python(user, script):
@@ -331,7 +332,7 @@ def test_a_snapshots_job_does_not_lend_its_own_copy_to_its_functions(user):
     (user.home / "code/main.py").write_text(
         "import gpuyard, sys\nprint(sys.path[0], gpuyard.Executor().submit(lambda: sys.path[0]).result())"
     )
-    job = user.shell('cd code && gpuyard submit --snapshot -- "$0" main.py', sys.executable).strip()
+    job = user.shell('cd code && gpuyard submit --snapshot -- "$0" main.py', INTERPRETER).strip()
     user.ok("wait", job)
     own, functions = user.ok("logs", job).split()
     assert own != functions == str(user.home / "code")
