@@ -47,3 +47,24 @@ impl Store {
         self.rows::<i64>("INSERT OR REPLACE INTO clock VALUES (1, ?, ?, ?)", values).map(drop)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use gpuyard_core::job::JobId;
+
+    use super::*;
+
+    #[test]
+    fn a_failure_counts_for_every_wait_that_began_before_its_owner_was_told() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut store = Store::open(&folder.path().join("jobs")).unwrap();
+        let insert = "INSERT INTO jobs (id, token, record, command, uid, result, ended) VALUES (1, 0, '', '', 0, 'failed', ?)";
+        store.connection.execute(insert, [store.now().0]).unwrap();
+        store.clock.offset += 3_600_000;
+        store.note_waited_for(&[JobId(1)], &[]).unwrap();
+        store.clock.offset += 600_000;
+        let after_waiting =
+            |minutes: u64| store.unreported_failures(0, Millis::seconds(minutes * 60)).unwrap();
+        assert_eq!((after_waiting(5), after_waiting(20)), (vec![], vec![JobId(1)]));
+    }
+}

@@ -79,7 +79,7 @@ impl Store {
                 let Some(arrival) = arrivals.next_if(|arrival| arrival.id == job.id) else {
                     // A job that had ended is only getting a warning or a smaller log, unless it is being rerun.
                     let update = "UPDATE jobs SET ended = iif(?1 ISNULL, NULL, coalesce(ended, ?1)), result = ?2,
-                        was_waited_for = was_waited_for AND ?1 NOTNULL, log_bytes = ?3, record = ?4 WHERE id = ?5";
+                        was_waited_for = iif(?1 ISNULL, 0, was_waited_for), log_bytes = ?3, record = ?4 WHERE id = ?5";
                     let log_bytes = ended.map_or(0, |_| job.log_on_disk().0);
                     database.prepare_cached(update)?.execute(params![ended, result, log_bytes, record, job.id.0])?;
                     continue;

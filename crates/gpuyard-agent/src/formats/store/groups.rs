@@ -92,12 +92,12 @@ impl Store {
         Ok((kept.len() + stored.forgotten_successes + stored.forgotten_others, successes))
     }
 
-    /// Notes that their owner has been told how these jobs and groups ended.
+    /// Notes that their owner has been told how these jobs and groups ended. For a job, it notes when that first was.
     pub fn note_waited_for(&self, jobs: &[JobId], groups: &[GroupName]) -> Result<()> {
         self.transact(false, |database| {
             for job in jobs {
-                let update = "UPDATE jobs SET was_waited_for = 1 WHERE id = ? AND result IN ('failed', 'blocked') AND NOT was_waited_for";
-                database.prepare_cached(update)?.execute([job.0])?;
+                let update = "UPDATE jobs SET was_waited_for = ? WHERE id = ? AND result IN ('failed', 'blocked') AND NOT was_waited_for";
+                database.prepare_cached(update)?.execute([self.now().0, job.0])?;
             }
             for (uid, name) in groups {
                 let update = "UPDATE groups SET was_waited_for = 1 WHERE uid = ? AND name = ? AND NOT was_waited_for";

@@ -209,10 +209,11 @@ impl Store {
     }
 
     /// A user's jobs that have ended without succeeding during a wait that has lasted for `waited`, and the failures
-    /// from shortly before of which no `wait` has told them.
+    /// from shortly before of which no `wait` had told them when it began. An answer since then may have been lost with
+    /// the link to another server.
     pub fn unreported_failures(&self, uid: u32, waited: Millis) -> Result<Vec<JobId>> {
         let query = "SELECT id FROM jobs WHERE ended > ?1 AND uid = ?2 AND result != 'succeeded'
-            AND (ended > ?3 OR (result != 'cancelled' AND NOT was_waited_for))";
+            AND (ended > ?3 OR (result != 'cancelled' AND (NOT was_waited_for OR was_waited_for > ?3)))";
         let began = self.now() - waited;
         self.ids(query, params![(began - LAPSES_AFTER).0, uid, began.0])
     }
