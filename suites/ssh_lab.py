@@ -1,6 +1,5 @@
 """Servers with a real sshd each, in namespaces of their own, and a laptop with no GPU."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -52,6 +51,14 @@ class Server:
     def drop_connections(self):
         subprocess.run(["pkill", "-KILL", "--ns", self.prefix[2], "--nslist", "net", "-f", "^sshd.*: me"])
 
+    def clean_up(self):
+        """A command whose link has just dropped may yet start a daemon, which would write while its home is removed."""
+        kill = ["pkill", "-KILL", "--ns", self.prefix[2], "--nslist", "net"]
+        subprocess.run([*kill, "-x", "sshd"])
+        self.node.clean_up_users()
+        until(lambda: subprocess.run([*kill, f"--uid={UID}"]).returncode == 1, "the user's processes are gone")
+        self.node.clean_up()
+
     def wrap_program(self, script):
         """The script takes gpuyard's place, and has the real one as $real."""
         program = self.node.folder / "bin/gpuyard"
@@ -92,6 +99,4 @@ class Lab:
     def clean_up(self):
         subprocess.run(["pkill", "--ns", self.laptop.prefix[2], "--nslist", "net", "^ssh"])
         for server in self.servers.values():
-            with contextlib.suppress(subprocess.CalledProcessError):
-                server.drop_connections()
-            server.node.clean_up()
+            server.clean_up()

@@ -17,8 +17,19 @@ HOSTILE = "<img src=x onerror=alert(1)>"
 HOLD = ["testjob", "--alloc", "9G", "--busy", 80, "--hold", "1h"]
 
 
-def serve(user, *options):
-    return user.start("gpuyard", "web", "--listen", 0, *options, stdout=subprocess.PIPE).stdout.readline().strip()
+@pytest.fixture
+def serve():
+    """Ask for it after the users, so that it ends first. It would start their daemons again as they are stopped."""
+    servers = []
+
+    def start(user, *options):
+        servers.append(user.start("gpuyard", "web", "--listen", 0, *options, stdout=subprocess.PIPE))
+        return servers[-1].stdout.readline().strip()
+
+    yield start
+    for server in servers:
+        server.kill()
+        server.wait()
 
 
 def get(url, path=None, method="GET", **headers):
@@ -55,7 +66,7 @@ class Window:
 
 
 @pytest.mark.parametrize(("width", "scheme"), [(1280, "light"), (375, "dark")])
-def test_each_screen_shows_the_team_and_a_user_steers_their_own_jobs(team, width, scheme):
+def test_each_screen_shows_the_team_and_a_user_steers_their_own_jobs(team, serve, width, scheme):
     alice, bob = team.alice, team.bob
     marked = (SCRIPTS / "marked.py").read_text().replace("range(20)", "range(10**6)")
     script = f"""printf '{HOSTILE}\\n10%%\\r\\033[1m90%%\\n'; testjob --alloc 9G --busy 80 --hold 1h & python3 -c "$0" &
@@ -108,7 +119,7 @@ def test_each_screen_shows_the_team_and_a_user_steers_their_own_jobs(team, width
         assert send("POST", "/se/log", {"type": "browser"}) == []
 
 
-def test_only_requests_with_the_token_from_this_site_and_host_are_let_in(user):
+def test_only_requests_with_the_token_from_this_site_and_host_are_let_in(user, serve):
     url = serve(user)
     job = user.submit("--", *HOLD)
     cancel = f"/api/0/jobs/{job}/cancel"
@@ -123,7 +134,7 @@ def test_only_requests_with_the_token_from_this_site_and_host_are_let_in(user):
     assert get(url, cancel, "POST").status == 200 and user.json("show", job)["state"] == "cancelled"
 
 
-def test_the_read_only_page_shows_no_more_than_any_user_sees_even_if_an_admin_serves_it(team):
+def test_the_read_only_page_shows_no_more_than_any_user_sees_even_if_an_admin_serves_it(team, serve):
     team.carol.run("wait", team.carol.submit("--", "sh", "-c", "exit 3 # secret"))
     job = team.carol.submit("--", "sh", "-c", "testjob --hold 1h # secret.py", "secret.py")
     team.bob.submit("--name", "public", "--", *HOLD)
@@ -141,7 +152,7 @@ def test_the_read_only_page_shows_no_more_than_any_user_sees_even_if_an_admin_se
         assert not window.run("return document.querySelector('main :is(button, .job a[href])')")
 
 
-def test_browsers_that_read_nothing_add_no_client_to_the_daemon_and_keep_no_other_out(user):
+def test_browsers_that_read_nothing_add_no_client_to_the_daemon_and_keep_no_other_out(user, serve):
     url = serve(user)
     address = urllib.parse.urlsplit(url)
     user.ok("submit", "--each", "n=1..200", "--", *HOLD, "--exit={n}")
@@ -154,7 +165,7 @@ def test_browsers_that_read_nothing_add_no_client_to_the_daemon_and_keep_no_othe
     assert sum("socket:" in os.readlink(file) for file in Path(f"/proc/{daemon}/fd").iterdir() if file.exists()) < 12
 
 
-def test_the_page_follows_every_server_and_shows_a_silent_one_as_unknown(lab):
+def test_the_page_follows_every_server_and_shows_a_silent_one_as_unknown(lab, serve):
     lab["b"].user.submit("--name", "far", "--", "sh", "-c", "echo from afar; sleep 600")
     with lab.laptops_network(), browser.page(serve(lab.laptop), 1280, "light") as send:
         window = Window(send, "lab")
