@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use gpuyard_core::engine::{self, PastJob};
 use gpuyard_core::job::JobId;
+use gpuyard_core::units::Millis;
 
 use crate::daemon::shared::Shared;
 use crate::formats::store::MOST_PAST_JOBS;
@@ -28,8 +29,8 @@ struct State {
     /// When it was made, what that cost, and the engine's revision then.
     made: Option<(Instant, Duration, u64)>,
     past: BTreeMap<JobId, PastJob>,
-    /// When the last of those ended, by the store's clock.
-    last_end: i64,
+    /// When those were last read, by the store's clock. Going by the last success would pass every later failure each time.
+    read_at: Millis,
 }
 
 impl Forecast {
@@ -45,11 +46,10 @@ impl Forecast {
                 return;
             }
         }
-        for (id, ended, job) in
-            shared.store().successes_since(state.last_end, MOST_PAST_JOBS).unwrap_or_default()
-        {
-            state.last_end = state.last_end.max(ended);
-            state.past.insert(id, job);
+        if let Ok(successes) = shared.store().successes_since(state.read_at, MOST_PAST_JOBS) {
+            state.past.extend(successes);
+            // Only this thread commits, so nothing has ended in between.
+            state.read_at = shared.store().now();
         }
         while state.past.len() > MOST_PAST_JOBS {
             state.past.pop_first();

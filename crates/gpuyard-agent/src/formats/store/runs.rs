@@ -45,17 +45,17 @@ impl Store {
         })
     }
 
-    /// The latest jobs that have succeeded since `ended`, each with when it did, by the store's clock.
-    pub fn successes_since(&self, ended: i64, most: usize) -> Result<Vec<(JobId, i64, PastJob)>> {
-        let query = "SELECT id, ended, uid, record -> 'command_digest', group_name,
+    /// The latest jobs that have succeeded since `ended`, which is by the store's clock.
+    pub fn successes_since(&self, ended: Millis, most: usize) -> Result<Vec<(JobId, PastJob)>> {
+        let query = "SELECT id, uid, record -> 'command_digest', group_name,
             max((record ->> 'ended') - (record ->> 'started'), 0) + coalesce(record ->> 'time_spent', 0)
             FROM jobs WHERE ended >= ? AND result = 'succeeded' AND record ->> 'started' NOTNULL ORDER BY ended DESC LIMIT ?";
-        self.query(query, params![ended, most], |row| {
+        self.query(query, params![ended.0, most], |row| {
             // As a number, a digest could be too large for SQLite.
-            let command_digest = row.get::<_, Option<String>>(3)?.and_then(|digits| digits.parse().ok());
+            let command_digest = row.get::<_, Option<String>>(2)?.and_then(|digits| digits.parse().ok());
             let job =
-                PastJob { uid: row.get(2)?, command_digest, group: row.get(4)?, length: Millis(row.get(5)?) };
-            Ok((JobId(row.get(0)?), row.get(1)?, job))
+                PastJob { uid: row.get(1)?, command_digest, group: row.get(3)?, length: Millis(row.get(4)?) };
+            Ok((JobId(row.get(0)?), job))
         })
     }
 
