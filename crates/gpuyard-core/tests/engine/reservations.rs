@@ -26,7 +26,7 @@ fn reserve(
 ) -> Result<(), Rejection> {
     let [from, until] = [from, until].map(|later| rig.now.wall() + hours(later));
     rig.command(Command::Reserve(NewReservation {
-        ticket: from.0 ^ until.0,
+        ticket: from.0,
         beneficiary,
         gpus,
         models: Vec::new(),

@@ -14,8 +14,7 @@ use gpuyard_core::job::{Job, JobId, Origin, Precedent, Update};
 use gpuyard_core::placement::spread::affinity_key;
 use gpuyard_core::policy::sizing::{Estimate, Signature};
 use gpuyard_core::rejection::Rejection;
-use gpuyard_core::units::Bytes;
-use gpuyard_core::units::Millis;
+use gpuyard_core::units::{Bytes, Millis};
 
 use self::footprint::Footprint;
 pub use self::limits::{check_limits, check_reason, check_reservation, check_update};
@@ -63,14 +62,8 @@ pub fn examine(
     let Submission { token, request, mut options, command, mode, more, is_dry_run, wants_prospect, .. } =
         submission;
     let past = if wants_prospect {
-        Some(
-            shared
-                .store()
-                .successes_since(Millis::ZERO, MOST_PAST_JOBS)?
-                .into_iter()
-                .map(|(_, job)| job)
-                .collect(),
-        )
+        let successes = shared.store().successes_since(Millis::ZERO, MOST_PAST_JOBS)?;
+        Some(successes.into_iter().map(|(_, job)| job).collect())
     } else {
         None
     };

@@ -29,7 +29,7 @@ struct State {
     /// When it was made, what that cost, and the engine's revision then.
     made: Option<(Instant, Duration, u64)>,
     past: BTreeMap<JobId, PastJob>,
-    /// When those were last read, by the store's clock. Going by the last success would pass every later failure each time.
+    /// When those were last read, by the store's clock. Only jobs that have ended since then are read next.
     read_at: Millis,
 }
 

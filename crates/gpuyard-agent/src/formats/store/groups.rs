@@ -92,7 +92,8 @@ impl Store {
         Ok((kept.len() + stored.forgotten_successes + stored.forgotten_others, successes))
     }
 
-    /// Notes that their owner has been told how these jobs and groups ended. For a job, it notes when that first was.
+    /// Notes that their owner has been told how these jobs and groups ended. A job's `was_waited_for` holds the
+    /// time at which they were first told, by the store's clock.
     pub fn note_waited_for(&self, jobs: &[JobId], groups: &[GroupName]) -> Result<()> {
         self.transact(false, |database| {
             for job in jobs {
