@@ -394,6 +394,16 @@ def test_soft_rules_outrank_packing_and_replicas_without_any_are_packed(cluster)
         assert nodes_of(f"for-{node}", 1) == [node]
 
 
+def test_a_soft_taint_outranks_packing(cluster):
+    for node in ("shunned", "welcome"):
+        cluster.add_node(node, 2, {"pool": "taints"})
+    cluster.ok("PATCH", "/api/v1/nodes/shunned", {"spec": {"taints": [{"key": "old", "effect": "PreferNoSchedule"}]}})
+    for name, selector in [("pinned", {"kubernetes.io/hostname": "shunned"}), ("free", {"pool": "taints"})]:
+        create(cluster, name, pod_spec(memory="10Gi", nodeSelector=selector))
+        until(lambda name=name: name in places_of(cluster), f"{name} runs")
+    assert places_of(cluster) == {"pinned": "shunned", "free": "welcome"}
+
+
 def test_a_quota_bounds_what_is_really_taken(cluster):
     quotas = "/api/v1/namespaces/default/resourcequotas"
     cluster.add_node("counted", 8, {"pool": "quota"})
