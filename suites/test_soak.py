@@ -1,6 +1,7 @@
 """Ordinary work, among seeded faults that overlap. SOAK_SECONDS and SOAK_SEED change its length and its luck."""
 
 import contextlib
+import json
 import os
 import random
 import re
@@ -76,7 +77,7 @@ class Work:
 
     def submit(self, options, command, code):
         self.count += 1
-        script = f"echo {self.count} $GPUYARD_RESTART_COUNT >> ran; exec testjob {command}"
+        script = f"echo {self.count} $GPUYARD_RESTART_COUNT >> ran; exec testjob {command} >> said.{self.count}"
         result = self.user.run("submit", "--name", self.count, *options.split(), "--", "sh", "-c", script)
         if result.returncode == 0:
             self.accepted[int(result.stdout)] = (self.count, code)
@@ -92,12 +93,14 @@ class Work:
         draw, means = self.draw, self.draw.choice(["live", "restart"])
         roll = draw.random()
         if means not in self.trainees:
-            options = f"--mem 2G --move {means} --priority 1" + " --signal USR1" * (means == "restart")
+            options = f"--mem 2G --move {means} --priority 1" + (" --uuids" if means == "live" else " --signal USR1")
             if job := self.submit(options, f"--train {means}{self.count}", None):
                 self.trainees[means] = job
         elif roll < 0.6:
             gib, code = draw.choice([4, 10, 20, 30]), draw.choice([0, 0, 3])
             options = f"--mem {gib}G --gpus {draw.choice([1, 1, 1, 2])}"
+            # Without the guard, only UUIDs keep a job on its GPUs when another is lost.
+            options += draw.choice(["", "", "", " --uuids --env GPUYARD_MEM_LIMIT=0"])
             self.submit(options, f"--alloc {gib * 1024 - 800}M --hold {draw.randint(0, 900)}ms --exit {code}", code)
         elif roll < 0.7:
             if recent := [job for job in list(self.accepted)[-6:] if job not in self.trainees.values()]:
@@ -113,6 +116,10 @@ class Work:
         self.user.ok("cancel", *self.cancelled)
         self.user.run("wait", *self.accepted)
 
+    def gpus_reached(self, number):
+        said = self.user.home / f"said.{number}"
+        return {f"GPU-{uuid}" for uuid in re.findall("on (.*)", said.read_text())} if said.exists() else set()
+
     def check(self):
         jobs = {job["id"]: job for job in self.user.json("ps", "--all") if not job["foreground"]}
         assert jobs.keys() == self.accepted.keys()
@@ -122,15 +129,16 @@ class Work:
         for id, (number, code) in self.accepted.items():
             job = jobs[id]
             assert job["name"] == str(number) and (job["request"]["move"] == "restart" or runs[number] <= 1), job
+            if code is not None and runs[number]:
+                assert self.gpus_reached(number) <= set(job["gpu_uuids"]), json.dumps(job)
             if job["state"] == "cancelled":
                 assert id in self.cancelled, job
             elif (job["exit_code"], runs[number]) != (code, 1):
                 # Its GPU may have been lost just as it started.
                 said = self.user.ok("logs", id)
-                assert (job["exit_code"], job["state"]) == (1, "failed") and "failed with CUDA error" in said, (
-                    job,
-                    said,
-                )
+                assert (job["exit_code"], job["state"]) == (1, "failed"), json.dumps(job)
+                assert "failed with CUDA error" in said, json.dumps(job)
+        assert {job["guarded"] for job in jobs.values() if job["state"] == "succeeded"} == {True, False}
         return Counter(job["state"] for job in jobs.values()), sum(len(job["moves"]) for job in jobs.values())
 
 
@@ -161,7 +169,7 @@ def test_nothing_is_lost_run_twice_or_leaked(node, root):
     set_clock(user, 0)
     user.environment |= {"GPUYARD_HOME": str(disk), "LD_PRELOAD": str(faketime), "FAKETIME_NO_CACHE": "1"}
     user.environment |= {"FAKETIME_TIMESTAMP_FILE": f"{user.home}/clock", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
-    config = f'gpus = {{ driver_deadline = "1s", claims_dir = "{node.folder}/claims" }}'
+    config = f'gpus = {{ driver_deadline = "1s", claims_dir = "{node.folder}/claims" }}\njobs.guard = "always"'
     user.shell('echo "$0" > "$GPUYARD_HOME/config.toml"; gpuyard doctor || true', config)
     faults, work, marks = Faults(user, disk, random.Random(SEED)), Work(user, random.Random(f"work {SEED}")), []
     user.ok("run", "--", "testjob", "--hold", "2s")

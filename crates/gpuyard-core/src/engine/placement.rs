@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::{Effect, Engine, HostReading, Level, Survey};
-use crate::inventory::{Device, DeviceKey};
+use crate::inventory::{Device, DeviceKey, Health};
 use crate::job::JobId;
 use crate::ledger::{Account, Ledger, Owner, Tenant};
 use crate::request::Host;
@@ -345,14 +345,19 @@ impl Engine {
 
     /// Tells jobs' owners of a GPU that has failed under them, or that they use beyond what they were given.
     fn warn_of_trouble(&mut self) {
+        let is_any_lost =
+            self.scheduler.accounts().any(|account| matches!(account.device.health, Health::Lost(_)));
+        let cause_of_straying = if is_any_lost {
+            "CUDA's numbers shift when a GPU is lost, which does no harm to a job with --uuids"
+        } else {
+            "does it set CUDA_VISIBLE_DEVICES itself?"
+        };
         for account in self.scheduler.accounts() {
             let gpu = account.device.label();
             for holder in &account.holders {
                 let Some(id) = holder.job() else { continue };
                 let warning = match (holder.booked, failure_of(&account.device)) {
-                    (None, _) => format!(
-                        "it uses GPU {gpu}, which it was not given; does it set CUDA_VISIBLE_DEVICES itself?"
-                    ),
+                    (None, _) => format!("it uses GPU {gpu}, which it was not given; {cause_of_straying}"),
                     (Some(_), Some(failure)) => failure,
                     (Some(booked), None) if holder.used > Some(booked) && !holder.whole => {
                         format!(

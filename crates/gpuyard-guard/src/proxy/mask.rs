@@ -1,4 +1,6 @@
 //! A script that sets `CUDA_VISIBLE_DEVICES=0` means the first GPU that it has, and not the machine's.
+//!
+//! The driver is given UUIDs, since CUDA's numbers shift when a GPU is lost, and would then lead to a neighbour's GPU.
 
 use std::io::Write;
 use std::sync::atomic::Ordering::SeqCst;
@@ -49,6 +51,24 @@ fn read(mask: Option<&str>, given: &str) -> Reading {
     Reading { mask: Some(gpus.join(",")), reached: reached.collect() }
 }
 
+/// Replaces each number that the job was given with its GPU's UUID. `uuids` are in the order of `given`.
+fn with_uuids(mask: &str, given: &str, uuids: &[[u8; 16]]) -> String {
+    let given = entries(given);
+    let replace = |entry: &str| {
+        let position = given.iter().position(|granted| *granted == entry && entry.parse::<usize>().is_ok());
+        position.and_then(|position| uuids.get(position)).map_or(entry.to_owned(), name_of)
+    };
+    mask.split(',').map(str::trim).map(replace).collect::<Vec<_>>().join(",")
+}
+
+fn name_of(uuid: &[u8; 16]) -> String {
+    let mut digits = format!("{:032x}", u128::from_be_bytes(*uuid));
+    for position in [20, 16, 12, 8] {
+        digits.insert(position, '-');
+    }
+    format!("GPU-{digits}")
+}
+
 fn tell(message: std::fmt::Arguments) {
     _ = std::io::stderr().write_all(format!("gpuyard: {message}\n").as_bytes());
 }
@@ -70,20 +90,19 @@ pub fn initialise(ledger: &Ledger, call: impl FnOnce() -> Code) -> Code {
             ));
         }
     }
-    let Some(mask) = mask else { return call() };
-    if mask.is_empty() {
+    if mask.as_ref().is_some_and(String::is_empty) {
         tell(format_args!(
             "{VARIABLE}={text} names none of this job's GPUs ({given}), so this process has no GPU"
         ));
     }
+    let uuids: Vec<_> = ledger.gpus().iter().map(|gpu| gpu.uuid).collect();
+    let mask = with_uuids(mask.as_deref().unwrap_or(&text), &given, &uuids);
     // SAFETY: glibc never frees a variable's old text, and replacing one only swaps a pointer, so another thread reads
     // either value. A script that has removed the variable has left room for it in the list.
     unsafe { std::env::set_var(VARIABLE, mask) };
     let code = call();
-    if let Some(own) = &own {
-        // SAFETY: as above.
-        unsafe { std::env::set_var(VARIABLE, own) };
-    }
+    // SAFETY: as above.
+    unsafe { std::env::set_var(VARIABLE, own.as_deref().unwrap_or(given.as_ref())) };
     code
 }
 
@@ -109,6 +128,18 @@ mod tests {
             ("GPU-a,GPU-b", Some("1"), Some("GPU-b")),
         ] {
             assert_eq!(read(own, given).mask.as_deref(), expected, "{own:?} in a job with {given}");
+        }
+    }
+
+    #[test]
+    fn only_the_numbers_that_a_job_was_given_become_uuids() {
+        let uuids = [0x0012_3456_789a_bcde_f012_3456_789a_bcde_u128, 1].map(u128::to_be_bytes);
+        let [first, second] =
+            ["GPU-00123456-789a-bcde-f012-3456789abcde", "GPU-00000000-0000-0000-0000-000000000001"];
+        assert_eq!(with_uuids("6, 4", "4,6", &uuids), format!("{second},{first}"));
+        assert_eq!(with_uuids("4,-1,6", "4,6", &uuids), format!("{first},-1,{second}"));
+        for mask in ["", "-1", "MIG-a"] {
+            assert_eq!(with_uuids(mask, "MIG-a", &uuids), mask);
         }
     }
 

@@ -210,8 +210,7 @@ pub unsafe extern "C" fn cuInit(flags: c_uint) -> Code {
         return call();
     };
     let _starting = lock(&STARTING);
-    let code = mask::initialise(job.ledger, call);
-    HAS_STARTED.store(true, SeqCst);
+    let code = on_success(mask::initialise(job.ledger, call), || HAS_STARTED.store(true, SeqCst));
     IS_INSIDE.set(false);
     code
 }

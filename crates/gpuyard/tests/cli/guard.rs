@@ -154,6 +154,31 @@ fn a_scripts_own_mask_leads_to_the_jobs_gpus_and_a_clash_is_announced() {
 }
 
 #[test]
+fn a_gpu_that_is_lost_before_a_job_starts_cuda_leads_it_to_nobody_elses() {
+    let rig = guarded(4);
+    let start = |options: &str, flags: &str| {
+        let script = format!("echo ready; until [ -e go ]; do sleep 0.02; done; testjob {flags}");
+        let id = rig.submit_script(&format!("--mem 2G {options}"), script);
+        until("it has started", || rig.log(id).contains("ready"));
+        id
+    };
+    let [on_lost, on_next] = ["--pin 0", "--pin 1"].map(|pin| start(pin, ""));
+    let unguarded = start("--pin 2 --env GPUYARD_MEM_LIMIT=0", "--hold 600s");
+    rig.edit_node(|node| node["gpus"][0]["errors"] = json!({"handle": "GPU_IS_LOST"}));
+    until("the loss is seen", || rig.json("gpus")[0]["healthy"] == false);
+    rig.write("go", "");
+
+    assert_eq!(rig.ends(on_next)["state"], "succeeded");
+    assert_has(rig.log(on_next), &rig.on(1));
+    assert_eq!(rig.ends(on_lost)["state"], "failed");
+    assert_has(rig.log(on_lost), "cuInit failed with CUDA error 100");
+    until("the unguarded job is told why it has strayed", || {
+        let warnings = rig.job(unguarded)["warnings"].to_string();
+        warnings.contains("GPU 3, which it was not given; CUDA's numbers shift when a GPU is lost")
+    });
+}
+
+#[test]
 fn a_job_that_a_guarded_one_submits_has_a_ledger_of_its_own_or_none() {
     let rig = guarded(1);
     let show = "sh -c 'echo ${GPUYARD_GUARD_LEDGER:-none} $LD_LIBRARY_PATH'";

@@ -121,10 +121,8 @@ fn test_gpu(order: &Order) -> Option<TestGpu<'_>> {
     if order.smallest_booking.is_none_or(|booked| booked < context_margin(1)) {
         return None;
     }
-    Some(TestGpu {
-        name: order.visible_devices.as_deref()?.split(',').next()?,
-        uuid: uuid_bytes(order.uuids.first()?)?,
-    })
+    let name = order.uuids.first()?;
+    Some(TestGpu { name, uuid: uuid_bytes(name)? })
 }
 
 impl RuntimeSearch {

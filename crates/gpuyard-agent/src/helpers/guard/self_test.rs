@@ -57,7 +57,7 @@ pub enum Verdict {
 
 /// The GPU to test on.
 pub struct TestGpu<'a> {
-    /// Its entry in the job's mask.
+    /// Its UUID, as a mask has it.
     pub name: &'a str,
     pub uuid: [u8; 16],
 }
