@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -47,6 +48,11 @@ def state_of(pid):
         return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0]
     except OSError:
         return None
+
+
+def is_pending(pid, number):
+    mask = re.search(r"ShdPnd:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
+    return int(mask, 16) >> (number - 1) & 1
 
 
 def test_pdb_works_and_ctrl_c_reaches_it_without_ending_it(user, terminal):
@@ -101,6 +107,22 @@ def test_ctrl_z_gives_the_terminal_back_from_a_job_that_is_stopped_already(user,
     terminal.shell.sendcontrol("z")
     assert "Stopped" in terminal.prompt()
     assert terminal.ask("fg").endswith("\nresumed")
+
+
+def test_ctrl_z_gives_the_terminal_back_when_the_shim_learns_of_it_and_of_the_stop_at_once(user, terminal):
+    script = "echo $$ $PPID $(ps -o ppid= $PPID) > pids; echo going; read line; echo resumed"
+    terminal.type(f"gpuyard run -- sh -c '{script}'", "going")
+    job, shim, run = map(int, (user.home / "pids").read_text().split())
+    until(lambda: state_of(shim) == "S", "the shim waits")
+    for pid in (shim, job):
+        os.kill(pid, signal.SIGSTOP)
+        until(lambda pid=pid: state_of(pid) == "T", "it has stopped")
+    terminal.shell.sendcontrol("z")
+    until(lambda: is_pending(shim, signal.SIGTSTP), "the terminal has signalled")
+    until(lambda: not is_pending(run, signal.SIGTSTP) and state_of(run) == "S", "`run` has passed it on")
+    os.kill(shim, signal.SIGCONT)
+    assert "Stopped" in terminal.prompt()
+    assert terminal.ask("fg\n").endswith("\nresumed")
 
 
 def test_a_killed_job_leaves_the_terminal_as_it_found_it(terminal):

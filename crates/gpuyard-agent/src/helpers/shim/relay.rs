@@ -45,11 +45,13 @@ pub struct Relay {
     pub connected: bool,
     /// Signals that the job has had, and that `run` is yet to pass on.
     delivered: Vec<(i32, Instant)>,
+    /// `run` has passed on a Ctrl-Z, which has yet to be set against the job's state.
+    has_ctrl_z: bool,
 }
 
 impl Relay {
     pub fn new(socket: UnixStream) -> Self {
-        Self { socket, inbox: Inbox::default(), connected: true, delivered: Vec::new() }
+        Self { socket, inbox: Inbox::default(), connected: true, delivered: Vec::new(), has_ctrl_z: false }
     }
 
     pub fn socket(&self) -> Option<BorrowedFd<'_>> {
@@ -61,13 +63,7 @@ impl Relay {
     }
 
     /// Gives `main` those of `run`'s signals that it hasn't had. Returns every signal that came, to `run` or to the shim.
-    pub fn pass_on(
-        &mut self,
-        own: &SignalFd,
-        main: Option<Pid>,
-        client_wrote: bool,
-        is_stopped: bool,
-    ) -> Vec<i32> {
+    pub fn pass_on(&mut self, own: &SignalFd, main: Option<Pid>, client_wrote: bool) -> Vec<i32> {
         // A job that has made a group of its own, as `timeout` does, misses what ours is sent.
         let in_our_group = main.is_some_and(|main| {
             unistd::getpgid(Some(unistd::Pid::from_raw(main.as_raw_pid()))) == Ok(unistd::getpgrp())
@@ -95,12 +91,17 @@ impl Relay {
                     _ = rustix::process::kill_process(main, signal);
                 }
             }
-            // Ctrl-Z must give the terminal back even if something else has stopped the job already.
-            if signal == libc::SIGTSTP && is_stopped {
-                self.report(&Report::Stopped);
-            }
+            self.has_ctrl_z |= signal == libc::SIGTSTP;
         }
         felt
+    }
+
+    /// Ctrl-Z must give the terminal back even if something else has stopped the job already. Call this after reaping,
+    /// since that stop may have come only just before.
+    pub fn answer_ctrl_z(&mut self, is_stopped: bool) {
+        if std::mem::take(&mut self.has_ctrl_z) && is_stopped {
+            self.report(&Report::Stopped);
+        }
     }
 
     fn job_has_had(&mut self, signal: i32) {

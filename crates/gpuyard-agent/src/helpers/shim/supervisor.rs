@@ -137,6 +137,9 @@ impl<'a> Supervisor<'a> {
             if signals || client {
                 self.take_signals(client);
                 has_children = self.reap();
+                if let Some(relay) = &mut self.links.relay {
+                    relay.answer_ctrl_z(self.is_stopped);
+                }
             }
             if control {
                 // One that has just finished by itself is not to be moved.
@@ -248,7 +251,7 @@ impl<'a> Supervisor<'a> {
     fn take_signals(&mut self, client_wrote: bool) {
         let main = self.main();
         let Some(relay) = &mut self.links.relay else { return self.note_signals() };
-        let felt = relay.pass_on(&self.links.signals, main, client_wrote, self.is_stopped);
+        let felt = relay.pass_on(&self.links.signals, main, client_wrote);
         let connected = relay.connected;
         match (felt.into_iter().rfind(|signal| ENDING_SIGNALS.contains(signal)), self.phase, main) {
             (Some(signal), Phase::Running, Some(_)) => self.cause = Cause::Interrupted(signal),
