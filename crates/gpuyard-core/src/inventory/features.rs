@@ -37,8 +37,7 @@ pub struct Clique {
 impl Clique {
     #[doc(hidden)]
     pub fn new(cluster: [u8; 16], id: u32) -> Self {
-        let hex = format!("{:032x}", u128::from_be_bytes(cluster));
-        Self { cluster_uuid: [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"), id }
+        Self { cluster_uuid: uuid::Uuid::from_bytes(cluster).to_string(), id }
     }
 }
 
